@@ -1,0 +1,1 @@
+"""From a user's config file to typed options and objects."""

@@ -1,0 +1,1 @@
+"""Computations on raw torch tensors."""

@@ -1,0 +1,1 @@
+"""Errors, the log and safe files. Nothing here knows of torch."""

@@ -1,0 +1,42 @@
+"""The errors that mean "your input is wrong", as opposed to "Ritorno has a bug"."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in a config, a file or a call. The message names the place, the value and the fix.
+
+    The command line prints the message without Ritorno's own frames.
+    """
+
+
+class ConfigError(UserError):
+    """An option is missing, unknown or has an unusable value."""
+
+
+class DataError(UserError):
+    """A user's file is missing or damaged, or disagrees with the config."""
+
+
+class DimError(UserError, ValueError):
+    """A tensor's dims do not suit the operation."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that ends an error about an unknown name: the likely one, or else the choices."""
+    choices = sorted(known)
+    if close := difflib.get_close_matches(name, choices, n=1, cutoff=0.75):
+        return f"Did you mean {close[0]!r}?"
+    more = f" and {len(choices) - 20} more" if len(choices) > 20 else ""
+    return f"Choose from: {', '.join(choices[:20])}{more}." if choices else "There are none."
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+
+
+def brief(value: object) -> str:
+    """A repr that fits into a message, however large the value is."""
+    return _brief.repr(value)

@@ -1,0 +1,1 @@
+"""Training, evaluation and forwarding, from typed options."""
