@@ -1,1 +1,7 @@
-"""Vocabularies and text files."""
+"""Vocabularies, and the reading of users' text files."""
+
+from ritorno.text.bpe import BytePairEncoding
+from ritorno.text.sentence_pieces import SentencePieces
+from ritorno.text.vocabulary import CharacterTargets, Utf8ByteTargets, Vocabulary
+
+__all__ = ["BytePairEncoding", "CharacterTargets", "SentencePieces", "Utf8ByteTargets", "Vocabulary"]

@@ -1,0 +1,50 @@
+"""From a block's texts to label ids."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ritorno.data.block import Ragged
+from ritorno.data.source import Field
+from ritorno.system.errors import ConfigError, brief
+from ritorno.text.vocabulary import UnknownLabelError, Vocabulary
+
+# A vocabulary that samples has one generator, which must not be seeded anew before it has drawn.
+_vocabulary_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    vocab: Vocabulary
+    dtype: str = "int32"
+    cleaners: Sequence[Callable[[str], str]] = ()
+    """Applied to each text first, in turn."""
+    skip_invalid: bool = False
+
+    @property
+    def field(self) -> Field:
+        return Field.of_labels(self.vocab, self.dtype)
+
+    def encode(self, texts: Sequence[str], seeds: np.ndarray, place: Callable[[int], str]) -> tuple[Ragged, np.ndarray]:
+        """The texts' ids, and which texts were skipped. `place(row)` says for an error where a text is from."""
+        sequences: list[list[int]] = []
+        skipped = np.zeros(len(texts), bool)
+        with _vocabulary_lock:
+            for row, (text, seed) in enumerate(zip(texts, seeds.tolist(), strict=True)):
+                self.vocab.set_random_seed(seed)
+                try:
+                    sequences.append(self.vocab.get_seq(self._clean(text)))
+                except UnknownLabelError as error:
+                    if not self.skip_invalid:
+                        raise UnknownLabelError(f"{place(row)}: {error}") from None
+                    sequences.append([])
+                    skipped[row] = True
+        return Ragged.of_lists(sequences, self.dtype), skipped
+
+    def _clean(self, text: str) -> str:
+        for cleaner in self.cleaners:
+            if not isinstance(text := cleaner(text), str):
+                raise ConfigError(f"A function that post-processes text must return a string, not {brief(text)}.")
+        return text

@@ -1,0 +1,164 @@
+"""Which sequences an epoch holds, and in which order: a pure function of sizes, options and the epoch."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ritorno.system.errors import ConfigError, brief, did_you_mean
+
+SortKeys = Callable[[], np.ndarray]
+"""Called only by orderings that sort, since some sources have to read everything for it."""
+
+_NUMBER = r"0*[1-9]\d{0,6}"
+_KEPT = rf"(?::(?P<epochs>{_NUMBER}))?"
+_BINNED = rf"(?::(?P<per_bin>\.)?(?P<count>{_NUMBER}){_KEPT})?"
+# What may follow each ordering's name, and an example.
+_FORMS = {
+    "default": ("", ""),
+    "reverse": ("", ""),
+    "sorted": ("", ""),
+    "sorted_reverse": ("", ""),
+    "default_every_n": (rf":(?P<count>{_NUMBER})", ":4"),
+    "random": (_KEPT, ":2"),
+    "random_sample": (_KEPT, ":2"),
+    "laplace": (_BINNED, ":.1000"),
+    "sort_bin_shuffle": (_BINNED, ":.1000"),
+    "sort_bin_shuffle_x2": (_BINNED, ":.1000"),
+}
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """A parsed `seq_ordering`."""
+
+    method: str
+    count: int = 2
+    """Of bins, or with `per_bin` of the sequences in each."""
+    per_bin: bool = False
+    epochs: int = 1
+    """For how many full epochs one random order is kept."""
+
+    @classmethod
+    def parse(cls, text: object) -> "Ordering":
+        if not isinstance(text, str):
+            raise ConfigError(f"The seq_ordering function must return a string, not {brief(text)}.")
+        method = text.partition(":")[0]
+        if method not in _FORMS:
+            raise ConfigError(f"There is no seq_ordering {brief(text)}. {did_you_mean(method, _FORMS)}")
+        form, example = _FORMS[method]
+        if not (match := re.fullmatch(method + form, text)):
+            numbers = ", with whole numbers from 1 to 9999999" if example else ""
+            raise ConfigError(f"Cannot read seq_ordering {brief(text)}. Write it like {method + example!r}{numbers}.")
+        parts = match.groupdict()
+        return cls(method, int(parts.get("count") or 2), bool(parts.get("per_bin")), int(parts.get("epochs") or 1))
+
+    def arrange(self, size: int, sort_keys: SortKeys, seed: int) -> np.ndarray:
+        """The indices of a full epoch. RETURNN's order needs the legacy generator and stable sorts."""
+        random = np.random.RandomState(seed)
+        match self.method:
+            case "default":
+                return np.arange(size)
+            case "reverse":
+                return np.arange(size)[::-1]
+            case "default_every_n":
+                return np.arange(size - size % self.count).reshape(self.count, size // self.count).T.ravel()
+            case "random":
+                return random.permutation(size)
+            case "random_sample":
+                return random.randint(0, size, size)
+            case "sorted":
+                return np.argsort(sort_keys(), kind="stable")
+            case "sorted_reverse":
+                return np.argsort(-sort_keys(), kind="stable")
+        keys, shuffled = sort_keys(), random.permutation(size)
+        if self.method == "laplace":
+            for number, part in enumerate(self._bins(shuffled)):
+                part[:] = part[np.argsort(-keys[part] if number % 2 else keys[part], kind="stable")]
+            return shuffled
+        bins = self._bins(shuffled[np.argsort(keys[shuffled], kind="stable")])
+        bins = [bins[number] for number in random.permutation(len(bins))]
+        if self.method == "sort_bin_shuffle_x2":
+            for part in bins:
+                random.shuffle(part)
+        return np.concatenate(bins)
+
+    def _bins(self, indices: np.ndarray) -> list[np.ndarray]:
+        count = max(len(indices) // self.count, 2) if self.per_bin else self.count
+        bounds = np.arange(count + 1) * len(indices) // count
+        return [indices[start:end] for start, end in pairwise(bounds.tolist())]
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    """In these epochs, keep the shortest sequences, up to the one that lifts their mean to `max_mean_len`."""
+
+    epochs: range
+    max_mean_len: float
+
+    def apply(self, indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        by_length = indices[np.lexsort((indices, lengths[indices]))]
+        means = np.cumsum(lengths[by_length]) / np.arange(1, len(indices) + 1)
+        count = max(np.sum(means < self.max_mean_len) + 1, np.sum(means <= self.max_mean_len))
+        return indices[np.isin(indices, by_length[:count])]
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """All that decides a plan, other than the source and the epoch. Arrays have one entry for each sequence."""
+
+    seq_ordering: str | Callable[..., str] = "default"
+    partition_epoch: int = 1
+    repeat_epoch: int = 1
+    random_seed_offset: int = 0
+    fixed_random_seed: int | None = None
+    sort_keys: np.ndarray | None = None
+    """Used in place of the source's."""
+    groups: np.ndarray | None = None
+    """Of the sequences with the same value here, a full epoch keeps only the first."""
+    allowed: np.ndarray | None = None
+    curricula: tuple[Curriculum, ...] = ()
+
+    def seed(self, epoch: int, epochs_kept: int = 1) -> int:
+        if self.fixed_random_seed is not None:
+            return self.fixed_random_seed
+        return ((epoch - 1) // self.partition_epoch // epochs_kept + 1 + self.random_seed_offset) % 2**32
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    indices: np.ndarray
+    first_seed: int
+    removed: dict[str, int]
+    """How many of the epoch's sequences each option took out."""
+
+    def seeds(self, positions: np.ndarray) -> np.ndarray:
+        return (self.first_seed + positions) % 2**32
+
+
+def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int, *, shard: int = 0, num_shards: int = 1) -> Plan:
+    """The sequences of `epoch`, which counts sub-epochs from 1, for one of `num_shards` readers."""
+    chosen = order.seq_ordering
+    ordering = Ordering.parse(chosen(epoch=epoch) if callable(chosen) else chosen)
+    seed = order.seed(epoch, ordering.epochs)
+    indices = ordering.arrange(size, lambda: sort_keys() if order.sort_keys is None else order.sort_keys, seed)
+    if order.groups is not None:
+        indices = indices[np.sort(np.unique(order.groups[indices], return_index=True)[1])]
+
+    part = (epoch - 1) % order.partition_epoch * num_shards + shard
+    each, extra = divmod(len(indices), order.partition_epoch * num_shards)
+    start = part * each + min(part, extra)
+    indices = np.tile(indices[start : start + each + (part < extra)], order.repeat_epoch)
+
+    counts = {"": len(indices)}
+    if order.allowed is not None:
+        indices = indices[order.allowed[indices]]
+        counts["seq_list_filter_file"] = len(indices)
+    for curriculum in order.curricula:
+        if epoch in curriculum.epochs:
+            indices = curriculum.apply(indices, sort_keys())
+            counts["epoch_wise_filter"] = len(indices)
+    removed = {option: before - after for (_, before), (option, after) in pairwise(counts.items()) if before > after}
+    return Plan(indices, int(np.random.SeedSequence([order.seed(epoch), part]).generate_state(1)[0]), removed)

@@ -1,0 +1,216 @@
+"""RETURNN's HDF files.
+
+`inputs` (the key "data") and each `targets/data/KEY` hold all sequences end to end. `seqLengths` has a column for
+each: first the inputs, then the targets by name. `seqTags` names the sequences.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ritorno.data.block import Block, Column, Ragged
+from ritorno.data.source import Field, OpenFiles, Source, block_size_for
+from ritorno.data.tags import ListedTags, Tags
+from ritorno.system.errors import DataError
+from ritorno.system.log import warn_once
+from ritorno.text import Vocabulary
+from ritorno.text.files import unreadable
+
+MAX_BYTES_IN_MEMORY = 2**28  # A key with less data than this is read once and kept.
+_GAP_BYTES = 2**12  # Reading over a gap of this size is quicker than another read.
+_TAGS_AT_A_TIME = 2**18
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """One key of one file."""
+
+    location: str
+    field: Field
+    lengths: np.ndarray
+
+
+class HdfSource(Source):
+    def __init__(self, files: Sequence[str]) -> None:
+        self._files = OpenFiles(_open)
+        self._paths: list[str] = []
+        tags: list[Tags] = []
+        layouts: list[dict[str, _Stored]] = []
+        for path in files:
+            with self._reading(path) as file:
+                file_tags = _read_tags(file, path)
+                if not len(file_tags):
+                    warn_once(f"{path} holds no sequences.")
+                    continue
+                layouts.append(_read_layout(file, path, len(file_tags), with_labels=not layouts))
+            tags.append(file_tags)
+            self._paths.append(path)
+
+        self.tags = ListedTags.joined(tags)
+        self.spec = _common_spec(layouts, self._paths)
+        self._first_seqs = np.cumsum([0, *map(len, tags)])
+        self._locations = {key: [layout[key].location for layout in layouts] for key in self.spec}
+        # Where each sequence starts, were the files' arrays joined.
+        self._offsets = {
+            key: np.cumsum(np.concatenate([[0], *(layout[key].lengths for layout in layouts)])) for key in self.spec
+        }
+        sizes = {key: int(self._offsets[key][-1]) * _frame_bytes(field) for key, field in self.spec.items()}
+        self._small_keys = {key for key, size in sizes.items() if size < MAX_BYTES_IN_MEMORY}
+        self._in_memory: dict[str, np.ndarray] = {}
+        self.block_size = block_size_for(sum(sizes.values()), len(self))
+        self.num_readers = int(len(self._small_keys) < len(sizes))  # h5py serves one thread at a time.
+
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[Any]:
+        try:
+            with self._files.lock:
+                yield self._files[path]
+        except (OSError, RuntimeError) as error:
+            raise unreadable(path, error) from error
+
+    def sort_keys(self) -> np.ndarray:
+        return self.lengths(next(iter(self.spec)))
+
+    def lengths(self, key: str) -> np.ndarray:
+        return np.diff(self._offsets[key])
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        return Block({key: self._read_key(key, indices) for key in self.spec})
+
+    def _read_key(self, key: str, indices: np.ndarray) -> Column:
+        offsets = self._offsets[key]
+        starts, lengths = offsets[indices], offsets[indices + 1] - offsets[indices]
+        if key in self._small_keys:
+            if key not in self._in_memory:
+                self._in_memory[key] = self._read_runs(key, self._first_seqs[:-1], self._first_seqs[1:])
+            return Ragged(self._in_memory[key], starts, lengths)
+
+        # In the files' order, with one read for each run of sequences that lie close together.
+        wanted = np.unique(indices)
+        far = (offsets[wanted[1:]] - offsets[wanted[:-1] + 1]) * _frame_bytes(self.spec[key]) > _GAP_BYTES
+        breaks = far | (np.diff(self._file_of(wanted)) > 0)
+        firsts, ends = wanted[np.append(True, breaks)], wanted[np.append(breaks, True)] + 1
+        sizes = offsets[ends] - offsets[firsts]
+        shifts = np.cumsum(sizes) - sizes - offsets[firsts]
+        run_of = np.searchsorted(firsts, indices, side="right") - 1
+        return Ragged(self._read_runs(key, firsts, ends), starts + shifts[run_of], lengths)
+
+    def _file_of(self, indices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._first_seqs, indices, side="right") - 1
+
+    def _read_runs(self, key: str, firsts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The frames of the sequences from each of `firsts` to its end, joined. No run spans two files."""
+        field, offsets, files = self.spec[key], self._offsets[key], self._file_of(firsts)
+        starts, sizes = offsets[firsts] - offsets[self._first_seqs[files]], offsets[ends] - offsets[firsts]
+        frames = np.empty((int(sizes.sum()), *_frame_shape(field)), "O" if field.dtype == "string" else field.dtype)
+        filled = 0
+        for number in np.unique(files):
+            with self._reading(self._paths[number]) as file:
+                stored = file[self._locations[key][number]]
+                for start, size in zip(starts[files == number].tolist(), sizes[files == number].tolist(), strict=True):
+                    frames[filled : filled + size] = stored[start : start + size]
+                    filled += size
+        return frames
+
+
+def _open(path: str) -> Any:
+    import h5py
+
+    return h5py.File(path, "r")
+
+
+def _frame_shape(field: Field) -> list[int]:
+    return [size for size in field.shape if size is not None]
+
+
+def _frame_bytes(field: Field) -> int:
+    item_bytes = 64 if field.dtype == "string" else np.dtype(field.dtype).itemsize
+    return item_bytes * math.prod(_frame_shape(field))
+
+
+def _member(file: Any, name: str, path: str) -> Any:
+    if not getattr(file.get(name), "shape", None):
+        raise DataError(f"{path} has no array {name!r}. Was it written for RETURNN's HDFDataset, and closed?")
+    return file[name]
+
+
+def _read_tags(file: Any, path: str) -> Tags:
+    stored = _member(file, "seqTags", path)
+    if stored.ndim != 1 or stored.dtype.kind not in "SO":
+        raise DataError(f"{path}: seqTags must be a list of strings, not {stored.dtype} of shape {stored.shape}.")
+    if stored.dtype.kind == "S":
+        return ListedTags(stored[:])
+    starts = range(0, len(stored), _TAGS_AT_A_TIME)
+    return ListedTags.joined(
+        [ListedTags.of(stored[start : start + _TAGS_AT_A_TIME].tolist(), path) for start in starts]
+    )
+
+
+def _read_layout(file: Any, path: str, num_seqs: int, *, with_labels: bool) -> dict[str, _Stored]:
+    # For each key: where its data is, its number of classes, and where its labels are.
+    entries = {"data": ("inputs", file.attrs.get("inputPattSize", 0), "labels")} if "inputs" in file else {}
+    sizes = file["targets/size"].attrs if "targets/size" in file else {}
+    for key in sorted({*file.get("targets/data", ()), *sizes}):
+        if key in entries:
+            raise DataError(f"{path} has both inputs and a target named 'data'. Rename the target.")
+        entries[key] = (f"targets/data/{key}", sizes.get(key, 0), f"targets/labels/{key}")
+    if not entries:
+        raise DataError(f"{path} has neither 'inputs' nor 'targets/data'. Was it written for RETURNN's HDFDataset?")
+
+    table = _member(file, "seqLengths", path)[:].astype(np.int64)
+    if table.ndim == 1:
+        table = np.repeat(table[:, None], len(entries), axis=1)
+    spare = int(list(entries) == ["data"])  # A file without targets usually has a column for them all the same.
+    if table.ndim != 2 or len(table) != num_seqs or not len(entries) <= table.shape[1] <= len(entries) + spare:
+        raise DataError(
+            f"{path}: seqLengths has shape {table.shape}, but there are {num_seqs} tags and the keys {list(entries)}."
+        )
+
+    layout = {}
+    for lengths, (key, (location, size, labels)) in zip(table.T, entries.items(), strict=False):
+        stored = _member(file, location, path)
+        if lengths.min() < 0 or lengths.sum() > len(stored):
+            raise DataError(
+                f"{path}: seqLengths gives {key!r} {lengths.sum()} frames (the least is {lengths.min()}), "
+                f"but {location!r} has {len(stored)}. Write the file again."
+            )
+        field = _field(stored, int(np.ravel(size)[0]), file.get(labels) if with_labels else None)
+        layout[key] = _Stored(location, field, lengths)
+    return layout
+
+
+def _field(stored: Any, size: int, labels: Any) -> Field:
+    field = Field("string" if stored.dtype.kind in "SO" else stored.dtype.name, (None, *stored.shape[1:]))
+    if stored.dtype.kind not in "iu" or stored.ndim > 1 or size <= 1:  # Writers store 1 for "unknown".
+        return field
+    if labels is None or labels.shape != (size,) or labels.dtype.kind not in "SO":
+        return replace(field, num_classes=size)
+    names = [label.decode(errors="replace") for label in labels[:].tolist()]
+    return Field.of_labels(Vocabulary.create_vocab_from_labels(names), field.dtype)
+
+
+def _common_spec(layouts: list[dict[str, _Stored]], paths: list[str]) -> dict[str, Field]:
+    """The first file's keys, each in a dtype that holds the values of all files."""
+    spec = {key: stored.field for key, stored in layouts[0].items()} if layouts else {}
+    for layout, path in zip(layouts[1:], paths[1:], strict=True):
+        if extra := sorted(layout.keys() - spec.keys()):
+            warn_once(f"{path}: the keys {extra} are not read, since {paths[0]} lacks them.")
+        for key, field in spec.items():
+            if key not in layout:
+                raise DataError(f"{path} lacks the key {key!r}, which {paths[0]} has. All files need the same keys.")
+            other = layout[key].field
+            if _kind(other) != _kind(field):
+                raise DataError(f"{key!r} holds {_kind(other)} in {path}, but {_kind(field)} in {paths[0]}.")
+            if other.dtype != field.dtype:
+                spec[key] = replace(field, dtype=np.result_type(field.dtype, other.dtype).name)
+    return spec
+
+
+def _kind(field: Field) -> str:
+    if field.num_classes:
+        return f"labels of {field.num_classes} classes"
+    return f"{'strings' if field.dtype == 'string' else 'numbers'} of shape {field.shape}"

@@ -1,0 +1,95 @@
+"""Random access to the lines of a large text file."""
+
+import codecs
+import io
+import mmap
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from itertools import repeat
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from ritorno.system.errors import DataError
+from ritorno.text.files import FilePath, decode, encoding_of, open_bytes, unreadable
+
+_CHUNK_BYTES = 2**22
+_BLISS = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<corpus[\s>]")
+
+
+class LineIndex:
+    """Where each line of a text file starts, and its length in bytes without the line ending.
+
+    `readable` is the path to read them from: the file itself, or a plain UTF-8 copy in the temporary folder.
+    """
+
+    def __init__(self, path: FilePath, *, skip_blank: bool) -> None:
+        self.path = self.readable = os.fspath(path)
+        with open_bytes(path) as file:
+            head = file.read(2**16)
+            if _BLISS.match(head):
+                raise DataError(f"{self.path} is a Bliss XML corpus, which is not supported yet. Give it as text.")
+            gzipped = not isinstance(file, io.BufferedReader)
+            file.seek(0)
+            if gzipped or encoding_of(head) != "utf-8-sig" or (b"\r" in head and b"\n" not in head):
+                self._copy = tempfile.NamedTemporaryFile(prefix="ritorno-corpus-")  # noqa: SIM115 (lives with self)
+                self.readable = self._copy.name
+                self._write_copy(file, head, strip=gzipped)
+        with open_bytes(self.readable) as file:
+            starts, lengths, blank = np.concatenate([np.empty((3, 0), np.int64), *self._scan(file)], axis=1)
+        kept = blank == 0 if skip_blank else np.ones(len(blank), bool)
+        self.starts, self.lengths = starts[kept], lengths[kept]
+        skipped = np.flatnonzero(~kept)
+        self.gaps = skipped - np.arange(len(skipped))
+        """For each line that was skipped, the index of the next that was not."""
+
+    def _write_copy(self, file: IO[bytes], head: bytes, *, strip: bool) -> None:
+        """RETURNN strips the lines of gzipped files before it measures them, and that shows in the order."""
+        ending = "\n" if b"\n" in head else None
+        text = io.TextIOWrapper(file, encoding_of(head), errors="surrogateescape", newline=ending)
+        try:
+            while lines := text.readlines(_CHUNK_BYTES):
+                chunk = "".join(lines).encode(errors="surrogateescape")
+                if strip:
+                    chunk = b"\n".join(map(bytes.strip, chunk.removesuffix(b"\n").split(b"\n"))) + b"\n"
+                self._write(chunk)
+        except UnicodeError as error:
+            raise unreadable(self.path, error) from error
+
+    def _write(self, chunk: bytes) -> None:
+        try:
+            self._copy.write(chunk)
+            self._copy.flush()
+        except OSError as error:
+            raise DataError(
+                f"Cannot unpack {self.path} to {self.readable}: {error.strerror}. Set TMPDIR to a folder with room."
+            ) from error
+
+    def _scan(self, file: IO[bytes]) -> Iterator[np.ndarray]:
+        """For each chunk of lines: their starts, their lengths, and whether they are blank."""
+        offset = file.seek(len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0)
+        line_number = 1
+        while lines := file.readlines(_CHUNK_BYTES):
+            decode(b"".join(lines), self.path, line_number)  # Fail now, not hours into an epoch.
+            sizes = np.fromiter(map(len, lines), np.int64)
+            lengths = np.fromiter(map(len, map(bytes.rstrip, lines, repeat(b"\r\n"))), np.int64)
+            yield np.stack([offset + np.cumsum(sizes) - sizes, lengths, np.fromiter(map(bytes.isspace, lines), bool)])
+            offset, line_number = offset + int(sizes.sum()), line_number + len(lines)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def place(self, index: int) -> str:
+        """The file and the line, as an editor counts."""
+        return f"{self.path}, line {index + 1 + np.searchsorted(self.gaps, index, side='right')}"
+
+
+def map_file(path: str) -> mmap.mmap:
+    try:
+        with Path(path).open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error) from error

@@ -1,0 +1,97 @@
+"""Byte pair encoding, with the merge files of subword-nmt (Sennrich et al., 2016)."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import FilePath, read_text
+from ritorno.text.vocabulary import Vocabulary
+
+_WORD_END = "</w>"
+_CONTINUED = "@@"
+_MAX_REMEMBERED_WORDS = 1_000_000
+
+
+class BytePairEncoding(Vocabulary):
+    """Subwords, made by the merges in `bpe_file`. Each but the last of a word ends in "@@"."""
+
+    def __init__(
+        self, vocab_file: FilePath | None, bpe_file: FilePath, seq_postfix: Sequence[int] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(vocab_file, seq_postfix=seq_postfix, **kwargs)
+        self._end_is_a_symbol, merges = _read_merges(bpe_file)
+        self._rank: dict[tuple[str, str], int] = {}
+        self._halves: dict[str, tuple[str, str]] = {}
+        for rank, pair in enumerate(merges):
+            self._rank.setdefault(pair, rank)
+        for pair in dict.fromkeys(reversed(merges)):
+            self._halves["".join(pair)] = pair
+        self._usable = set(self._labels)
+        self._remembered: dict[str, list[str]] = {}
+
+    def _split(self, sentence: str) -> Sequence[str]:
+        """A category such as `$name { Ada Lovelace }` stays as it is, up to its closing brace."""
+        pieces: list[str] = []
+        after_category = in_braces = False
+        for word in sentence.split():
+            if word.startswith("$") and word != "$":
+                after_category = True
+            elif after_category and word.startswith("{"):
+                in_braces = True
+            elif not in_braces or word.startswith("}"):
+                after_category = in_braces = False
+            pieces += [word] if after_category else self._remembered.get(word) or self._subwords(word)
+        return pieces
+
+    def _subwords(self, word: str) -> list[str]:
+        symbols = [*word, _WORD_END] if self._end_is_a_symbol else [*word[:-1], word[-1] + _WORD_END]
+        while ranked := [pair for pair in pairwise(symbols) if pair in self._rank]:
+            symbols = _merge(symbols, min(ranked, key=self._rank.__getitem__))
+        *inner, last = symbols[:-1] if symbols[-1] == _WORD_END else [*symbols[:-1], symbols[-1][: -len(_WORD_END)]]
+        pieces = [piece for symbol in inner for piece in self._known_pieces(symbol, ends_word=False)]
+        pieces += self._known_pieces(last, ends_word=True)
+        if len(self._remembered) < _MAX_REMEMBERED_WORDS:
+            self._remembered[word] = pieces
+        return pieces
+
+    def _known_pieces(self, symbol: str, *, ends_word: bool) -> Iterator[str]:
+        """Undo merges until the pieces are labels, or cannot be split."""
+        label = symbol if ends_word else symbol + _CONTINUED
+        halves = self._halves.get(symbol + _WORD_END if ends_word else symbol)
+        if label in self._usable or halves is None:
+            yield label
+        else:
+            left, right = halves
+            yield from self._known_pieces(left, ends_word=False)
+            yield from self._known_pieces(right.removesuffix(_WORD_END) if ends_word else right, ends_word=ends_word)
+
+
+def _merge(symbols: list[str], pair: tuple[str, str]) -> list[str]:
+    merged: list[str] = []
+    for symbol in symbols:
+        # A symbol just merged is longer than the pair's left half, so it never merges twice.
+        if merged and (merged[-1], symbol) == pair:
+            merged[-1] += symbol
+        else:
+            merged.append(symbol)
+    return merged
+
+
+def _read_merges(path: FilePath) -> tuple[bool, list[tuple[str, str]]]:
+    """Whether the word's end starts as a symbol of its own (version 0.1), and the merges, first things first."""
+    version = "1"
+    merges: list[tuple[str, str]] = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        fields = line.split()
+        if not merges and line.lstrip().startswith("#version:"):
+            if not (known := re.fullmatch(r"#version:\s*0\.([12])(\.0+)*", line.strip())):
+                raise DataError(f"{os.fspath(path)}, line {number}: {brief(line)} is neither version 0.1 nor 0.2.")
+            version = known[1]
+        elif len(fields) == 2 or (len(fields) == 3 and fields[2].isdecimal()):  # fastBPE adds a count.
+            merges.append((fields[0], fields[1]))
+        elif fields:
+            raise DataError(f"{os.fspath(path)}, line {number}: expected the two symbols to merge, not {brief(line)}.")
+    return version == "1", merges

@@ -1,0 +1,99 @@
+"""Files that hold one value as a Python literal, JSON or a pickle. They are parsed, never run."""
+
+import ast
+import io
+import json
+import os
+import pickle
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import FilePath, read_bytes, read_text
+
+_STRING = re.compile(r"""('[^'\\\n]*+(?:\\.[^'\\\n]*+)*+'|"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")""")
+_LAST_COMMA = re.compile(r"(?<=[^\[{\s])\s*+,(?=\s*+[\]}])")
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+")|//[^\n]*|/\*[\s\S]*?\*/')
+_NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
+
+# What pickles of plain dicts, lists and NumPy numbers refer to.
+_PLAIN_DATA = {
+    ("collections", "OrderedDict"),
+    ("_codecs", "encode"),
+    ("numpy", "dtype"),
+    ("numpy.core.multiarray", "scalar"),
+    ("numpy._core.multiarray", "scalar"),
+}
+
+
+def parse_literal(text: str, origin: FilePath) -> Any:
+    """The value that `text` spells in Python or JSON. `origin` names it in errors."""
+    with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d", which Python reads all the same
+        with suppress(*_NOT_A_LITERAL):
+            return json.loads(text)
+        with suppress(*_NOT_A_LITERAL):
+            return json.loads(_respell_as_json(text), strict=False)
+        source = text.lstrip()
+        try:
+            return ast.literal_eval(source)
+        except _NOT_A_LITERAL as error:
+            line, cause = _locate(error)
+    if line:
+        line += text.count("\n", 0, len(text) - len(source))
+    place = f"{os.fspath(origin)}, line {line}" if line else os.fspath(origin)
+    raise DataError(f"{place}: {cause}. The file must hold one dict or list of plain strings and numbers.")
+
+
+def _respell_as_json(text: str) -> str:
+    """Python's own parser needs many times the time and memory of JSON's, too much for a large corpus's index."""
+    parts = _STRING.split(text)
+    parts[1::2] = [
+        json.dumps(ast.literal_eval(string)) if "\\" in string or '"' in string[1:-1] else f'"{string[1:-1]}"'
+        for string in parts[1::2]
+    ]
+    # The 0 stands for the string before the gap.
+    parts[::2] = [_LAST_COMMA.sub("", f"0{gap}")[1:] if "}" in gap or "]" in gap else gap for gap in parts[::2]]
+    return "".join(parts)
+
+
+def _locate(error: Exception) -> tuple[int | None, str]:
+    if isinstance(error, SyntaxError):
+        return error.lineno, error.msg.rstrip(".?")
+    if isinstance(error, RecursionError | MemoryError):
+        return None, "it is nested too deeply"
+    line = re.search(r"on line (\d+)", str(error))
+    return int(line[1]) if line else None, "found code where a value belongs"
+
+
+def read_dict(path: FilePath, *, comments: bool = False) -> dict[Any, Any]:
+    """The dict in a file. With `comments`, those of C++ are passed over."""
+    text = read_text(path)
+    if comments:
+        text = _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    value = parse_literal(text, path)
+    if not isinstance(value, dict):
+        raise DataError(f"{os.fspath(path)} must hold a dict, not {brief(value)}.")
+    return value
+
+
+def is_pickle(path: FilePath) -> bool:
+    return os.fspath(path).endswith((".pkl", ".pkl.gz"))
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _PLAIN_DATA:
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}")
+        return super().find_class(module, name)
+
+
+def read_pickle(path: FilePath) -> Any:
+    content = read_bytes(path)
+    try:
+        return _DataUnpickler(io.BytesIO(content), encoding="utf-8").load()
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise DataError(
+            f"Cannot read {os.fspath(path)}: {error}. It must be a pickle of plain dicts, lists, strings and numbers."
+        ) from error

@@ -1,0 +1,273 @@
+"""Vocabularies turn a sentence into label ids, and back."""
+
+import operator
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from types import EllipsisType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.log import warn_once
+from ritorno.text.arguments import call_with_options
+from ritorno.text.files import FilePath
+from ritorno.text.label_files import Numbering, number_labels, read_labels
+from ritorno.text.literals import read_dict
+
+Label = str | int
+"""A label, or its id."""
+
+_UNSUPPORTED_CLASSES = ("SamplingBytePairEncoding", "HuggingFaceTokenizer")
+_SPECIAL_OPTIONS = ("unknown_label", "bos_label", "eos_label", "pad_label", "control_symbols", "user_defined_symbols")
+
+
+class UnknownLabelError(DataError, KeyError):
+    """A label or an id is not in the vocabulary."""
+
+    __str__ = DataError.__str__  # KeyError's would put the message in quotes.
+
+
+class Vocabulary:
+    """One label for each word. Words are separated by white space.
+
+    The labels are `labels`, or those of `vocab_file`: a dict from label to id, or one label a line.
+    A word that is no label becomes `unknown_label` ("UNK" unless set), or is an error if that is None.
+    The ids in `seq_postfix` end each sequence.
+    """
+
+    _classes: ClassVar[dict[str, type["Vocabulary"]]] = {}
+
+    def __init_subclass__(cls, listed: bool = True) -> None:
+        if listed:  # A config's dict may then name it.
+            Vocabulary._classes.setdefault(cls.__name__, cls)
+
+    @classmethod
+    def create_vocab(cls, **opts: Any) -> "Vocabulary":
+        """The vocabulary that a config's dict describes: its "class", and that class's options."""
+        classes: dict[str, type[Vocabulary]] = {"Vocabulary": Vocabulary, **Vocabulary._classes}
+        name = opts.pop("class", "BytePairEncoding" if "bpe_file" in opts else cls)
+        if name in _UNSUPPORTED_CLASSES:
+            raise ConfigError(f"RETURNN's vocabulary class {name} is not supported yet.")
+        chosen: Any = name if isinstance(name, type) else classes.get(str(name))
+        if chosen is None:
+            raise ConfigError(f"There is no vocabulary class {brief(name)}. {did_you_mean(str(name), classes)}")
+        return call_with_options(chosen, opts, chosen.__name__)
+
+    @classmethod
+    def create_vocab_from_labels(cls, labels: Sequence[str], **kwargs: Any) -> "Vocabulary":
+        """A vocabulary of bytes, characters or words, whichever the labels look like."""
+        if list(labels) == _BYTE_LABELS:
+            return Utf8ByteTargets()
+        spelled = len(labels) < 1000 and all(len(label) == 1 for label in labels)
+        kwargs.setdefault("unknown_label", None)
+        return (CharacterTargets if spelled else Vocabulary)(None, labels=labels, **kwargs)
+
+    @classmethod
+    def create_vocab_dict_from_labels(cls, labels: Sequence[str]) -> dict[str, int]:
+        _, ids = number_labels(list(labels))
+        if repeated := [label for index, label in enumerate(labels) if ids[label] != index]:
+            raise ConfigError(f"The label {brief(repeated[0])} is there twice. Labels must differ.")
+        return ids
+
+    def __init__(
+        self,
+        vocab_file: FilePath | None = None,
+        *,
+        special_symbols_via_file: FilePath | None = None,
+        unknown_label: Label | EllipsisType | None = ...,
+        bos_label: Label | None = None,
+        eos_label: Label | None = None,
+        pad_label: Label | None = None,
+        control_symbols: Mapping[str, Label] | None = None,
+        user_defined_symbols: Mapping[str, Label] | None = None,
+        num_labels: int | None = None,
+        seq_postfix: Sequence[int] | None = None,
+        labels: Sequence[str] | Callable[[], Sequence[str]] | None = None,
+        single_whitespace_split: bool = False,
+    ) -> None:
+        self.vocab_file = os.fspath(vocab_file) if vocab_file else None
+        self._labels, self._ids = self._load() if labels is None else number_labels(list(_value_of(labels)))
+        self.num_labels = len(self._labels)
+        if num_labels not in (None, self.num_labels):
+            raise ConfigError(f"num_labels is {num_labels}, but {self._title} has {self.num_labels} labels.")
+
+        filed = _read_special_symbols(special_symbols_via_file) if special_symbols_via_file else {}
+        if isinstance(unknown_label, EllipsisType):
+            unknown_label = filed.get("unknown_label", "UNK")
+        self.unknown_label_id = self._special_id("unknown_label", unknown_label)
+        self.unknown_label = None if self.unknown_label_id is None else self._labels[self.unknown_label_id]
+        self.bos_label_id, self.eos_label_id, self.pad_label_id = (
+            self._special_id(option, filed.get(option) if label is None else label)
+            for option, label in (("bos_label", bos_label), ("eos_label", eos_label), ("pad_label", pad_label))
+        )
+        self.control_symbol_ids, self.user_defined_symbol_ids = (
+            {name: self._special_id(option, label) for name, label in {**filed.get(option, {}), **given}.items()}
+            for option, given in (
+                ("control_symbols", control_symbols or {}),
+                ("user_defined_symbols", user_defined_symbols or {}),
+            )
+        )
+        self.seq_postfix = list(seq_postfix or ())
+        self._has_warned = False
+        self._words = None
+        if single_whitespace_split:  # Labels may then hold spaces themselves.
+            self._words = re.compile(rf"({'|'.join(map(re.escape, self._labels))}|\S+)(?: |$)")
+
+    def _load(self) -> Numbering:
+        if self.vocab_file is None:
+            raise ConfigError(f"{type(self).__name__} needs the option 'vocab_file' or 'labels'.")
+        return read_labels(self.vocab_file)
+
+    def _special_id(self, option: str, label: Any) -> int | None:
+        try:
+            return self.to_id(label, allow_none=True)
+        except (KeyError, TypeError):
+            raise ConfigError(
+                f"{option} is {brief(label)}, which is not in {self._title}. Set it to one of its labels, or to None."
+            ) from None
+
+    @property
+    def _title(self) -> str:
+        return f"the vocabulary {self.vocab_file}" if self.vocab_file else "the vocabulary"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.vocab_file!r}, num_labels={self.num_labels})"
+
+    @property
+    def labels(self) -> list[str]:
+        return self._labels
+
+    def is_id_valid(self, idx: int) -> bool:
+        return 0 <= idx < self.num_labels
+
+    def label_to_id(self, label: str, default: Any = KeyError) -> Any:
+        if default is KeyError and label not in self._ids:
+            raise UnknownLabelError(f"{brief(label)} is not in {self._title}.")
+        return self._ids.get(label, default)
+
+    def id_to_label(self, idx: int, default: Any = KeyError) -> Any:
+        if self.is_id_valid(idx):
+            return self._labels[idx]
+        if default is KeyError:
+            raise UnknownLabelError(f"The id {idx} is not in {self._title}, which has {self.num_labels} labels.")
+        return default
+
+    def to_id(self, label: Label | None, default: Any = KeyError, allow_none: bool = False) -> Any:
+        """The id of a label or an id. With `allow_none`, None and -1 give None."""
+        if isinstance(label, str):
+            return self.label_to_id(label, default)
+        if allow_none and label in (None, -1):
+            return None
+        index = operator.index(label)  # type: ignore[arg-type]  # None is to raise a TypeError.
+        return None if self.id_to_label(index, KeyError if default is KeyError else None) is None else index
+
+    def set_random_seed(self, seed: int) -> None:
+        """Seed the next draws, if this vocabulary samples among segmentations."""
+
+    def get_seq(self, sentence: str) -> list[int]:
+        """The ids of a sentence."""
+        return self.get_seq_indices(self._split(sentence)) + self.seq_postfix
+
+    def _split(self, sentence: str) -> Sequence[str]:
+        return self._words.findall(sentence) if self._words else sentence.split()
+
+    def get_seq_indices(self, seq: Iterable[str]) -> list[int]:
+        """The ids of some labels."""
+        ids = self._ids
+        return [ids[label] if label in ids else self._unknown_id(label) for label in seq]
+
+    def _unknown_id(self, label: str) -> int:
+        hint = "" if self._has_warned else self._twin_hint(label)
+        if self.unknown_label_id is None:
+            raise UnknownLabelError(f"{brief(label)} is not in {self._title}.{hint} Add it, or set unknown_label.")
+        if hint:
+            self._has_warned = True
+            warn_once(f"{brief(label)} is not in {self._title}, and counts as unknown.{hint} Normalise both alike.")
+        return self.unknown_label_id
+
+    def _twin_hint(self, label: str) -> str:
+        """A sentence for a message, if the label is unknown for a reason that cannot be seen."""
+        if (twin := self._labels_by_look.get(_look(label))) is not None:
+            return f" It has {twin!a}, which differs from {label!a} only in Unicode form or white space."
+        if len(label) == 1 and unicodedata.combining(label):
+            return " It is a combining mark, so the text may be in Unicode form NFD and the vocabulary in NFC."
+        return ""
+
+    @cached_property
+    def _labels_by_look(self) -> dict[str, str]:
+        return {_look(label): label for label in self._ids if label.strip()}
+
+    def get_seq_labels(self, seq: Iterable[int]) -> str:
+        """The text of some ids."""
+        return " ".join(self._labels[index] for index in seq)
+
+    def serialize_labels(self, data: np.ndarray) -> str:
+        """The text of an array of ids, of any rank."""
+        if data.ndim < 2:
+            return self.get_seq_labels(data) if data.ndim else self.id_to_label(data.item())
+        rows = (",".join(map(self.id_to_label, row)) if row.ndim == 1 else self.serialize_labels(row) for row in data)
+        return ",".join(f"[{row}]" for row in rows)
+
+
+class CharacterTargets(Vocabulary):
+    """One label for each character, spaces included."""
+
+    def __init__(
+        self,
+        vocab_file: FilePath | None = None,
+        seq_postfix: Sequence[int] | None = None,
+        unknown_label: Label | None = "@",
+        labels: Sequence[str] | Callable[[], Sequence[str]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(vocab_file, seq_postfix=seq_postfix, unknown_label=unknown_label, labels=labels, **kwargs)
+
+    def _split(self, sentence: str) -> Sequence[str]:
+        return sentence
+
+    def get_seq_labels(self, seq: Iterable[int]) -> str:
+        return "".join(self._labels[index] for index in seq)
+
+
+_BYTE_LABELS = [chr(byte) for byte in range(256)]
+
+
+class Utf8ByteTargets(Vocabulary):
+    """One label for each byte of the text's UTF-8 form."""
+
+    def __init__(self, seq_postfix: Sequence[int] | None = None, **opts: Any) -> None:
+        if given := [name for name in ("vocab_file", "labels", "unknown_label") if opts.pop(name, None) is not None]:
+            raise ConfigError(f"Utf8ByteTargets takes no {given[0]!r}: its labels are the 256 bytes.")
+        super().__init__(labels=_BYTE_LABELS, unknown_label=None, seq_postfix=seq_postfix, **opts)
+
+    def get_seq(self, sentence: str) -> list[int]:
+        return [*sentence.encode(), *self.seq_postfix]
+
+    def get_seq_labels(self, seq: Iterable[int]) -> str:
+        # A model may put out bytes that spell no character.
+        return bytes(map(int, seq)).decode(errors="replace")
+
+
+def _value_of(labels: Sequence[str] | Callable[[], Sequence[str]]) -> Sequence[str]:
+    return labels() if callable(labels) else labels
+
+
+def _look(label: str) -> str:
+    """What labels that look the same have in common."""
+    return unicodedata.normalize("NFC", label.replace("\ufeff", "").strip())
+
+
+def _read_special_symbols(path: FilePath) -> dict[str, Any]:
+    symbols = read_dict(path)
+    for name, value in symbols.items():
+        if name not in _SPECIAL_OPTIONS:
+            raise DataError(
+                f"{os.fspath(path)}: unknown key {brief(name)}. {did_you_mean(str(name), _SPECIAL_OPTIONS)}"
+            )
+        if name.endswith("_symbols") and not isinstance(value, dict):
+            raise DataError(f"{os.fspath(path)}: {name!r} must be a dict from name to label, not {brief(value)}.")
+    return symbols
