@@ -1,1 +1,7 @@
 """Dims and tensors whose axes are chosen by identity. Importing them does not import torch."""
+
+from ritorno.dims.dim import Dim, batch_dim, single_step_dim
+from ritorno.dims.tensor import Tensor
+from ritorno.dims.tensor_dict import TensorDict
+
+__all__ = ["Dim", "Tensor", "TensorDict", "batch_dim", "single_step_dim"]

@@ -40,3 +40,10 @@ _brief.maxstring = _brief.maxother = 80
 def brief(value: object) -> str:
     """A repr that fits into a message, however large the value is."""
     return _brief.repr(value)
+
+
+def unsupported_name(module: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that is either a typo or a part of RETURNN that Ritorno lacks."""
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.85)
+    hint = f"Did you mean {module}.{close[0]}?" if close else "Ritorno's docs/api.md lists what it has."
+    return f"{module}.{name} is not supported by Ritorno. {hint}"

@@ -1,0 +1,152 @@
+"""The arithmetic of dims: expressions in a normal form, so that equal ones have equal structure.
+
+Sums and products keep their order, since `a + b` and `b + a` lay out their parts differently.
+Nothing is cached or interned: building an expression twice gives two equal values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from ritorno.dims.extent import Extent
+
+
+class Leaf:
+    """The identity of a dim that a user made. Only `extent` changes from step to step."""
+
+    __slots__ = ("extent", "kind", "name", "size", "vocab")
+
+    def __init__(self, name: str | None, size: int | None, kind: str | None) -> None:
+        self.name = name
+        self.size = size
+        self.kind = kind
+        self.vocab: Any = None
+        self.extent: Extent | None = None
+
+
+class Expr(NamedTuple):
+    """`op` is "+", "*" or a division: "//" rounds down, "^/" up, "/" is exact; with "left" it takes a left factor."""
+
+    op: str
+    args: tuple[Node, ...]
+
+
+Node = int | Leaf | Expr
+
+
+def add(left: Node, right: Node) -> Node:
+    terms = list(_parts(left, "+"))
+    for term in _parts(right, "+"):
+        count, base = _count_and_base(term)
+        if terms and _count_and_base(terms[-1])[1] == base:
+            count += _count_and_base(terms.pop())[0]
+        if count:
+            terms.append(multiply(count, base))
+    return _join("+", terms, neutral=0)
+
+
+def negate(node: Node) -> Node:
+    """The terms come in reverse, so that they cancel from the inside out."""
+    return _join("+", [multiply(-1, term) for term in reversed(_parts(node, "+"))], neutral=0)
+
+
+def multiply(left: Node, right: Node) -> Node:
+    if _is(right, "/left") and _parts(right, "/left")[1] == left:
+        return _parts(right, "/left")[0]
+    if _is(left, "/") and _parts(left, "/")[1] == right:
+        return _parts(left, "/")[0]
+    factors = list(_parts(left, "*"))
+    for factor in _parts(right, "*"):
+        last = factors[-1]
+        if isinstance(last, int) and isinstance(factor, int):
+            factors[-1] = last * factor
+        else:
+            factors.append(factor)
+    return _join("*", factors, neutral=1)
+
+
+def divide(dividend: Node, divisor: Node, op: str) -> Node:
+    from_left = op.endswith("left")
+    step = -1 if from_left else 1
+    rest = list(_parts(dividend, "*")[::step])
+    for factor in _parts(divisor, "*")[::-step]:
+        last = rest[-1] if rest else 1
+        if isinstance(last, int) and isinstance(factor, int) and last % factor == 0:
+            rest[-1:] = [last // factor]
+        elif last == factor:
+            rest.pop()
+        else:
+            break
+    else:
+        return _join("*", rest[::step], neutral=1)
+    if _is(dividend, op):
+        dividend, earlier = _parts(dividend, op)
+        divisor = multiply(earlier, divisor) if from_left else multiply(divisor, earlier)
+    return Expr(op, (dividend, divisor))
+
+
+def leaves(node: Node) -> list[Leaf]:
+    """In order, with repeats."""
+    if isinstance(node, Expr):
+        return [leaf for arg in node.args for leaf in leaves(arg)]
+    return [node] if isinstance(node, Leaf) else []
+
+
+def evaluate(node: Node, value_of: Callable[[Leaf], Any]) -> Any:
+    """The size that an expression has, over ints or arrays. A sum never falls below 0."""
+    if isinstance(node, Leaf):
+        return value_of(node)
+    if isinstance(node, int):
+        return node
+    result, *others = (evaluate(arg, value_of) for arg in node.args)
+    for other in others:
+        if node.op == "+":
+            result = result + other
+        elif node.op == "*":
+            result = result * other
+        else:
+            result = -(-result // other) if node.op.startswith("^") else result // other
+    if node.op != "+":
+        return result
+    return max(result, 0) if isinstance(result, int) else result.clip(min=0)
+
+
+def shrinks_with(node: Node, leaf: Leaf) -> bool:
+    """Whether a larger `leaf` can make the expression smaller."""
+    if not isinstance(node, Expr):
+        return False
+    if node.op == "*" and _count_and_base(node)[0] < 0:
+        return leaf in leaves(node)
+    if "/" in node.op and leaf in leaves(node.args[1]):
+        return True
+    return any(shrinks_with(arg, leaf) for arg in node.args)
+
+
+def describe(node: Node) -> str:
+    if not isinstance(node, Expr):
+        return str(node) if isinstance(node, int) else node.name or "unnamed"
+    texts = [f"({describe(arg)})" if isinstance(arg, Expr) and node.op != "+" else describe(arg) for arg in node.args]
+    if node.op.startswith("^"):
+        return f"ceil({'/'.join(texts)})"
+    return node.op.removesuffix("left").join(texts).replace("+-", "-").replace("-1*", "-")
+
+
+def _is(node: Node, op: str) -> bool:
+    return isinstance(node, Expr) and node.op == op
+
+
+def _parts(node: Node, op: str) -> tuple[Node, ...]:
+    return node.args if isinstance(node, Expr) and node.op == op else (node,)
+
+
+def _join(op: str, parts: list[Node], *, neutral: int) -> Node:
+    kept = tuple(part for part in parts if part != neutral)
+    return Expr(op, kept) if len(kept) > 1 else kept[0] if kept else neutral
+
+
+def _count_and_base(term: Node) -> tuple[int, Node]:
+    """`3*a` is (3, a), `a` is (1, a), and `5` is (5, 1)."""
+    first, *rest = _parts(term, "*")
+    return (first, _join("*", rest, neutral=1)) if isinstance(first, int) else (1, term)

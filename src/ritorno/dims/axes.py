@@ -1,0 +1,85 @@
+"""Finding dims among a tensor's axes, and lining a raw array up with other dims. Works on torch and NumPy alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ritorno.system.errors import DimError
+
+if TYPE_CHECKING:
+    from ritorno.dims.dim import Dim
+
+
+def axis_of(dims: Sequence[Dim], dim: Dim) -> int:
+    """Where `dim` is. Of equal dims, the one with the highest `match_priority` wins."""
+    count = dims.count(dim)
+    if count == 1:
+        return dims.index(dim)
+    if count == 0:
+        raise missing_dim(dim, dims)
+    return _best_match(dims, [axis for axis, other in enumerate(dims) if other == dim])
+
+
+def axis_order(dims: Sequence[Dim], target: Sequence[Dim]) -> list[int | None]:
+    """For each dim of `target`, its axis in `dims`, or None. All of `dims` must find a place."""
+    free = list(range(len(dims)))
+    order: list[int | None] = []
+    for dim in target:
+        matches = [axis for axis in free if dims[axis] is dim] or [axis for axis in free if dims[axis] == dim]
+        order.append(_best_match(dims, matches) if matches else None)
+        if matches:
+            free = [axis for axis in free if axis != order[-1]]
+    if free:
+        raise missing_dim(dims[free[0]], target)
+    return order
+
+
+def align(raw: Any, dims: Sequence[Dim], target: Sequence[Dim]) -> Any:
+    """A view of `raw` with the axes of `target`. Those that `dims` lacks have size 1."""
+    if same_axes(dims, target):
+        return raw
+    order = axis_order(dims, target)
+    present = [axis for axis in order if axis is not None]
+    if present != sorted(present):
+        raw = raw.permute(present) if hasattr(raw, "permute") else raw.transpose(present)
+    if len(present) < len(order):
+        raw = raw[tuple(None if axis is None else slice(None) for axis in order)]
+    return raw
+
+
+def same_axes(dims: Sequence[Dim], others: Sequence[Dim]) -> bool:
+    """A quick test that no alignment is needed. It goes by identity, because twins are equal yet differ in place."""
+    if len(dims) != len(others):
+        return False
+    for dim, other in zip(dims, others):  # noqa: B905, SIM110 (the hottest loop of all)
+        if dim is not other:
+            return False
+    return True
+
+
+def union(*dim_lists: Sequence[Dim]) -> tuple[Dim, ...]:
+    """All dims, in the order in which they first appear. Twins count twice."""
+    result = list(dim_lists[0])
+    for dims in dim_lists[1:]:
+        for dim in dims:
+            if dim not in result or result.count(dim) < dims.count(dim):
+                result.append(dim)
+    return tuple(result)
+
+
+def missing_dim(dim: Dim, dims: Sequence[Dim]) -> DimError:
+    message = f"Expected {dim!r} among the dims {list(dims)}."
+    if any(other.name == getattr(dim, "name", None) and other != dim for other in dims):
+        message += " One of them has the same name but was made separately: use one Dim object for both."
+    return DimError(message)
+
+
+def _best_match(dims: Sequence[Dim], matches: list[int]) -> int:
+    if len(matches) == 1:
+        return matches[0]
+    highest = max(dims[axis].match_priority for axis in matches)
+    winner, *ties = [axis for axis in matches if dims[axis].match_priority == highest]
+    if ties:
+        raise DimError(f"{dims[winner]!r} is twice in {list(dims)}. Make one of them `dim.copy(match_priority=1)`.")
+    return winner

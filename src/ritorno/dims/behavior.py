@@ -1,0 +1,93 @@
+"""Behaviour versions: the fixes that change a model's numbers, so that a config must ask for them.
+
+Old versions keep their numbers, because checkpoints depend on them. Each flaw warns once when it is first hit.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ritorno.dims.late_ops import ops
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import warn_once
+
+OLDEST, NEWEST = 16, 38
+
+
+class Change(NamedTuple):
+    """From `version` on, `flaw` is fixed. `switch` is the config option that decides it apart from the version."""
+
+    version: int
+    flaw: str
+    switch: str | None = None
+    switch_keeps_flaw: bool = False
+
+
+CHANGES = {
+    "separate_attention_dropout": Change(
+        19, "all queries and heads share one attention dropout mask", "rf_att_dropout_broadcast", switch_keeps_flaw=True
+    ),
+    "tied_scaled_embedding": Change(20, "TransformerDecoder's embedding is not tied, scaled or dropped out by default"),
+    "pad_each_sequence": Change(21, "rf.pad appends after the batch's longest sequence, not after each one"),
+    "tensor_has_no_truth_value": Change(22, "a Tensor counts as true in an `if`, whatever it holds"),
+    "mask_windows": Change(23, "convolution, pooling and STFT read padding as if it were data", "rf_use_mask"),
+    "fixed_same_padding": Change(
+        24, 'with strides, padding="same" depends on the batch\'s width', "rf_use_consistent_same_padding"
+    ),
+    "modules_keep_dtype": Change(
+        27, "Linear and the norms lift autocast output to float32", "rf_module_output_keep_dtype"
+    ),
+    "masks_per_sequence": Change(
+        28, "the batch's longest sequence sets SpecAugment's number of time masks", "rf_specaugment_num_masks_per_seq"
+    ),
+    "mask_conformer_norm": Change(
+        29, "the Conformer's batch norm counts padded frames", "rf_conformer_conv_norm_use_mask"
+    ),
+    "moments_in_float32": Change(32, "half-precision moments are reduced in half precision", "rf_moments_float32"),
+    "moments_obey_use_mask": Change(
+        34, "rf.moments masks its mean despite use_mask=False", "rf_moments_use_fixed_masking"
+    ),
+}
+
+
+class _Active:
+    version = OLDEST
+    switches: Mapping[str, bool] = {}
+
+
+_active = _Active()
+
+
+def set_behavior_version(version: int | None, **switches: bool | None) -> None:
+    """Choose the version for this process, and any `rf_...` switches. The command line does so from the config."""
+    version = OLDEST if version is None else version
+    if not OLDEST <= version <= NEWEST:
+        raise ConfigError(f"behavior_version is {version}, but must be from {OLDEST} to {NEWEST}.")
+    if unknown := switches.keys() - {change.switch for change in CHANGES.values()} - {"rf_dropout_broadcast"}:
+        raise ConfigError(f"There is no behaviour switch called {min(unknown)!r}.")
+    _active.version = version
+    _active.switches = {name: value for name, value in switches.items() if value is not None}
+
+
+def get_behavior_version() -> int:
+    return _active.version
+
+
+def switch(name: str) -> bool | None:
+    """The value that the user has given to a switch, if any."""
+    return _active.switches.get(name)
+
+
+def is_on(name: str) -> bool:
+    """Whether a change applies. Ask only where it makes a difference, since "no" comes with the warning."""
+    change = CHANGES[name]
+    if change.switch in _active.switches:
+        return _active.switches[change.switch] != change.switch_keeps_flaw
+    if _active.version >= change.version:
+        return True
+    if not ops.is_compiling():
+        alternative = f", or {change.switch} = {not change.switch_keeps_flaw}" if change.switch else ""
+        warn_once(
+            f"At behavior_version {_active.version}, {change.flaw}. "
+            f"For a new model, set behavior_version = {NEWEST}{alternative}."
+        )
+    return False

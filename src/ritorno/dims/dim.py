@@ -1,0 +1,309 @@
+"""Dim: the identity of an axis."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ritorno.dims import algebra
+from ritorno.dims.algebra import Leaf, Node
+from ritorno.dims.extent import Extent, bind, extent_of
+from ritorno.dims.late_ops import ops
+from ritorno.system.errors import DimError, brief
+
+if TYPE_CHECKING:
+    from ritorno.dims.tensor import Tensor
+
+
+class DimTypes:
+    """Values for a dim's `kind`. All dims of kind `Batch` are equal; the other kinds are hints."""
+
+    Unspecified = None
+    Batch = "batch"
+    Spatial = Time = "spatial"
+    Feature = "feature"
+
+
+class _BatchLeaf(Leaf):
+    __slots__ = ()
+
+    def __reduce__(self) -> str:
+        return "_BATCH"  # an unpickled batch dim is this process's batch dim
+
+
+_BATCH = _BatchLeaf("batch", None, DimTypes.Batch)
+
+
+class Dim:
+    """An axis, told from others by identity and never by name or size.
+
+    `dimension` is an int for a static dim. For a dynamic one it is None, or an int Tensor with the lengths.
+    Arithmetic gives derived dims, whose lengths follow those of their sources.
+    """
+
+    Types = DimTypes
+    __slots__ = ("_node", "dimension", "match_priority")
+    _node: Node
+    dimension: int | None
+
+    def __init__(
+        self,
+        dimension: int | Tensor | None,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        kind: str | None = None,
+        dyn_size_ext: Tensor | None = None,
+        vocab: Any = None,
+        match_priority: int = 0,
+    ) -> None:
+        sizes: Any = dyn_size_ext
+        if dimension is None or isinstance(dimension, int):
+            self.dimension = dimension
+        elif isinstance(dimension, numbers.Integral):
+            self.dimension = int(dimension)
+        elif hasattr(dimension, "dims") and "int" in dimension.dtype:
+            self.dimension, sizes = None, dimension
+        else:
+            raise DimError(f"A Dim's size is an int, None or an int Tensor, not {brief(dimension)}.")
+        self._node = _BATCH if kind == DimTypes.Batch else Leaf(name or description, self.dimension, kind)
+        self.match_priority = match_priority
+        if vocab is not None:
+            self.vocab = vocab
+        if sizes is not None and self.dimension is None:
+            self.dyn_size_ext = sizes.copy()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dim) and self._node == other._node
+
+    def __hash__(self) -> int:
+        return hash(self._node)
+
+    def __copy__(self) -> Dim:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Dim:
+        return self
+
+    def __repr__(self) -> str:
+        return f"Dim({self.short_repr()})"
+
+    def short_repr(self) -> str:
+        """`name=80` for a static dim, and `name<=312` or just `name` for a dynamic one."""
+        name = algebra.describe(self._node)
+        if self.dimension is not None:
+            return f"{name}={self.dimension}"
+        extent = extent_of(self._node)
+        return name if extent.lengths is None else f"{name}{'<=' if extent.lengths.ndim else '='}{extent.width}"
+
+    def copy(
+        self,
+        same_as_self: bool = True,
+        description: str | None = None,
+        kind: str | None = None,
+        match_priority: int | None = None,
+    ) -> Dim:
+        """An equal twin, or with `same_as_self=False` a separate dim of the same size."""
+        priority = self.match_priority if match_priority is None else match_priority
+        if same_as_self:
+            return _from_node(self._node, priority)
+        kind = kind or (None if self.is_batch_dim() else self.kind)
+        separate = Dim(self.dimension, name=description or self.name, kind=kind, match_priority=priority)
+        take_lengths(separate, self)
+        return separate
+
+    # What it is
+
+    @property
+    def name(self) -> str | None:
+        return self._node.name if isinstance(self._node, Leaf) else algebra.describe(self._node)
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        if isinstance(self._node, Leaf):  # a derived dim is named by its formula
+            self._node.name = name
+
+    description = name
+
+    @property
+    def size(self) -> int | None:
+        return self.dimension
+
+    @property
+    def kind(self) -> str | None:
+        kinds = [leaf.kind for leaf in algebra.leaves(self._node) if leaf is not _BATCH and leaf.kind]
+        return DimTypes.Batch if self.is_batch_dim() else kinds[0] if kinds else None
+
+    @property
+    def vocab(self) -> Any:
+        return self._node.vocab if isinstance(self._node, Leaf) else None
+
+    @vocab.setter
+    def vocab(self, vocab: Any) -> None:
+        if not isinstance(self._node, Leaf):
+            raise DimError(f"{self!r} is derived and cannot hold a vocab. Make a Dim({self.dimension}) for it.")
+        self._node.vocab = vocab
+
+    def is_batch_dim(self) -> bool:
+        return self._node is _BATCH
+
+    def is_static(self) -> bool:
+        return self.dimension is not None
+
+    def is_dynamic(self) -> bool:
+        return self.dimension is None
+
+    def need_masking(self) -> bool:
+        """Whether the length can differ between sequences."""
+        if self.dimension is not None or self._node is _BATCH:
+            return False
+        sizes = extent_of(self._node).sizes
+        return sizes is None or bool(sizes.dims)
+
+    # Its lengths in this step
+
+    @property
+    def dyn_size_ext(self) -> Tensor | None:
+        return None if self.dimension is not None else extent_of(self._node).sizes
+
+    @dyn_size_ext.setter
+    def dyn_size_ext(self, sizes: Tensor | None) -> None:
+        if self.dimension is None:
+            bind(self._node, Extent(sizes))
+        elif sizes is not None:
+            raise DimError(f"{self!r} is static and cannot take lengths. Make it with Dim(None).")
+
+    @property
+    def dyn_size(self) -> Any:
+        return None if self.dimension is not None else extent_of(self._node).lengths
+
+    def reset_eager(self) -> None:
+        """Forget the lengths and all that was derived from them. `dyn_size_ext` stays as a template."""
+        if (sizes := self.dyn_size_ext) is not None:
+            self.dyn_size_ext = sizes.copy_template()
+
+    def get_size_tensor(self, *, device: str | None = None) -> Tensor:
+        """The lengths, or a static size as a scalar. They are on the CPU unless `device` says otherwise."""
+        if self.dimension is not None:
+            return ops.convert_to_tensor(self.dimension, device=device or "cpu")
+        sizes, extent = bound(self)
+        return sizes if device is None else sizes.with_raw(extent.lengths_on(device), sizes.dims)
+
+    def get_size_tensor_or_int(self, *, device: str | None = None) -> Tensor | int:
+        return self.get_size_tensor(device=device) if self.dimension is None else self.dimension
+
+    def get_dim_value(self) -> Any:
+        """The padded size: an int if static, else a raw scalar on the CPU."""
+        value = self.get_dim_value_tensor()
+        return value if isinstance(value, int) else value.raw_tensor
+
+    def get_dim_value_tensor(self) -> Tensor | int:
+        if self.dimension is not None:
+            return self.dimension
+        sizes, extent = bound(self)
+        if hasattr(extent.lengths, "new_full"):
+            return sizes.with_raw(extent.lengths.new_full((), extent.width, device="cpu"), ())
+        return sizes.with_raw(extent.lengths.dtype.type(extent.width), ())
+
+    def get_mask(self, *, dim_order: Sequence[Dim] | None = None, device: str | None = None) -> Tensor:
+        """True on real frames. Its dims are those of the lengths and this one, in `dim_order` if given."""
+        sizes, extent = bound(self)
+        mask = sizes.with_raw(extent.mask(extent.width, device or ops.get_default_device()), (*sizes.dims, self))
+        return mask.copy_transpose([dim for dim in dim_order if dim in mask.dims]) if dim_order else mask
+
+    # Arithmetic
+
+    def __add__(self, other: Dim | int) -> Dim:
+        return self._derive(algebra.add(self._node, _node_of(other)))
+
+    def __radd__(self, other: int) -> Dim:
+        return self._derive(algebra.add(_node_of(other), self._node))
+
+    def __sub__(self, other: Dim | int) -> Dim:
+        return self._derive(algebra.add(self._node, algebra.negate(_node_of(other))))
+
+    def sub_left(self, other: Dim | int) -> Dim:
+        return self._derive(algebra.add(algebra.negate(_node_of(other)), self._node))
+
+    def __mul__(self, other: Dim | int) -> Dim:
+        return self._derive(algebra.multiply(self._node, _node_of(other)))
+
+    def __rmul__(self, other: int) -> Dim:
+        return self._derive(algebra.multiply(_node_of(other), self._node))
+
+    def __floordiv__(self, other: Dim | int) -> Dim:
+        return self._divide(other, "//")
+
+    def __truediv__(self, other: Dim | int) -> Dim:
+        return self._divide(other, "/")
+
+    def div_left(self, other: Dim | int) -> Dim:
+        return self._divide(other, "/left")
+
+    def ceildiv_right(self, other: Dim | int) -> Dim:
+        return self._divide(other, "^/")
+
+    def ceildiv_left(self, other: Dim | int) -> Dim:
+        return self._divide(other, "^/left")
+
+    sub_right = __sub__
+    div_right = __truediv__
+
+    def _divide(self, other: Dim | int, op: str) -> Dim:
+        divisor = other.dimension if isinstance(other, Dim) else other
+        if divisor == 0 or (op in ("/", "/left") and divisor and self.dimension and self.dimension % divisor):
+            raise DimError(f"{self!r} is not divisible by {other!r}.")
+        return self._derive(algebra.divide(self._node, _node_of(other), op))
+
+    def _derive(self, node: Node) -> Dim:
+        return self if node == self._node else _from_node(node)
+
+
+def _node_of(operand: Dim | int) -> Node:
+    if isinstance(operand, Dim):
+        return operand._node
+    if isinstance(operand, numbers.Integral):
+        return int(operand)
+    raise DimError(f"Dim arithmetic takes Dims and ints, not {brief(operand)}.")
+
+
+def _from_node(node: Node, match_priority: int = 0) -> Dim:
+    dim = Dim(None, match_priority=match_priority)
+    dim._node = node
+    if all(leaf.size is not None for leaf in algebra.leaves(node)):
+        dim.dimension = max(algebra.evaluate(node, lambda leaf: leaf.size), 0)
+    return dim
+
+
+def bound(dim: Dim) -> tuple[Tensor, Extent]:
+    """The sizes and Extent of a dynamic dim that must have lengths by now."""
+    extent = extent_of(dim._node) if dim.dimension is None else Extent()
+    if extent.sizes is None or extent.lengths is None:
+        raise DimError(f"{dim!r} has no lengths. Make it with Dim(lengths), or assign its `dyn_size_ext`.")
+    return extent.sizes, extent
+
+
+def width_of(dim: Dim) -> int:
+    """The padded size, as an int that the host knows without asking the device."""
+    return bound(dim)[1].width if dim.dimension is None else dim.dimension
+
+
+def set_lengths(dim: Dim, sizes: Tensor, width: int) -> None:
+    """Bind a dynamic dim to lengths whose padded width the caller knows."""
+    bind(dim._node, Extent(sizes, width))
+
+
+def take_lengths(dim: Dim, source: Dim) -> None:
+    """Give a dynamic dim the present lengths and width of another. Later changes to one leave the other alone."""
+    if dim.dimension is not None:
+        return
+    if source.dimension is not None:
+        set_lengths(dim, source.get_size_tensor(), source.dimension)
+    elif (sizes := source.dyn_size_ext) is not None:
+        bind(dim._node, Extent(sizes.copy(), None if sizes.raw_tensor is None else width_of(source)))
+
+
+batch_dim = Dim(None, kind=DimTypes.Batch)
+single_step_dim = Dim(1, name="single-step", kind=DimTypes.Spatial)
+"""Passed in place of a time dim, it asks a module for one step: the input has no time axis."""

@@ -1,0 +1,136 @@
+"""What a dynamic dim is in one step: its lengths, its padded width, and all that is computed from them.
+
+A leaf has one slot for its Extent, and the extents of derived dims hang below it. So putting a new Extent into the
+slot drops every mask, device copy and derived size at once.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ritorno.dims import algebra
+from ritorno.dims.algebra import Leaf, Node
+from ritorno.dims.axes import align, union
+from ritorno.dims.late_ops import ops
+
+if TYPE_CHECKING:
+    from ritorno.dims.tensor import Tensor
+
+
+class Extent:
+    """`sizes` is the Tensor that users see as `dyn_size_ext`. It may be missing, or an empty template.
+
+    `width` is the padded size of the axis. It is the longest length, unless one is given.
+    """
+
+    __slots__ = ("_cache", "_shortest", "_width", "_width_is_given", "derived", "lengths", "sizes", "version")
+
+    def __init__(self, sizes: Tensor | None = None, width: int | None = None) -> None:
+        self.sizes = sizes
+        self.lengths = None if sizes is None else sizes.raw_tensor
+        self.version = _version(self.lengths)
+        self.derived: dict[Node, tuple[list[tuple[Any, int]], Extent]] = {}
+        self._width = width
+        self._width_is_given = width is not None
+        self._shortest: int | None = None
+        self._cache: dict[tuple[Any, ...], Any] = {}
+
+    def refreshed(self) -> Extent:
+        """This Extent, or a new one if the user has meanwhile assigned to the lengths or changed them in place."""
+        if self.sizes is None or (self.sizes.raw_tensor is self.lengths and _version(self.lengths) == self.version):
+            return self
+        fresh = Extent(self.sizes)
+        if self._width_is_given and fresh.lengths is not None:  # shorter lengths do not slice the data
+            return Extent(self.sizes, max(self.width, fresh.width))
+        return fresh
+
+    @property
+    def width(self) -> int:
+        if self._width is None:
+            self._width = 0 if 0 in self.lengths.shape else int(self.lengths.max())
+        return self._width
+
+    def fills(self, width: int) -> bool:
+        """Whether the host knows that no sequence is shorter than `width`, so that a mask can be skipped."""
+        if ops.is_compiling() or not getattr(self.lengths, "is_cpu", True):
+            return False
+        if self._shortest is None:
+            self._shortest = width if 0 in self.lengths.shape else int(self.lengths.min())
+        return self._shortest >= width
+
+    def lengths_on(self, device: Any) -> Any:
+        return self._cached(("lengths", device), lambda: ops.move(self.lengths, device))
+
+    def mask(self, width: int, device: Any) -> Any:
+        """Raw booleans of shape [*lengths.shape, width], true on real frames."""
+        return self._cached(("mask", width, device), lambda: ops.length_mask(self.lengths_on(device), width))
+
+    def _cached(self, key: tuple[Any, ...], make: Any) -> Any:
+        if ops.is_compiling():
+            return make()
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+
+def extent_of(node: Node) -> Extent:
+    """The current Extent of a dynamic leaf or expression."""
+    if isinstance(node, Leaf):
+        extent = Extent() if node.extent is None else node.extent.refreshed()
+        if extent is not node.extent:
+            node.extent = extent
+        return extent
+    sources = _sources(node)
+    if ops.is_compiling():
+        return _derive(node, sources)
+    stamp, known = next(iter(sources.values())).derived.get(node, ([], None))
+    if known is None or not all(
+        extent.lengths is lengths and extent.version == version
+        for extent, (lengths, version) in zip(sources.values(), stamp, strict=True)
+    ):
+        extent = _derive(node, sources)
+    else:
+        extent = known.refreshed()
+    if extent is not known:
+        bind(node, extent)
+    return extent
+
+
+def bind(node: Node, extent: Extent) -> None:
+    """Give a dim a new Extent. That of a derived dim holds until one of its sources changes."""
+    if isinstance(node, Leaf):
+        node.extent = extent
+        return
+    sources = list(_sources(node).values())
+    # The stamp holds raw lengths and no Extents, which could form cycles that wait for the garbage collector.
+    sources[0].derived[node] = [(source.lengths, source.version) for source in sources], extent
+
+
+def _sources(node: Node) -> dict[Leaf, Extent]:
+    return {leaf: extent_of(leaf) for leaf in algebra.leaves(node) if leaf.size is None}
+
+
+def _derive(node: Node, sources: dict[Leaf, Extent]) -> Extent:
+    sizes = {leaf: extent.sizes for leaf, extent in sources.items() if extent.sizes is not None}
+    if len(sizes) < len(sources):
+        return Extent()
+    dims = union(*(size.dims for size in sizes.values()))
+    first = next(iter(sizes.values()))
+    if any(size.raw_tensor is None for size in sizes.values()):
+        return Extent(first.copy_template_new_dim_tags(dims))
+
+    def lengths_of(leaf: Leaf) -> Any:
+        return align(sizes[leaf].raw_tensor, sizes[leaf].dims, dims) if leaf in sizes else leaf.size
+
+    result = first.with_raw(algebra.evaluate(node, lengths_of), dims)
+    ragged = [leaf for leaf, size in sizes.items() if size.dims]
+    if len(ragged) > 1 or (ragged and algebra.shrinks_with(node, ragged[0])):
+        return Extent(result)  # the longest inputs need not give the longest result
+    return Extent(result, algebra.evaluate(node, lambda leaf: sources[leaf].width if leaf in sizes else leaf.size))
+
+
+def _version(lengths: Any) -> int:
+    """torch's count of in-place changes, where it keeps one."""
+    if ops.is_compiling() or not hasattr(lengths, "is_inference") or lengths.is_inference():
+        return 0
+    return lengths._version

@@ -1,0 +1,22 @@
+"""The one upward call: how `a + b` on a Tensor reaches the frontend, which imports torch."""
+
+import importlib
+from typing import Any
+
+
+class _LateOps:
+    """The frontend fills this table when it is imported. The first look-up before that imports it."""
+
+    @staticmethod
+    def is_compiling() -> bool:
+        """Whether `torch.compile` is tracing. Until the frontend has put in torch's answer, it cannot be."""
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        importlib.import_module("ritorno.frontend")
+        return vars(self)[name]
+
+
+ops = _LateOps()

@@ -1,0 +1,5 @@
+"""Decoders."""
+
+from ritorno.frontend.decoder import transformer
+
+__all__ = ["transformer"]

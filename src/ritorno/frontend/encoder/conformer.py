@@ -1,0 +1,222 @@
+"""The Conformer encoder (Gulati et al., 2020) and its convolutional front."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.dim import width_of
+from ritorno.frontend.encoder.base import ISeqDownsamplingEncoder
+from ritorno.frontend.nn.attention import RelPosSelfAttention
+from ritorno.frontend.nn.block import DropoutModule, FeedForward, as_dim, build_attention, build_layers, make_norm
+from ritorno.frontend.nn.build import NotSpecified, build_own_part, build_part
+from ritorno.frontend.nn.conv import Conv1d, Conv2d
+from ritorno.frontend.nn.linear import Linear
+from ritorno.frontend.nn.module import Module, ModuleList, Sequential
+from ritorno.frontend.nn.norm import BatchNorm, LayerNorm
+from ritorno.frontend.nn.position import build_position_encoding
+from ritorno.frontend.ops.activation import gating, relu, swish
+from ritorno.frontend.ops.conv import make_conv_out_spatial_dims, pool
+from ritorno.frontend.ops.shape import expand_dim, merge_dims
+from ritorno.system.errors import UserError
+
+__all__ = [
+    "ConformerConvBlock",
+    "ConformerConvSubsample",
+    "ConformerEncoder",
+    "ConformerEncoderLayer",
+    "ConformerPositionwiseFeedForward",
+]
+
+_DEFAULT_WIDTH = Dim(512, name="model")
+
+
+class ConformerPositionwiseFeedForward(FeedForward):
+    """`FeedForward`, with swish by default."""
+
+    default_activation = staticmethod(swish)
+
+
+class ConformerConvBlock(Module):
+    """Gated projection, depthwise convolution over time, norm, swish, projection."""
+
+    def __init__(self, out_dim: Dim, *, kernel_size: int, norm: Callable[..., Tensor]) -> None:
+        self.out_dim = out_dim
+        self.positionwise_conv1 = Linear(out_dim, 2 * out_dim)
+        self.depthwise_conv = Conv1d(out_dim, out_dim, kernel_size, groups=out_dim.dimension, padding="same")
+        self.positionwise_conv2 = Linear(out_dim, out_dim)
+        self.norm = norm
+        self._norm_takes_time = "spatial_dim" in inspect.signature(norm).parameters
+
+    def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:
+        x, _ = gating(self.positionwise_conv1(inp), out_dim=self.out_dim)
+        x, _ = self.depthwise_conv(x, in_spatial_dim=spatial_dim)
+        x = self.norm(x, spatial_dim=spatial_dim) if self._norm_takes_time else self.norm(x)
+        return self.positionwise_conv2(swish(x))
+
+
+class ConformerConvSubsample(ISeqDownsamplingEncoder):
+    """2-d convolutions over time and features. The first of them are followed by max pooling, by `pool_sizes`."""
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        *,
+        out_dims: Sequence[Dim | int],
+        filter_sizes: Sequence[int | tuple[int, int]],
+        strides: Sequence[int | tuple[int, int]] | None = None,
+        pool_sizes: Sequence[tuple[int, int]] | None = None,
+        activation: Callable[[Tensor], Tensor] = relu,
+        padding: str = "same",
+    ) -> None:
+        strides = [1] * len(out_dims) if strides is None else strides
+        if not len(out_dims) == len(filter_sizes) == len(strides) > 0:
+            raise UserError(
+                "ConformerConvSubsample needs as many filter_sizes and strides as out_dims, and at least one."
+            )
+        self.in_dim = in_dim
+        self.pool_sizes = list(pool_sizes or ())[: len(out_dims)]
+        self.activation = activation
+        channels = [Dim(1, name="channel"), *(as_dim(size, f"conv{index}") for index, size in enumerate(out_dims))]
+        self.conv_layers = ModuleList(
+            Conv2d(channels[index], channels[index + 1], size, strides=stride, padding=padding)
+            for index, (size, stride) in enumerate(zip(filter_sizes, strides, strict=True))
+        )
+        self.out_dim = self._shrunk(in_dim, axis=1) * channels[-1]
+        time_strides = [conv.strides[0] for conv in self.conv_layers] + [size[0] for size in self.pool_sizes]
+        self.downsample_factor = math.prod(time_strides)
+
+    def __call__(self, source: Tensor, *, in_spatial_dim: Dim) -> tuple[Tensor, Dim]:
+        x, dims = expand_dim(source, self.conv_layers[0].in_dim), [in_spatial_dim, self.in_dim]
+        for index, conv in enumerate(self.conv_layers):
+            x, dims = conv(x, in_spatial_dims=dims)
+            x = self.activation(x)
+            if index < len(self.pool_sizes):
+                x, dims = pool(x, mode="max", pool_size=self.pool_sizes[index], padding="same", in_spatial_dims=dims)
+        return merge_dims(x, dims=[dims[1], self.conv_layers[-1].out_dim], out_dim=self.out_dim)[0], dims[0]
+
+    def get_out_spatial_dim(self, in_spatial_dim: Dim) -> Dim:
+        return self._shrunk(in_spatial_dim, axis=0)
+
+    def _shrunk(self, dim: Dim, *, axis: int) -> Dim:
+        for index, conv in enumerate(self.conv_layers):
+            (dim,) = make_conv_out_spatial_dims(
+                [dim], filter_size=conv.filter_size[axis], strides=conv.strides[axis], padding=conv.padding
+            )
+            if index < len(self.pool_sizes):
+                dim = dim.ceildiv_right(self.pool_sizes[index][axis])
+        return dim
+
+
+class ConformerEncoderLayer(DropoutModule):
+    """Half a feed-forward block, self-attention, convolution, the other half, and a closing norm."""
+
+    def __init__(
+        self,
+        out_dim: Dim = _DEFAULT_WIDTH,
+        *,
+        ff: Any = NotSpecified,
+        ff_dim: Any = NotSpecified,
+        ff_activation: Any = NotSpecified,
+        dropout: float = 0.1,
+        conv_kernel_size: int = 32,
+        conv_norm: Any = NotSpecified,
+        conv_norm_opts: Mapping[str, Any] | None = None,
+        num_heads: int = 4,
+        self_att: Any = None,
+        self_att_opts: Mapping[str, Any] | None = None,
+        att_dropout: float = 0.1,
+        norm: Any = LayerNorm,
+    ) -> None:
+        super().__init__(out_dim, dropout)
+        ff_options = {"out_dim": out_dim, "ff_dim": ff_dim, "dropout": dropout, "activation": ff_activation}
+        self.ffn1 = build_own_part(ff, ConformerPositionwiseFeedForward, **ff_options)
+        self.ffn1_layer_norm = make_norm(norm, out_dim)
+        self.ffn2 = build_own_part(ff, ConformerPositionwiseFeedForward, **ff_options)
+        self.ffn2_layer_norm = make_norm(norm, out_dim)
+
+        norm_options = dict(conv_norm_opts or {})
+        if conv_norm in (NotSpecified, BatchNorm) and "use_mask" not in norm_options:
+            norm_options["use_mask"] = None if behavior.is_on("mask_conformer_norm") else False
+        conv_norm = build_part(conv_norm, BatchNorm, out_dim, **norm_options)
+        self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=conv_norm)
+        self.conv_layer_norm = make_norm(norm, out_dim)
+
+        self.self_att = build_attention(
+            self_att,
+            RelPosSelfAttention,
+            out_dim,
+            self_att_opts,
+            in_dim=out_dim,
+            num_heads=num_heads,
+            att_dropout=att_dropout,
+        )
+        self.self_att_layer_norm = make_norm(norm, out_dim)
+        self.final_layer_norm = make_norm(norm, out_dim)
+
+    def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:
+        x = 0.5 * self._drop(self.ffn1(self.ffn1_layer_norm(inp))) + inp
+        x = self._drop(self.self_att(self.self_att_layer_norm(x), axis=spatial_dim)) + x
+        x = self._drop(self.conv_block(self.conv_layer_norm(x), spatial_dim=spatial_dim)) + x
+        return self.final_layer_norm(0.5 * self._drop(self.ffn2(self.ffn2_layer_norm(x))) + x)
+
+
+class ConformerEncoder(DropoutModule, ISeqDownsamplingEncoder):
+    """`input_layer`, which usually subsamples, a projection to `out_dim`, and the layers."""
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        out_dim: Dim | int = _DEFAULT_WIDTH,
+        *,
+        num_layers: int,
+        input_layer: Any,
+        input_embedding_scale: float | None = None,
+        pos_enc: Any = None,
+        input_dropout: float = 0.1,
+        ff_dim: Any = NotSpecified,
+        ff_activation: Any = NotSpecified,
+        dropout: float = 0.1,
+        conv_kernel_size: Any = NotSpecified,
+        conv_norm: Any = NotSpecified,
+        num_heads: int = 4,
+        att_dropout: float = 0.1,
+        encoder_layer: Any = None,
+        encoder_layer_opts: Mapping[str, Any] | None = None,
+        sequential: Any = Sequential,
+    ) -> None:
+        super().__init__(out_dim, dropout)
+        width = self.out_dim
+        self.in_dim = in_dim
+        self.input_layer = input_layer and build_part(input_layer, None, in_dim)
+        features = self.input_layer.out_dim if self.input_layer else in_dim
+        self.input_projection = None if features == width else Linear(features, width, with_bias=False)
+        natural_scale = 1.0 if pos_enc is None else math.sqrt(width_of(width))
+        self.input_embedding_scale = natural_scale if input_embedding_scale is None else input_embedding_scale
+        self.pos_enc = build_position_encoding(pos_enc, width)
+        self.input_dropout = input_dropout
+        options = {"out_dim": width, "ff_dim": ff_dim, "ff_activation": ff_activation, "dropout": dropout}
+        options |= {"conv_kernel_size": conv_kernel_size, "conv_norm": conv_norm}
+        options |= {"num_heads": num_heads, "att_dropout": att_dropout}
+        self.layers = build_layers(
+            encoder_layer, ConformerEncoderLayer, num_layers, sequential, encoder_layer_opts, **options
+        )
+
+    def __call__(
+        self, source: Tensor, *, in_spatial_dim: Dim, collected_outputs: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, Dim]:
+        """A `source` that has already been through the input layer or the projection skips them."""
+        x, frames = source, in_spatial_dim
+        projection = self.input_projection
+        later_dims = [self.out_dim, projection.in_dim] if projection else [self.out_dim]
+        if self.input_layer and (self.in_dim in x.dims or not any(dim in x.dims for dim in later_dims)):
+            x, frames = self.input_layer(x, in_spatial_dim=frames)
+        if projection and (projection.in_dim in x.dims or self.out_dim not in x.dims):
+            x = projection(x)
+        if self.input_embedding_scale != 1:
+            x = x * self.input_embedding_scale
+        if self.pos_enc is not None:
+            x = x + self.pos_enc(spatial_dim=frames)
+        x = self._drop(x, rate=self.input_dropout)
+        return self.layers(x, spatial_dim=frames, collected_outputs=collected_outputs), frames

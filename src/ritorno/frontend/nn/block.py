@@ -1,0 +1,73 @@
+"""What Transformer and Conformer layers are made of."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ritorno.dims import Dim, Tensor
+from ritorno.frontend.nn.build import NotSpecified, build_own_part, build_part
+from ritorno.frontend.nn.linear import Linear
+from ritorno.frontend.nn.module import Module
+from ritorno.frontend.nn.norm import LayerNorm
+from ritorno.frontend.ops.activation import relu
+from ritorno.frontend.ops.random import dropout, dropout_broadcast_default
+
+
+class DropoutModule(Module):
+    """A module with a dropout rate. Its masks are shared over batch and time if `dropout_broadcast` is on."""
+
+    def __init__(self, out_dim: Dim | int, rate: float) -> None:
+        self.out_dim = as_dim(out_dim, "model")
+        self.dropout = rate
+        self.dropout_broadcast = dropout_broadcast_default()
+
+    def _drop(self, x: Tensor, features: Dim | None = None, rate: float | None = None) -> Tensor:
+        axis = (features or self.out_dim) if self.dropout_broadcast else None
+        return dropout(x, self.dropout if rate is None else rate, axis=axis)
+
+
+class FeedForward(DropoutModule):
+    """Linear, activation, dropout, linear. By default the inner `ff_dim` is four times `out_dim`."""
+
+    default_activation = staticmethod(relu)
+
+    def __init__(
+        self,
+        out_dim: Dim,
+        *,
+        ff_dim: Any = NotSpecified,
+        dropout: float = 0.1,
+        activation: Any = NotSpecified,
+        with_bias: bool = True,
+    ) -> None:
+        super().__init__(out_dim, dropout)
+        inner = out_dim * 4 if ff_dim is NotSpecified or ff_dim is None else as_dim(ff_dim, "ff")
+        self.activation = build_part(activation, self.default_activation)
+        self.linear_ff = Linear(out_dim, inner, with_bias=with_bias)
+        self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
+
+    def __call__(self, inp: Tensor) -> Tensor:
+        return self.linear_out(self._drop(self.activation(self.linear_ff(inp)), self.linear_ff.out_dim))
+
+
+def make_norm(norm: Any, out_dim: Dim) -> Callable[[Tensor], Tensor]:
+    return build_own_part(norm, LayerNorm, out_dim)
+
+
+def build_attention(
+    spec: Any, default: type, width: Dim, extra: Mapping[str, Any] | None = None, **options: Any
+) -> Any:
+    """An attention module that is `width` wide throughout. `extra` holds the user's options, which win."""
+    sizes = dict.fromkeys(["proj_dim", "key_dim_total", "value_dim_total"], width)
+    return build_own_part(spec, default, **{**sizes, **options, **(extra or {})})
+
+
+def build_layers(
+    spec: Any, default: type, count: int, sequential: Any, extra: Mapping[str, Any] | None, **options: Any
+) -> Any:
+    """`count` layers, each with parameters of its own."""
+    layer = build_part(spec, default, **{**options, **(extra or {})})
+    return sequential(build_own_part(layer, None) for _ in range(count))
+
+
+def as_dim(size: Dim | int, name: str) -> Dim:
+    return size if isinstance(size, Dim) else Dim(size, name=name)

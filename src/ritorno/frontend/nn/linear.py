@@ -1,0 +1,74 @@
+"""Linear and Embedding. Both keep their weight as [in, out]."""
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.axes import axis_of
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.init import Glorot
+from ritorno.frontend.nn.module import Module
+from ritorno.frontend.nn.parameter import Parameter
+from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
+from ritorno.system.errors import DimError
+
+
+class Linear(Module):
+    """Replaces `in_dim` by `out_dim`, which comes last."""
+
+    def __init__(self, in_dim: Dim, out_dim: Dim, *, with_bias: bool = True) -> None:
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        self.with_bias = with_bias
+        self.weight = _weight(in_dim, out_dim)
+        self.bias = Parameter([out_dim], initial=0.0) if with_bias else None
+
+    def __call__(self, source: Tensor) -> Tensor:
+        dims, raw = _require_tensor(self, source).dims, source.raw_tensor
+        if dims and dims[-1] is self.in_dim:
+            dims = dims[:-1]
+        else:
+            axis = axis_of(dims, self.in_dim)
+            dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
+        weight, bias = self.weight, None if self.bias is None else self.bias.raw_tensor
+        # A weight that is tied to an embedding is [out, in].
+        matrix = weight.raw_tensor.t() if weight.dims[1] == self.out_dim else weight.raw_tensor
+        result = F.linear(raw, matrix, bias)
+        if bias is not None and result.dtype != bias.dtype:
+            result = in_output_dtype(result, result.dtype, bias.dtype)
+        return wrap(result, (*dims, self.out_dim), self.out_dim)
+
+
+class Embedding(Module):
+    """Gives each label of the sparse dim `in_dim` a vector."""
+
+    def __init__(self, in_dim: Dim, out_dim: Dim) -> None:
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        self.weight = _weight(in_dim, out_dim)
+
+    def __call__(self, source: Tensor) -> Tensor:
+        if _require_tensor(self, source).sparse_dim != self.in_dim:
+            raise DimError(f"This Embedding takes labels with sparse_dim {self.in_dim!r}, but got {source!r}.")
+        labels, weight = source.raw_tensor, self.weight
+        table = weight.raw_tensor if weight.dims[1] == self.out_dim else weight.raw_tensor.t()
+        vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), table)
+        return wrap(vectors, (*source.dims, self.out_dim), self.out_dim)
+
+
+def in_output_dtype(result: torch.Tensor, input_dtype: torch.dtype, parameter_dtype: torch.dtype) -> torch.Tensor:
+    """Under autocast, a module's output has the precision of its input, or in old versions of its parameters."""
+    if input_dtype == parameter_dtype:
+        return result if result.dtype == input_dtype else result.to(input_dtype)
+    keep = behavior.is_on("modules_keep_dtype")
+    return result.to(input_dtype if keep else torch.promote_types(input_dtype, parameter_dtype))
+
+
+def _weight(in_dim: Dim, out_dim: Dim) -> Parameter:
+    return Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=Glorot())
+
+
+def _require_tensor(module: Module, source: Tensor) -> Tensor:
+    if not isinstance(source, Tensor):
+        raise DimError(f"{type(module).__name__} takes an rf Tensor, not a {type(source).__name__}.")
+    return source

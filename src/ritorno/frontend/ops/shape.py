@@ -1,0 +1,131 @@
+"""Ops that rearrange axes and leave the values alone."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.axes import axis_of
+from ritorno.dims.dim import take_lengths, width_of
+from ritorno.dims.tensor import wrap
+from ritorno.system.errors import DimError
+
+
+def expand_dim(source: Tensor, dim: Dim) -> Tensor:
+    """Repeat along a new axis: a static one goes before the feature dim, a dynamic one after the last of its kind."""
+    if dim in source.dims:
+        raise DimError(f"{source!r} already has {dim!r}.")
+    dims = source.dims
+    if dim.is_static():
+        axis = len(dims) if source.feature_dim is None else dims.index(source.feature_dim)
+    else:
+        axis = max((axis + 1 for axis, other in enumerate(dims) if other.is_dynamic()), default=len(dims))
+    shape = [-1] * axis + [width_of(dim)] + [-1] * (len(dims) - axis)
+    return source.with_raw(source.raw_tensor.unsqueeze(axis).expand(shape), (*dims[:axis], dim, *dims[axis:]))
+
+
+def squeeze(source: Tensor, axis: Dim) -> Tensor:
+    index = axis_of(source.dims, axis)
+    if axis.dimension != 1:
+        raise DimError(f"Cannot squeeze {axis!r} out of {source!r}: its size is not 1.")
+    return source.with_raw(source.raw_tensor.squeeze(index), replaced(source.dims, index))
+
+
+def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """One axis for `dims`, the first of them slowest. It stands where the leftmost of them stood."""
+    if not dims:
+        out_dim = out_dim or Dim(1, name="merged")
+        return expand_dim(source, out_dim), out_dim
+    first = min(axis_of(source.dims, dim) for dim in dims)
+    rest = source.remaining_dims(dims)
+    raw = source.copy_compatible_to_dims_raw([*rest[:first], *dims, *rest[first:]]).flatten(
+        first, first + len(dims) - 1
+    )
+    if any(dim.need_masking() for dim in dims[1:]):  # the padding now lies in between, where lengths cannot tell it
+        merged = unpadded_dim(raw.shape[first], "merged")
+    else:
+        merged = functools.reduce(operator.mul, dims)
+    out_dim = chosen(out_dim, merged)
+    feature_dim = out_dim if source.feature_dim in dims else source.feature_dim
+    return wrap(raw, (*rest[:first], out_dim, *rest[first:]), feature_dim, source.sparse_dim), out_dim
+
+
+def split_dims(source: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
+    """The reverse of `merge_dims`."""
+    index = axis_of(source.dims, axis)
+    sizes = [-1 if dim.dimension is None else dim.dimension for dim in dims]
+    if sizes.count(-1) > 1:
+        sizes = [width_of(dim) for dim in dims]
+    if -1 not in sizes and math.prod(sizes) != source.raw_tensor.shape[index]:
+        raise DimError(f"Cannot split {axis!r} into {list(dims)}: the sizes do not multiply to it.")
+    return source.with_raw(source.raw_tensor.unflatten(index, sizes), replaced(source.dims, index, *dims))
+
+
+def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor, ...]:
+    """Cut an axis into consecutive parts."""
+    index = axis_of(source.dims, axis)
+    sizes = [width_of(dim) for dim in out_dims]
+    if sum(sizes) != source.raw_tensor.shape[index]:
+        raise DimError(f"Cannot split {axis!r} into {list(out_dims)}: the sizes do not add up to it.")
+    parts = source.raw_tensor.split(sizes, index)
+    return tuple(with_new_dim(source, part, index, dim) for part, dim in zip(parts, out_dims, strict=True))
+
+
+def stack(sources: Sequence[Tensor], *, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """The new axis comes first."""
+    first = sources[0]
+    out_dim = chosen(out_dim, Dim(len(sources), name="stack"))
+    raw = torch.stack([source.copy_compatible_to_dims_raw(first.dims) for source in sources])
+    return wrap(raw, (out_dim, *first.dims), None, first.sparse_dim), out_dim
+
+
+def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """The same values under another dim. If that has no lengths yet, it gets those of `in_dim`."""
+    out_dim = chosen(out_dim or in_dim.copy(same_as_self=False), in_dim)
+    return with_new_dim(source, source.raw_tensor, axis_of(source.dims, in_dim), out_dim), out_dim
+
+
+def dim_match_priority_when_needed(dim: Dim, *other_dims: Dim) -> Dim:
+    """`dim`, or its twin if one tensor is to have it twice."""
+    return dim.copy(match_priority=1) if dim in other_dims else dim
+
+
+# For other ops
+
+
+def replaced(dims: tuple[Dim, ...], axis: int, *new: Dim) -> tuple[Dim, ...]:
+    return (*dims[:axis], *new, *dims[axis + 1 :])
+
+
+def with_new_dim(source: Tensor, raw: torch.Tensor, axis: int, dim: Dim) -> Tensor:
+    """A result whose `axis` is now `dim`. If that axis was the feature dim, it stays so."""
+    feature_dim = source.feature_dim
+    if feature_dim is not None and feature_dim == source.dims[axis]:
+        feature_dim = dim if dim.kind == Dim.Types.Feature or feature_dim.kind != Dim.Types.Feature else None
+    return wrap(raw, replaced(source.dims, axis, dim), feature_dim, source.sparse_dim)
+
+
+def chosen(given: Dim | None, natural: Dim) -> Dim:
+    """The output dim of an op: the caller's if there is one, which learns the lengths if it lacks them."""
+    if given is None:
+        return natural
+    if given.dimension is None:
+        if given.dyn_size is None:
+            take_lengths(given, natural)
+    elif natural.dimension not in (None, given.dimension):
+        raise DimError(f"The result has {natural!r}, so {given!r} cannot stand for it.")
+    return given
+
+
+def unpadded_dim(size: int, name: str) -> Dim:
+    """A dynamic dim with one length for all sequences."""
+    return Dim(wrap(torch.full((), size, dtype=torch.int32), ()), name=name)
+
+
+def feature_dim_of(x: Tensor, argument: str) -> Dim:
+    if x.feature_dim is None:
+        raise DimError(f"{x!r} has no feature_dim. Set it" + (f", or pass `{argument}`." if argument else "."))
+    return x.feature_dim

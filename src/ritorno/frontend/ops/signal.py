@@ -1,0 +1,52 @@
+"""The short-time Fourier transform."""
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.conv import make_conv_out_spatial_dims, mask_for_windows
+from ritorno.frontend.ops.shape import chosen
+from ritorno.system.errors import UserError
+
+
+def stft(
+    x: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    frame_step: int,
+    frame_length: int,
+    fft_length: int | None = None,
+    window_use_frame_length: bool = True,
+    align_window_left: bool = True,
+    window_enforce_even: bool = True,
+    out_spatial_dim: Dim | None = None,
+    out_dim: Dim | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, Dim, Dim]:
+    """Complex spectra under a Hann window, as [other dims, frequency, frames], and then the frame and frequency dims.
+
+    The signal is not padded: each frame lies within it, by `frame_length` or else by `fft_length`.
+    """
+    fft_length = fft_length or frame_length
+    if fft_length < frame_length:
+        raise UserError(f"fft_length is {fft_length}, but must be at least the frame_length, {frame_length}.")
+    span = frame_length if window_use_frame_length else fft_length
+    (frames,) = make_conv_out_spatial_dims([in_spatial_dim], filter_size=span, strides=frame_step, padding="valid")
+    frames, bins = chosen(out_spatial_dim, frames), chosen(out_dim, Dim(fft_length // 2 + 1, name="frequency"))
+
+    others = x.remaining_dims(in_spatial_dim)
+    if not align_window_left or use_mask:  # a window on the left of a real frame covers real samples only
+        x = mask_for_windows(x, [in_spatial_dim], 0, use_mask)
+    signal = x.copy_compatible_to_dims_raw([*others, in_spatial_dim])
+    signal = signal.float() if signal.element_size() < 4 else signal
+
+    window_length = frame_length - frame_length % 2 * window_enforce_even
+    offset = 0 if align_window_left else (fft_length - window_length) // 2
+    window = torch.hann_window(window_length, device=signal.device)
+    window = F.pad(window, [offset, fft_length - window_length - offset])
+    missing = max(span - signal.shape[-1], 0)
+    spectra = torch.fft.rfft(
+        F.pad(signal, [0, fft_length - span + missing]).unfold(-1, fft_length, frame_step) * window
+    )
+    return wrap(spectra[..., : 0 if missing else None, :].mT, (*others, bins, frames), bins), frames, bins

@@ -1,0 +1,185 @@
+"""The run context: what a step may ask (is this training, which step), and where it leaves its losses and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
+from ritorno.dims.axes import axis_order
+from ritorno.frontend.ops.create import convert_to_tensor
+from ritorno.frontend.ops.masking import count_elements
+from ritorno.frontend.ops.reduce import reduce_sum
+from ritorno.system.errors import DimError, UserError, did_you_mean
+
+
+@dataclass
+class Loss:
+    """A marked loss. Its score is `summed / count`, each added up over the epoch."""
+
+    loss: Tensor
+    name: str
+    summed: torch.Tensor
+    count: torch.Tensor | float
+    scale: Any
+    as_error: bool
+    use_normalized_loss: bool
+
+    def objective(self) -> torch.Tensor | None:
+        """Its part of what is minimised, if it has one."""
+        scale = self.scale.raw_tensor if isinstance(self.scale, Tensor) else self.scale
+        is_number = not isinstance(scale, torch.Tensor)
+        if self.as_error or (is_number and scale == 0):
+            return None
+        value = self.summed
+        if self.use_normalized_loss:
+            value = value / (self.count + (self.count == 0))  # a batch of empty sequences gives 0, not NaN
+        return value if is_number and scale == 1 else value * scale
+
+
+class RunCtx:
+    """`stage` is "init", "train_step" (also for dev scores, with `train_flag` off) or "forward_step"."""
+
+    def __init__(
+        self,
+        *,
+        stage: str,
+        train_flag: bool = False,
+        step: int = 0,
+        epoch: int = 1,
+        expected_outputs: TensorDict | None = None,
+    ) -> None:
+        self.stage = stage
+        self.train_flag = train_flag
+        self.step = step
+        self.epoch = epoch
+        self.expected_outputs = expected_outputs
+        self.losses: dict[str, Loss] = {}
+        self.outputs = TensorDict()
+        self._train_flags: dict[Callable[..., Any], bool] = {}
+
+    def is_train_flag_enabled(self, *, func: Callable[..., Any] | None) -> bool:
+        return self._train_flags.get(func, self.train_flag) if self._train_flags and func else self.train_flag
+
+    @contextmanager
+    def train_flag_ctx(
+        self, train_flag: bool, *, func: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
+    ) -> Iterator[None]:
+        """Override the train flag for a while, in general or only for some functions, such as `rf.dropout`."""
+        previous = self.train_flag, self._train_flags
+        if func is None:
+            self.train_flag = train_flag
+        else:
+            self._train_flags = self._train_flags | dict.fromkeys([func] if callable(func) else func, train_flag)
+        try:
+            yield
+        finally:
+            self.train_flag, self._train_flags = previous
+
+    def mark_as_loss(
+        self,
+        loss: Tensor | torch.Tensor,
+        name: str,
+        *,
+        dims: Sequence[Dim] | None = None,
+        scale: Any = 1.0,
+        as_error: bool = False,
+        use_normalized_loss: bool = False,
+        use_flatten_frames: bool = True,
+        custom_inv_norm_factor: Tensor | torch.Tensor | float | None = None,
+    ) -> None:
+        """Add the sum of `loss` over its real frames to the objective, times `scale`.
+
+        The score divides that sum by the number of frames, or by the sum of `custom_inv_norm_factor`, and with
+        `use_normalized_loss` so does the objective. With `as_error` it is only scored. `use_flatten_frames` chooses
+        between two ways to the same sum in RETURNN.
+        """
+        self._check_mark("mark_as_loss", "train_step", name, self.losses)
+        tensor = convert_to_tensor(loss, dims=dims)
+        if not tensor.raw_tensor.is_floating_point():
+            tensor = tensor.with_raw(tensor.raw_tensor.float())
+        count = count_elements(tensor) if custom_inv_norm_factor is None else _total(custom_inv_norm_factor)
+        self.losses[name] = Loss(tensor, name, _total(tensor), count, scale, as_error, use_normalized_loss)
+
+    def total_loss(self) -> Tensor:
+        parts = [part for loss in self.losses.values() if (part := loss.objective()) is not None]
+        if not parts:
+            raise UserError(
+                'train_step marked no loss to minimise. Call loss.mark_as_loss("name"), without as_error or scale=0.'
+            )
+        return convert_to_tensor(sum(parts[1:], parts[0]))
+
+    def mark_as_output(self, tensor: Tensor | torch.Tensor, name: str, *, dims: Sequence[Dim] | None = None) -> None:
+        """Hand `tensor` to the forward callback, with its axes in the order of `dims` or of `model_outputs`."""
+        self._check_mark("mark_as_output", "forward_step", name, self.outputs.data)
+        expected = None
+        if self.expected_outputs is not None:
+            if name not in self.expected_outputs:
+                raise UserError(f"model_outputs has no {name!r}. {did_you_mean(name, self.expected_outputs.data)}")
+            expected = self.expected_outputs[name]
+            dims = expected.dims if dims is None else dims
+        if not isinstance(tensor, Tensor):
+            if dims is None:
+                dims = [batch_dim, *(Dim(size) for size in tensor.shape[1:])][: tensor.ndim]
+            tensor = convert_to_tensor(
+                tensor, dims=dims, sparse_dim=expected.sparse_dim if expected is not None else None
+            )
+        if dims is None:
+            dims = _usual_order(name, tensor)
+        axis_order(dims, tensor.dims)  # names a declared dim that the tensor lacks
+        if expected is not None and expected.dtype != tensor.dtype:
+            raise UserError(f"The output {name!r} is {tensor.dtype}, but model_outputs declares {expected.dtype}.")
+        self.outputs.data[name] = tensor.copy_transpose(dims).copy(name)
+
+    def mark_as_default_output(self, tensor: Tensor | torch.Tensor, *, shape: Sequence[Dim] | None = None) -> None:
+        self.mark_as_output(tensor, "output", dims=shape)
+
+    def _check_mark(self, method: str, stage: str, name: str, marked: dict[str, Any]) -> None:
+        if self.stage != stage:
+            raise UserError(f"{method} belongs in {stage}, but was called during {self.stage}.")
+        if name in marked:
+            raise UserError(f"{method} got the name {name!r} twice in one step. Give each its own.")
+
+
+def _total(value: Tensor | torch.Tensor | float) -> Any:
+    if isinstance(value, Tensor):
+        return reduce_sum(value, axis=value.dims).raw_tensor
+    return value.sum() if isinstance(value, torch.Tensor) else value
+
+
+def _usual_order(name: str, tensor: Tensor) -> list[Dim]:
+    """Batch, time, feature, if that settles it."""
+
+    def rank(dim: Dim) -> int:
+        return 0 if dim.is_batch_dim() else 1 if dim.need_masking() else 2
+
+    if len({rank(dim) for dim in tensor.dims}) < len(tensor.dims):
+        raise DimError(f"The axis order of the output {name!r}, {tensor!r}, is open. Pass it as `dims`.")
+    return sorted(tensor.dims, key=rank)
+
+
+class _Current:
+    ctx = RunCtx(stage="init")
+
+
+_current = _Current()
+
+
+def get_run_ctx() -> RunCtx:
+    return _current.ctx
+
+
+def reset_run_ctx() -> None:
+    _current.ctx = RunCtx(stage="init")
+
+
+def init_train_step_run_ctx(*, train_flag: bool = True, step: int = 0, epoch: int = 1) -> None:
+    _current.ctx = RunCtx(stage="train_step", train_flag=train_flag, step=step, epoch=epoch)
+
+
+def init_forward_step_run_ctx(*, expected_outputs: TensorDict | None = None, step: int = 0, epoch: int = 1) -> None:
+    _current.ctx = RunCtx(stage="forward_step", expected_outputs=expected_outputs, step=step, epoch=epoch)

@@ -1,0 +1,70 @@
+"""Attention on raw tensors of shape [..., positions, features]."""
+
+import torch
+import torch.nn.functional as F
+
+
+def attention(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    *,
+    scale: float,
+    mask: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    causal: bool = False,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """Fused attention. All inputs have the same rank, and their leading axes broadcast.
+
+    `mask` (true where a key may be seen) and `bias` (added to the scaled scores) are [..., queries, keys].
+    `causal` goes with neither. A query that sees no key gives zeros.
+    """
+    if bias is not None:
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    batch = query.shape[:-2]
+    if len(batch) == 2 and keys.shape[:-2] == batch == values.shape[:-2]:
+        return F.scaled_dot_product_attention(query, keys, values, mask, dropout, causal, scale=scale)
+
+    # The fast kernels want exactly [batch, heads, positions, features].
+    batch = torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
+
+    def four_axes(x: torch.Tensor) -> torch.Tensor:
+        return x.expand(*batch, -1, -1).reshape(batch.numel(), 1, *x.shape[-2:])
+
+    mask = None if mask is None else four_axes(mask)
+    result = F.scaled_dot_product_attention(
+        four_axes(query), four_axes(keys), four_axes(values), mask, dropout, causal, scale=scale
+    )
+    return result.reshape(*batch, *result.shape[-2:])
+
+
+def plain_attention(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    *,
+    scale: float,
+    mask: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    causal: bool = False,
+) -> torch.Tensor:
+    """The reference for `attention`."""
+    scores = query @ keys.mT * scale + (0 if bias is None else bias)
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is None:
+        return scores.softmax(-1) @ values
+    return (scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask) @ values
+
+
+def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:
+    """From [..., T, 2T-1] by distance to [..., T, T] by key: `result[i, j] = scores[i, j - i + T - 1]`.
+
+    Reading the rows with a stride that is one too short shifts each by one, so this is a view.
+    """
+    length = scores.shape[-2]
+    if length <= 1:
+        return scores
+    flat = scores.flatten(-2).narrow(-1, length - 1, length * (2 * length - 2))
+    return flat.unflatten(-1, (length, 2 * length - 2))[..., :length]

@@ -1,0 +1,27 @@
+"""Identities that change the gradient."""
+
+from typing import Any
+
+import torch
+
+
+class _ScaleAndShift(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, scale: Any, shift: Any, axis: int) -> torch.Tensor:
+        ctx.settings = scale, shift, axis
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        scale, shift, axis = ctx.settings
+        shift = shift * torch.linalg.vector_norm(grad, 1, axis, keepdim=True)
+        if isinstance(scale, torch.Tensor):
+            return torch.addcmul(shift, grad, scale), None, None, None
+        return torch.add(shift, grad, alpha=scale), None, None, None
+
+
+def scale_and_shift_gradient(
+    x: torch.Tensor, scale: torch.Tensor | float, shift: torch.Tensor | float, axis: int
+) -> torch.Tensor:
+    """Turns the gradient `g` into `scale * g + shift * sum(|g|, axis)`, in two passes over it."""
+    return _ScaleAndShift.apply(x, scale, shift, axis)
