@@ -185,7 +185,7 @@ def corpus(
 
 
 def _replacements(path: FilePath, word_based: bool) -> dict[str, Sequence[str]]:
-    table = read_dict(path, comments=True)
+    table = read_dict(path)
     for symbol, text in table.items():
         if not isinstance(text, str):
             raise DataError(f"{os.fspath(path)}: {brief(symbol)} must be replaced by a string, not by {brief(text)}.")

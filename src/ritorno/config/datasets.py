@@ -1,6 +1,5 @@
 """From a config's dataset dict to a Dataset. Each option is declared once, as a parameter of a function."""
 
-import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +47,8 @@ _NO_EFFECT = {
     **dict.fromkeys(["log_skipped_seqs", "log_auto_replace_unknown_symbols"], "the log gives a summary"),
     **dict.fromkeys(["data_dims", "data_dtypes"], "the parts know their own"),
     **dict.fromkeys(
-        ["chunking", "min_chunk_size", "chunking_variance", "context_window"], "nor has it in RETURNN's PyTorch engine"
+        ["chunking", "min_chunk_size", "chunking_variance", "context_window"],
+        "RETURNN's PyTorch engine does not read it either",
     ),
 }
 
@@ -168,8 +168,10 @@ def _filed_lengths(tags: Tags, path: FilePath) -> np.ndarray:
     for index, tag in enumerate(tags.take(np.arange(len(tags))).tolist()):
         length = filed.get(tag)
         length = length.get("data") if isinstance(length, dict) else length
-        if not isinstance(length, numbers.Real):
-            raise DataError(f"{os.fspath(path)} must give a length for {brief(tag)}, but has {brief(filed.get(tag))}.")
+        if not isinstance(length, int | float) or not abs(length) < 2**53:
+            raise DataError(
+                f"{os.fspath(path)} must give a number as the length of {brief(tag)}, but has {brief(filed.get(tag))}."
+            )
         lengths[index] = length
     return lengths
 

@@ -153,6 +153,8 @@ def _limits(option: str, limit: Limit, spec: Mapping[str, Field]) -> dict[str, f
 def _bound(option: str, value: object) -> float | None:
     if value is None:
         return None
+    if callable(value):
+        raise ConfigError(f"A function as {option} is not supported yet. Give a number.")
     if not isinstance(value, Real) or math.isnan(value):
         raise ConfigError(f"{option} must be a number, not {brief(value)}.")
     return float(value) if 0 < float(value) < _UNLIMITED else None

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -86,10 +85,11 @@ def pad(pieces: Sequence[Ragged], dtype: DTypeLike) -> tuple[np.ndarray, np.ndar
     """The pieces' sequences in one new array [sequence, time, ...] with zeros after each, and their lengths."""
     lengths = np.concatenate([piece.lengths for piece in pieces])
     width, frame_shape = int(lengths.max()), pieces[0].values.shape[1:]
-    frames: Any = np.zeros((len(lengths) * width, *frame_shape), dtype)
+    frames = np.zeros((len(lengths) * width, *frame_shape), dtype)
     if frames.dtype == object:
         frames[:] = b""
     row = 0
     for piece in pieces:
-        piece.copy_into(frames, np.arange(row, row := row + len(piece.lengths)) * width)
+        piece.copy_into(frames, (row + np.arange(len(piece.lengths))) * width)
+        row += len(piece.lengths)
     return frames.reshape(len(lengths), width, *frame_shape), lengths.astype(np.int32)

@@ -23,12 +23,8 @@ class BytePairEncoding(Vocabulary):
     ) -> None:
         super().__init__(vocab_file, seq_postfix=seq_postfix, **kwargs)
         self._end_is_a_symbol, merges = _read_merges(bpe_file)
-        self._rank: dict[tuple[str, str], int] = {}
-        self._halves: dict[str, tuple[str, str]] = {}
-        for rank, pair in enumerate(merges):
-            self._rank.setdefault(pair, rank)
-        for pair in dict.fromkeys(reversed(merges)):
-            self._halves["".join(pair)] = pair
+        self._rank = {pair: rank for rank, pair in enumerate(dict.fromkeys(merges))}
+        self._halves = {"".join(pair): pair for pair in dict.fromkeys(reversed(merges))}  # The earliest merge wins.
         self._usable = set(self._labels)
         self._remembered: dict[str, list[str]] = {}
 
@@ -81,10 +77,12 @@ def _merge(symbols: list[str], pair: tuple[str, str]) -> list[str]:
 
 
 def _read_merges(path: FilePath) -> tuple[bool, list[tuple[str, str]]]:
-    """Whether the word's end starts as a symbol of its own (version 0.1), and the merges, first things first."""
+    """Whether the word's end starts as a symbol of its own (version 0.1), and the merges by rank."""
     version = "1"
     merges: list[tuple[str, str]] = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    if not (text := read_text(path)).strip():
+        raise DataError(f"{os.fspath(path)} is empty. It must list the merges.")
+    for number, line in enumerate(text.splitlines(), 1):
         fields = line.split()
         if not merges and line.lstrip().startswith("#version:"):
             if not (known := re.fullmatch(r"#version:\s*0\.([12])(\.0+)*", line.strip())):

@@ -36,9 +36,9 @@ def open_bytes(path: FilePath) -> Iterator[IO[bytes]]:
 
 def unreadable(path: FilePath, error: Exception) -> DataError:
     """The error for a file that the system or a library could not read."""
-    code = getattr(error, "errno", None)
-    cause = f"{os.strerror(code)}. Check the path" if code else f"{error}. Is it damaged, or of another format"
-    return DataError(f"Cannot read {os.fspath(path)}: {cause}{'.' if code else '?'}")
+    if code := getattr(error, "errno", None):
+        return DataError(f"Cannot read {os.fspath(path)}: {os.strerror(code)}.")
+    return DataError(f"Cannot read {os.fspath(path)}: {error}. Is it damaged, or of another format?")
 
 
 def read_bytes(path: FilePath) -> bytes:

@@ -1,8 +1,11 @@
 """Files that number labels: a dict from label to id, one label a line, or a label and its id a line."""
 
 import numbers
+import operator
 import os
 from collections import Counter
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 from ritorno.system.errors import DataError, brief
@@ -14,37 +17,43 @@ Numbering = tuple[list[str], dict[str, int]]
 """The label of each id, and the id of each label. Several labels may share an id, and several ids a label."""
 
 
-def read_labels(path: FilePath, *, with_ids: bool = False) -> Numbering:
-    """Unless the file holds a dict, each line is a label, or `with_ids` a label and its id."""
+def read_labels(path: FilePath, *, with_ids: bool = False, with_spaces: bool = False) -> Numbering:
+    """Unless the file holds a dict, each line is a label, or `with_ids` a label and its id.
+
+    `with_spaces`, white space on a line is meant to be part of the label.
+    """
     name = os.fspath(path)
     if is_pickle(path):
         return _from_dict(read_pickle(path), name)
     text = read_text(path)
     if not text.strip("\r\n"):
         raise DataError(f"{name} is empty. It must list the labels.")
-    # A brace that starts the file may also be its first label.
-    if text.lstrip().startswith("{") and ":" in text and text.lstrip()[1:].lstrip().startswith(("'", '"', "u", "#")):
+    if text.lstrip().startswith("{"):
         return _from_dict(parse_literal(text, path), name)
     lines = text.splitlines()
-    return _from_dict(_parse_pairs(lines, name), name) if with_ids else _from_lines(lines, name)
+    return _from_dict(_parse_pairs(lines, name), name) if with_ids else _from_lines(lines, name, with_spaces)
 
 
 def number_labels(labels: list[str]) -> Numbering:
     return labels, {label: index for index, label in enumerate(labels)}
 
 
-def _from_lines(labels: list[str], name: str) -> Numbering:
-    """Odd lines keep their ids, since checkpoints depend on them, and get a warning."""
-    counts = Counter(labels)
-    flaws = {
-        "is blank, but takes an id": lambda label: not label,
-        "has white space in it, so that no word matches it": lambda label: len(label) > 1 and label.split() != [label],
-        "is there more than once, and the last id is used": lambda label: label and counts[label] > 1,
-    }
-    for flaw, has_flaw in flaws.items():
-        if lines := [number for number, label in enumerate(labels, 1) if has_flaw(label)]:
-            others = f" So it is on {len(lines) - 1} more." if len(lines) > 1 else ""
-            warn_once(f"{name}, line {lines[0]}: the label {brief(labels[lines[0] - 1])} {flaw}.{others}")
+def _from_lines(lines: list[str], name: str, with_spaces: bool) -> Numbering:
+    """Every line keeps its id, however odd it is, since checkpoints depend on the ids."""
+
+    def report(flaw: str, has_flaw: Iterable[object]) -> None:
+        if flawed := list(compress(range(len(lines)), has_flaw)):
+            others = f" ({len(flawed)} lines in all)" if len(flawed) > 1 else ""
+            warn_once(f"{name}, line {flawed[0] + 1}: the label {brief(lines[flawed[0]])} {flaw}{others}.")
+
+    counts = Counter(lines)
+    report("is blank, but takes an id", (not line for line in lines))
+    report("is there more than once, and the last id is used", (line and counts[line] > 1 for line in lines))
+    if with_spaces:
+        return number_labels(lines)
+    labels = [bare if (bare := line.rstrip()) and bare not in counts else line for line in lines]
+    report("is read without the white space at its end", map(operator.ne, lines, labels))
+    report("has white space in it, but a line is one label", (len(label.split()) > 1 for label in labels))
     return number_labels(labels)
 
 

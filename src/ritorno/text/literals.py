@@ -15,7 +15,7 @@ from ritorno.text.files import FilePath, read_bytes, read_text
 
 _STRING = re.compile(r"""('[^'\\\n]*+(?:\\.[^'\\\n]*+)*+'|"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")""")
 _LAST_COMMA = re.compile(r"(?<=[^\[{\s])\s*+,(?=\s*+[\]}])")
-_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+")|//[^\n]*|/\*[\s\S]*?\*/')
+_STRING_OR_COMMENT = re.compile(rf"{_STRING.pattern}|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
 _NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 # What pickles of plain dicts, lists and NumPy numbers refer to.
@@ -30,6 +30,8 @@ _PLAIN_DATA = {
 
 def parse_literal(text: str, origin: FilePath) -> Any:
     """The value that `text` spells in Python or JSON. `origin` names it in errors."""
+    if not text or text.isspace():
+        raise DataError(f"{os.fspath(origin)} is empty.")
     with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d", which Python reads all the same
         with suppress(*_NOT_A_LITERAL):
             return json.loads(text)
@@ -67,10 +69,10 @@ def _locate(error: Exception) -> tuple[int | None, str]:
     return int(line[1]) if line else None, "found code where a value belongs"
 
 
-def read_dict(path: FilePath, *, comments: bool = False) -> dict[Any, Any]:
-    """The dict in a file. With `comments`, those of C++ are passed over."""
+def read_dict(path: FilePath) -> dict[Any, Any]:
+    """The dict in a file, which may have comments in the style of C++, as RETURNN's JSON files do."""
     text = read_text(path)
-    if comments:
+    if "//" in text or "/*" in text:
         text = _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
     value = parse_literal(text, path)
     if not isinstance(value, dict):

@@ -82,7 +82,7 @@ class SymbolTable(Vocabulary, listed=False):
         super().__init__(origin, unknown_label=None)
         self._spelling, self._replacements, self._space, self._stand_in = spelling, replacements, space, stand_in
 
-    def _load(self) -> Numbering:
+    def _load(self, *, with_spaces: bool) -> Numbering:
         return self._numbering
 
     def _split(self, sentence: str) -> Sequence[str]:

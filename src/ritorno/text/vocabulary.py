@@ -90,7 +90,10 @@ class Vocabulary:
         single_whitespace_split: bool = False,
     ) -> None:
         self.vocab_file = os.fspath(vocab_file) if vocab_file else None
-        self._labels, self._ids = self._load() if labels is None else number_labels(list(_value_of(labels)))
+        if labels is None:
+            self._labels, self._ids = self._load(with_spaces=single_whitespace_split)
+        else:
+            self._labels, self._ids = number_labels(list(labels() if callable(labels) else labels))
         self.num_labels = len(self._labels)
         if num_labels not in (None, self.num_labels):
             raise ConfigError(f"num_labels is {num_labels}, but {self._title} has {self.num_labels} labels.")
@@ -117,10 +120,10 @@ class Vocabulary:
         if single_whitespace_split:  # Labels may then hold spaces themselves.
             self._words = re.compile(rf"({'|'.join(map(re.escape, self._labels))}|\S+)(?: |$)")
 
-    def _load(self) -> Numbering:
+    def _load(self, *, with_spaces: bool) -> Numbering:
         if self.vocab_file is None:
             raise ConfigError(f"{type(self).__name__} needs the option 'vocab_file' or 'labels'.")
-        return read_labels(self.vocab_file)
+        return read_labels(self.vocab_file, with_spaces=with_spaces)
 
     def _special_id(self, option: str, label: Any) -> int | None:
         try:
@@ -250,10 +253,6 @@ class Utf8ByteTargets(Vocabulary):
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         # A model may put out bytes that spell no character.
         return bytes(map(int, seq)).decode(errors="replace")
-
-
-def _value_of(labels: Sequence[str] | Callable[[], Sequence[str]]) -> Sequence[str]:
-    return labels() if callable(labels) else labels
 
 
 def _look(label: str) -> str:

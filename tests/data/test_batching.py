@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ritorno.data.batching import Batcher, BatchOptions
+from ritorno.data.block import Block, Ragged, pad
+from ritorno.data.source import Field
+from ritorno.data.tags import ListedTags, NumberedTags
+from ritorno.system.errors import ConfigError
+
+SPEC = {"a": Field("int32", (None,)), "b": Field("int32", (None,)), "text": Field("string", ())}
+limit = st.integers(1, 25)
+limits = st.none() | limit | st.dictionaries(st.sampled_from("ab"), limit)
+
+
+def cut(lengths, options, block_size=3):
+    table = np.array(lengths, int).reshape(-1, 2)
+    blocks = [
+        (rows, Block({key: Ragged.packed(np.zeros(0), table[rows, column]) for column, key in enumerate("ab")}))
+        for rows in np.split(np.arange(len(table)), range(block_size, len(table), block_size))
+    ]
+    return [[row for piece in pieces for row in piece.positions] for pieces in Batcher(options, SPEC).cut(blocks)]
+
+
+def cut_one_by_one(lengths, options):
+    def bounds(limit, unset):
+        return np.array([(limit.get(key) if isinstance(limit, dict) else limit) or unset for key in "ab"])
+
+    batches = []
+    for row, pair in enumerate(lengths):
+        if any(pair < bounds(options.min_seq_length, 0)) or any(pair > bounds(options.max_seq_length, np.inf)):
+            continue
+        grown = [*batches[-1], row] if batches else [row]
+        frames = np.max([lengths[member] for member in grown], axis=0) * len(grown)
+        if batches and all(frames <= bounds(options.batch_size, np.inf)) and len(grown) <= (options.max_seqs or np.inf):
+            batches[-1] = grown
+        else:
+            batches.append([row])
+    return batches
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4)), max_size=30),
+    st.builds(BatchOptions, limits, st.none() | st.integers(1, 6), st.sampled_from([None, 1, {"a": 3}]), limits),
+    st.integers(1, 12),
+)
+def test_the_cuts_are_those_of_a_plain_loop_whatever_the_blocks(lengths, options, block_size):
+    assert cut(lengths, options, block_size) == cut_one_by_one(lengths, options)
+
+
+@pytest.mark.parametrize("value", [None, 0, -1, float("inf"), 2**63 - 1])
+def test_values_that_mean_no_limit(value):
+    assert cut([(5, 1)] * 4, BatchOptions(value, value, max_seq_length={"a": value})) == [[0, 1, 2, 3]]
+
+
+def test_a_limit_for_an_unknown_key_is_reported(caplog):
+    assert cut([(5, 1)] * 2, BatchOptions(batch_size={"texts": 1})) == [[0, 1]]
+    assert "batch_size for 'texts' has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(("value", "message"), [("100", "must be a number, not '100'"), (len, "not supported yet")])
+def test_bad_limits(value, message):
+    with pytest.raises(ConfigError, match=message):
+        Batcher(BatchOptions(batch_size=value), SPEC)
+
+
+@pytest.mark.parametrize("frame_shape", [(), (2,), (50, 4)])  # Short and long sequences are copied in different ways.
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 6)), min_size=1, max_size=5), min_size=1, max_size=3)
+)
+def test_padding_agrees_with_numpy(frame_shape, spans):
+    values = np.random.RandomState(0).rand(16, *frame_shape)
+    padded, lengths = pad([Ragged(values, *np.array(piece).T) for piece in spans], values.dtype)
+    sequences = [values[start : start + length] for piece in spans for start, length in piece]
+    assert lengths.tolist() == [len(sequence) for sequence in sequences]
+    rest = [(0, 0)] * len(frame_shape)
+    assert np.array_equal(padded, [np.pad(each, [(0, max(lengths) - len(each)), *rest]) for each in sequences])
+
+
+@given(st.lists(st.text("abé", max_size=3)), st.lists(st.text("abé", max_size=4)))
+def test_finding_tags_agrees_with_a_dict(own, wanted):
+    index_of, tags = {tag: index for index, tag in enumerate(own)}, ListedTags.of(own, "file")
+    assert tags.find(ListedTags.of(wanted, "file")).tolist() == [index_of.get(tag, -1) for tag in wanted]
+    assert tags.take(np.arange(len(own))).tolist() == own
+
+
+def test_numbered_tags_act_like_listed_ones():
+    numbered, listed = (
+        NumberedTags("é-", 11, np.empty(0)),
+        ListedTags.of([f"é-{number}" for number in range(11)], "file"),
+    )
+    assert numbered.same_as(listed)
+    assert listed.same_as(numbered)
+    assert numbered.find(ListedTags.of(["é-10", "é-01"], "file")).tolist() == [10, -1]

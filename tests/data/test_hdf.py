@@ -1,0 +1,120 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from ritorno.config.datasets import build_dataset
+from ritorno.data import source
+from ritorno.data.source import Field
+from ritorno.data.sources import hdf
+from ritorno.system.errors import DataError
+from tests.data import corpora
+from tests.data.corpora import batches, plain, sequences, write_hdf
+
+
+def spec_of(*files, **options):
+    return {"class": "HDFDataset", "files": files, **options}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_hdf(tmp_path / "a.hdf", ["x", "y"], data=[[1, 2], [3]], scores=[[0.5], [0.25]])
+
+
+@pytest.mark.parametrize("gap", [0, 40, 10**6])
+@pytest.mark.parametrize("ordering", ["default", "reverse", "random_sample"])
+def test_large_files_read_like_small_ones(examples, monkeypatch, gap, ordering):
+    spec = {**examples["hdf"], "seq_ordering": ordering, "partition_epoch": 2}
+    expected = list(map(plain, batches(spec, max_seqs=3)))
+    monkeypatch.setattr(hdf, "MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(hdf, "_GAP_BYTES", gap)
+    monkeypatch.setattr(source, "_MAX_OPEN_FILES", 1)
+    assert list(map(plain, batches(spec, max_seqs=3))) == expected
+
+
+def test_the_data_and_its_spec(path):
+    assert sequences(spec_of(path)) == {"x": [1, 2], "y": [3]}
+    assert build_dataset(spec_of(path), name="train").spec == {
+        "data": Field("int64", (None,), 10),
+        "scores": Field("float64", (None,)),
+    }
+
+
+def test_stored_labels_become_a_vocabulary(path):
+    with h5py.File(path, "r+") as file:
+        file["labels"] = np.array([label.encode() for label in corpora.WORDS])
+    assert build_dataset(spec_of(path), name="train").spec["data"].vocab.labels == corpora.WORDS
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_an_unknown_number_of_classes(tmp_path, size):
+    spec = spec_of(write_hdf(tmp_path / "a.hdf", ["x"], num_classes=size, data=[[4]]))
+    assert build_dataset(spec, name="train").spec["data"].num_classes is None
+    assert sequences(spec) == {"x": [4]}
+
+
+def test_strings_of_different_lengths(tmp_path):
+    words = [np.array(items, h5py.string_dtype()) for items in (["a", "é"], ["b"])]
+    [batch] = batches(spec_of(write_hdf(tmp_path / "a.hdf", ["x", "y"], words=words)))
+    assert batch.arrays["words"].tolist() == [[b"a", "é".encode()], [b"b", b""]]
+    assert batch.lengths["words"].tolist() == [2, 1]
+
+
+def test_one_column_of_lengths_serves_all_keys(tmp_path):
+    path = write_hdf(tmp_path / "a.hdf", ["x", "y"], data=[[1, 2], [3]], classes=[[4, 5], [6]])
+    with h5py.File(path, "r+") as file:
+        del file["seqLengths"]
+        file["seqLengths"] = [2, 1]
+    assert sequences(spec_of(path), "classes") == {"x": [4, 5], "y": [6]}
+
+
+def test_files_may_differ_in_dtype_and_further_keys(tmp_path, caplog):
+    narrow = write_hdf(tmp_path / "a.hdf", ["x"], num_classes=400, data=[np.int8([1])])
+    wide = write_hdf(tmp_path / "b.hdf", ["y"], num_classes=400, data=[np.int32([300])], extra=[[1, 2]])
+    assert sequences(spec_of(narrow, wide)) == {"x": [1], "y": [300]}
+    assert "the keys ['extra'] are not read" in caplog.text
+
+
+def test_files_that_disagree_are_named(tmp_path, path):
+    with pytest.raises(DataError, match=r"b\.hdf lacks the key 'scores'"):
+        batches(spec_of(path, write_hdf(tmp_path / "b.hdf", ["z"], data=[[1]])))
+    with pytest.raises(DataError, match=r"labels of 5 classes in .*c\.hdf, but labels of 10 classes in .*a\.hdf"):
+        batches(spec_of(path, write_hdf(tmp_path / "c.hdf", ["z"], 5, data=[[1]], scores=[[0.5]])))
+
+
+def test_an_empty_file(tmp_path, path, caplog):
+    empty = write_hdf(tmp_path / "empty.hdf", [], data=[])
+    assert list(sequences(spec_of(empty, path, empty))) == ["x", "y"]
+    assert "empty.hdf holds no sequences" in caplog.text
+    with pytest.raises(DataError, match="Dataset 'dev' is empty"):
+        build_dataset(spec_of(empty), name="dev")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("seqTags", None, "has no array 'seqTags'"),
+        ("seqTags", [1, 2], "must be a list of strings"),
+        ("seqTags", np.array(["x" * 5000, "y"], h5py.string_dtype()), "longer than 4096 bytes"),
+        ("seqLengths", [[2, 1]], r"shape \(1, 2\), but there are 2 tags"),
+        ("seqLengths", [[2, 1], [2, 1]], "gives 'data' 4 frames"),
+        ("seqLengths", [[4, 1], [-1, 1]], "the least is -1"),
+        ("targets/data/scores", None, "has no array 'targets/data/scores'"),
+    ],
+)
+def test_inconsistent_files(path, name, value, message):
+    with h5py.File(path, "r+") as file:
+        del file[name]
+        if value is not None:
+            file[name] = value
+    with pytest.raises(DataError, match=rf"a\.hdf.*{message}"):
+        batches(spec_of(path))
+
+
+def test_unreadable_files(tmp_path, path):
+    with pytest.raises(DataError, match=r"^Dataset 'train': Cannot read .*b\.hdf: No such file or directory\.$"):
+        batches(spec_of(tmp_path / "b.hdf"))
+    content = Path(path).read_bytes()
+    with pytest.raises(DataError, match=r"cut\.hdf: .*truncated"):
+        batches(spec_of(corpora.write(tmp_path / "cut.hdf", content[: len(content) // 2])))
