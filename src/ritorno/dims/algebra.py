@@ -68,6 +68,8 @@ def multiply(left: Node, right: Node) -> Node:
 
 
 def divide(dividend: Node, divisor: Node, op: str) -> Node:
+    if divisor == 1:
+        return dividend
     from_left = op.endswith("left")
     step = -1 if from_left else 1
     rest = list(_parts(dividend, "*")[::step])

@@ -80,7 +80,7 @@ def switch(name: str) -> bool | None:
 def is_on(name: str) -> bool:
     """Whether a change applies. Ask only where it makes a difference, since "no" comes with the warning."""
     change = CHANGES[name]
-    if change.switch in _active.switches:
+    if change.switch and change.switch in _active.switches:
         return _active.switches[change.switch] != change.switch_keeps_flaw
     if _active.version >= change.version:
         return True

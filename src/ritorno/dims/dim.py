@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ritorno.dims import algebra
@@ -11,6 +11,7 @@ from ritorno.dims.algebra import Leaf, Node
 from ritorno.dims.extent import Extent, bind, extent_of
 from ritorno.dims.late_ops import ops
 from ritorno.system.errors import DimError, brief
+from ritorno.text import Vocabulary
 
 if TYPE_CHECKING:
     from ritorno.dims.tensor import Tensor
@@ -143,7 +144,7 @@ class Dim:
     def vocab(self, vocab: Any) -> None:
         if not isinstance(self._node, Leaf):
             raise DimError(f"{self!r} is derived and cannot hold a vocab. Make a Dim({self.dimension}) for it.")
-        self._node.vocab = vocab
+        self._node.vocab = as_vocabulary(vocab)
 
     def is_batch_dim(self) -> bool:
         return self._node is _BATCH
@@ -274,6 +275,12 @@ def _from_node(node: Node, match_priority: int = 0) -> Dim:
     if all(leaf.size is not None for leaf in algebra.leaves(node)):
         dim.dimension = max(algebra.evaluate(node, lambda leaf: leaf.size), 0)
     return dim
+
+
+def as_vocabulary(vocab: Any) -> Any:
+    """A dict stands for the vocabulary that it describes, and a string for its file."""
+    options = {"vocab_file": vocab} if isinstance(vocab, str) else vocab
+    return Vocabulary.create_vocab(**options) if isinstance(options, Mapping) else vocab
 
 
 def bound(dim: Dim) -> tuple[Tensor, Extent]:

@@ -27,7 +27,7 @@ class Extent:
 
     def __init__(self, sizes: Tensor | None = None, width: int | None = None) -> None:
         self.sizes = sizes
-        self.lengths = None if sizes is None else sizes.raw_tensor
+        self.lengths: Any = None if sizes is None else sizes.raw_tensor
         self.version = _version(self.lengths)
         self.derived: dict[Node, tuple[list[tuple[Any, int]], Extent]] = {}
         self._width = width

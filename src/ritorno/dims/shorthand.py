@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ritorno.dims.dim import Dim, batch_dim
+from ritorno.dims.dim import Dim, as_vocabulary, batch_dim
 from ritorno.system.errors import DimError
 
 
@@ -30,8 +30,7 @@ def sparse_dim_from(name: str, given: Dim | None, sparse: bool | None, size: int
     elif not sparse and vocab is None:
         return None
     if vocab is not None:
-        if not hasattr(vocab, "num_labels"):
-            raise DimError(f"Tensor {name!r}: make its vocab with Vocabulary.create_vocab(**options).")
+        vocab = as_vocabulary(vocab)
         if size not in (None, vocab.num_labels):
             raise DimError(f"Tensor {name!r} has {size} classes, but its vocab has {vocab.num_labels} labels.")
         size = vocab.num_labels

@@ -92,7 +92,7 @@ class SelfAttentionBase(_MultiHead):
         self.qkv_dim_total = key_dim_total + key_dim_total + value_dim_total
         self.qkv_dim_per_head = self.key_dim_per_head + self.key_dim_per_head + self.value_dim_per_head
         self.qkv = Linear(in_dim, self.qkv_dim_total, with_bias=with_bias)
-        self.proj = proj_dim and Linear(value_dim_total, proj_dim, with_bias=with_bias)
+        self.proj = Linear(value_dim_total, proj_dim, with_bias=with_bias) if proj_dim else None
 
     def forward_qkv(self, source: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each with the dims (num_heads, its size per head) last."""
@@ -220,7 +220,7 @@ class CrossAttention(_MultiHead):
         self.kv_dim_per_head = self.key_dim_per_head + self.value_dim_per_head
         self.kv = Linear(encoder_dim, self.kv_dim_total, with_bias=with_bias)
         self.q = Linear(query_in_dim, key_dim_total, with_bias=with_bias)
-        self.proj = proj_dim and Linear(value_dim_total, proj_dim, with_bias=with_bias)
+        self.proj = Linear(value_dim_total, proj_dim, with_bias=with_bias) if proj_dim else None
         # With these scales, both start out like parts of self-attention's one wide projection.
         for projection, scale in (self.kv, 0.75), (self.q, 0.5):
             projection.weight.initial = Glorot(scale=scale)

@@ -28,7 +28,7 @@ class TransformerInput(Module):
         self.embed_dim = embed_dim
         self.input_embedding = embedding
         self.input_embedding_scale = scale
-        self.input_embedding_proj = embed_dim and Linear(embed_dim, model_dim, with_bias=False)
+        self.input_embedding_proj = Linear(embed_dim, model_dim, with_bias=False) if embed_dim else None
         self.pos_enc = build_position_encoding(pos_enc, embed_dim or model_dim)
         self.input_dropout = dropout_rate
 

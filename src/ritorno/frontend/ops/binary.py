@@ -64,7 +64,7 @@ _SYMBOLS = {
 
 
 def binary(a: Any, kind: str, b: Any, *, broadcast: bool = False, dim_order: Sequence[Dim] | None = None) -> Tensor:
-    """What `a + b` and its like call. One side may be a scalar."""
+    """What `a + b` and its like call. One side may be a scalar. The side that has all the dims sets their order."""
     function = _FUNCTIONS[kind]
     if not isinstance(b, Tensor):
         a = a if isinstance(a, Tensor) else convert_to_tensor(a)
@@ -75,10 +75,13 @@ def binary(a: Any, kind: str, b: Any, *, broadcast: bool = False, dim_order: Seq
         dims, x, y = a.dims, a.raw_tensor, b.raw_tensor
         if dim_order or not same_axes(dims, b.dims):
             dims = _joint_dims([a, b], union(dims, b.dims), broadcast)
+            if len(b.dims) == len(dims) > len(a.dims):
+                dims = b.dims
             if dim_order:
                 dims = union([dim for dim in dim_order if dim in dims], dims)
             x, y = _aligned([a, b], dims)
-        result = wrap(function(x, y), dims, _agreed(a.feature_dim, b.feature_dim), _agreed(a.sparse_dim, b.sparse_dim))
+        feature_dim = _agreed(a.feature_dim, b.feature_dim)
+        result = wrap(function(x, y), dims, feature_dim, None if feature_dim else _agreed(a.sparse_dim, b.sparse_dim))
     if kind in _COMPARISONS:
         result.sparse_dim = None
     return result

@@ -134,7 +134,7 @@ def pool(
     def take_maxima(x: torch.Tensor, stride: list[int], amounts: list[int], dilation: list[int]) -> torch.Tensor:
         return function(x, [window.size for window in windows], stride, amounts, dilation)
 
-    given = out_spatial_dims and as_dims(out_spatial_dims)
+    given = as_dims(out_spatial_dims or ())
     pooled, dims = _slide(take_maxima, raw if others else raw[None], windows, spatial, given, fill=-torch.inf)
     result = source.with_raw(pooled if others else pooled[0], (*others, *dims))
     return (result if clean is source else masked(result, 0, dims)), dims
@@ -164,7 +164,8 @@ def _slide(
     count = len(windows)
     batch, widths = raw.shape[: -count - 1], raw.shape[-count:]
     raw = raw.reshape(batch.numel(), *raw.shape[-count - 1 :])
-    inner, outer, out_widths = [], [], []
+    inner, out_widths = [], []
+    outer: list[int] = []
     for window, width in zip(windows, widths, strict=True):
         before, after = window.amounts(width)
         shared = max(min(before, after, window.size // 2), 0)  # the kernel adds this much without a copy
@@ -178,6 +179,6 @@ def _slide(
     result = result[(..., *out_widths)]
     dims = [
         chosen(given, window.out_dim(dim))
-        for window, dim, given in zip(windows, in_dims, given_dims or [None] * count, strict=True)
+        for window, dim, given in zip(windows, in_dims, per_axis(given_dims or None, count), strict=True)
     ]
     return result.reshape(*batch, *result.shape[1:]), dims

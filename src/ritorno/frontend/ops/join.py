@@ -13,7 +13,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import combine_bc, where
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.index import gather
-from ritorno.frontend.ops.shape import chosen, replaced, unpadded_dim
+from ritorno.frontend.ops.shape import chosen, replaced, unpadded_dim, with_new_dim
 from ritorno.system.errors import DimError, UserError
 
 
@@ -31,8 +31,10 @@ def pad(
     if mode != "constant":
         raise UserError(f'rf.pad does not support mode={mode!r} yet, only "constant".')
     value = 0 if value is None else value
+    if len(padding) != len(axes) or len(out_dims or axes) != len(axes):
+        raise UserError(f"rf.pad needs one (before, after) pair, and one out dim if any, for each of {list(axes)}.")
     result, new_dims = source, []
-    for dim, (left, right), given in zip(axes, padding, out_dims or [None] * len(axes), strict=True):
+    for index, (dim, (left, right)) in enumerate(zip(axes, padding, strict=True)):
         before, after = _amount(left), _amount(right)
         axis, raw = axis_of(result.dims, dim), result.raw_tensor
         width = raw.shape[axis]
@@ -41,7 +43,7 @@ def pad(
             behavior.is_on("pad_each_sequence") if handle_dynamic_dims is None else handle_dynamic_dims
         )
         natural = left + dim + right if each or not ragged_end else unpadded_dim(before + width + after, "pad")
-        out_dim = chosen(given, natural)
+        out_dim = chosen(out_dims[index] if out_dims else None, natural)
 
         amounts = [0, 0] * (raw.ndim - 1 - axis) + [before, after]
         raw = F.pad(raw, amounts, value=0 if isinstance(value, Tensor) else value)
@@ -51,15 +53,20 @@ def pad(
             position = wrap(torch.arange(-before, width + after, device=raw.device), (out_dim,))
             end = dim.get_size_tensor(device=result.device) if each else width
             result = where(combine_bc(position, "<", end) & (position >= 0), result, value)
+        if before and isinstance(value, Tensor) and value.dims:  # RETURNN's order: the value's dims lead
+            order = list(union(value.dims, result.remaining_dims(out_dim)))
+            order.insert(len(value.dims) if value.feature_dim is None else order.index(value.feature_dim), out_dim)
+            result = wrap(result.copy_compatible_to_dims_raw(order), tuple(order), value.feature_dim, result.sparse_dim)
         new_dims.append(out_dim)
     return result, new_dims
 
 
 def shift_right(source: Tensor, *, axis: Dim, pad_value: Tensor | float, amount: int = 1) -> Tensor:
     """Move each sequence later by `amount` frames. Its length stays, so its last frames drop out."""
-    position = axis_of(source.dims, axis)
-    padded, _ = pad(source, axes=[axis], padding=[(amount, 0)], value=pad_value)
-    return source.with_raw(padded.raw_tensor.narrow(position, 0, source.raw_tensor.shape[position]))
+    padded, (longer,) = pad(source, axes=[axis], padding=[(amount, 0)], value=pad_value)
+    position = axis_of(padded.dims, longer)
+    raw = padded.raw_tensor.narrow(position, 0, padded.raw_tensor.shape[position] - amount)
+    return with_new_dim(padded, raw, position, axis)
 
 
 def concat(
@@ -100,6 +107,7 @@ def concat(
         length = dim.get_size_tensor(device=joined.device)
         end = combine_bc(end, "+", length)
         index = combine_bc(index, "+", combine_bc(position, ">=", end) * (part.shape[axis] - length))
+    joined.feature_dim = None  # as in RETURNN, where it decides the axis order of later ops
     return gather(joined, indices=index, axis=joined_dim, clip_to_valid=True), out_dim
 
 
@@ -109,7 +117,8 @@ def cum_concat_step(
     """Append the one frame `source` to each sequence of `prev_accum`."""
     one = Dim(1, name="step")
     step = source.with_raw(source.raw_tensor.unsqueeze(0), (one, *source.dims))
-    return concat((prev_accum, axis), (step, one), allow_broadcast=True, out_dim=out_spatial_dim or axis + 1)
+    joined, longer = concat((prev_accum, axis), (step, one), allow_broadcast=True, out_dim=out_spatial_dim or axis + 1)
+    return prev_accum.with_raw(joined.raw_tensor, joined.dims), longer
 
 
 def _amount(amount: Dim | int) -> int:

@@ -1,4 +1,4 @@
-"""Random tensors and dropout. They draw from torch's generators, so the distributions are RETURNN's but not the draws."""
+"""Random tensors and dropout. The distributions are RETURNN's, but the draws are not."""
 
 from collections.abc import Sequence
 

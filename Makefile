@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+RETURNN := 1.20261022.211313
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+DEMO := examples/pronunciation
+
+.PHONY: demo test parity docs format
+
+demo: $(VENV)/has-demo
+	$(BIN)/python $(DEMO)/prepare.py runs/pronunciation
+	$(BIN)/ritorno train $(DEMO)/config.py
+	$(BIN)/ritorno forward $(DEMO)/config.py
+
+test: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest --ignore tests/parity
+
+parity: $(VENV)/has-dev .returnn/has-$(RETURNN)
+	$(BIN)/pytest tests/parity
+
+docs: $(VENV)/has-dev
+	$(BIN)/python -m ritorno.config.reference > docs/options.md
+
+format: $(VENV)/has-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(VENV)/has-%: pyproject.toml $(CONSTRAINTS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ritorno needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# RETURNN gets a folder of its own, so that the environment never holds it.
+.returnn/has-$(RETURNN): | $(VENV)/has-dev
+	rm -rf .returnn
+	$(INSTALL) --no-deps --target .returnn returnn==$(RETURNN) psutil
+	touch $@

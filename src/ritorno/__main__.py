@@ -1,0 +1,5 @@
+import sys
+
+from ritorno.cli.main import main
+
+sys.exit(main())

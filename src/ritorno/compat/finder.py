@@ -1,0 +1,68 @@
+"""The import finder that answers for `returnn` and all below it."""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from ritorno.compat.names import MODULES, SAME_MODULES
+from ritorno.system.errors import UserError, unsupported_name
+
+
+class UnsupportedImportError(UserError, ImportError):
+    """Not a ModuleNotFoundError, which `from returnn.x import y` would replace by a message that says less."""
+
+
+class _Namespace(ModuleType):
+    """A module whose names are fetched on first use, so that `import returnn.tensor` does not import torch."""
+
+    def __getattr__(self, name: str) -> Any:
+        homes = _homes(self.__name__)
+        if name in homes:
+            setattr(self, name, getattr(importlib.import_module(homes[name]), name))
+            return vars(self)[name]
+        if f"{self.__name__}.{name}" in MODULES.keys() | SAME_MODULES.keys():
+            return importlib.import_module(f"{self.__name__}.{name}")
+        raise AttributeError(unsupported_name(self.__name__, name, homes))
+
+
+class _Finder(MetaPathFinder, Loader):
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if fullname.partition(".")[0] != "returnn":
+            return None
+        if fullname in MODULES or fullname in SAME_MODULES:
+            # Each is a package, so that `from module import unknown` comes here too.
+            return ModuleSpec(fullname, self, is_package=True)
+        parent, _, name = fullname.rpartition(".")
+        if fullname == "returnn.tf":
+            raise UnsupportedImportError("returnn.tf is not supported: Ritorno runs PyTorch configs only.")
+        raise UnsupportedImportError(unsupported_name(parent, name, _homes(parent)))
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Namespace(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in SAME_MODULES:
+            sys.modules[module.__name__] = importlib.import_module(SAME_MODULES[module.__name__])
+        else:
+            vars(module)["__all__"] = list(_homes(module.__name__))
+
+
+def _homes(module: str) -> dict[str, str]:
+    return {name: home for home, names in MODULES.get(module, {}).items() for name in names.split()}
+
+
+_finder = _Finder()
+
+
+def activate() -> None:
+    """From now on, `returnn` is Ritorno, even if RETURNN is installed or on `sys.path`. A second call is harmless."""
+    loaded = sys.modules.get("returnn")
+    if loaded is not None and not isinstance(loaded, _Namespace):
+        raise UserError(
+            f"RETURNN is already imported, from {getattr(loaded, '__file__', 'an unknown place')}. "
+            "Call ritorno.compat.activate() before anything imports returnn."
+        )
+    sys.meta_path[:] = [_finder, *(finder for finder in sys.meta_path if finder is not _finder)]

@@ -1,0 +1,108 @@
+"""Config: the names that a config file has set, with RETURNN's ways to read them."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ritorno.system.errors import ConfigError, brief
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class Config:
+    """`typed_dict` holds the config file's globals: its options, among all its own names."""
+
+    def __init__(self, items: Mapping[str, Any] | None = None) -> None:
+        self.typed_dict: dict[str, Any] = dict(items or {})
+        self.files: builtins.list[str] = []
+        self.command_line: dict[str, str] = {}
+        """The `++key value` pairs, as they were typed."""
+
+    def has(self, key: str) -> builtins.bool:
+        return key in self.typed_dict
+
+    def set(self, key: str, value: Any) -> None:
+        self.typed_dict[key] = value
+        self.command_line.pop(key, None)
+
+    def update(self, items: Mapping[str, Any]) -> None:
+        for key, value in items.items():
+            self.set(key, value)
+
+    def typed_value(self, key: str, default: Any = None) -> Any:
+        return self.typed_dict.get(key, default)
+
+    opt_typed_value = typed_value
+
+    def value(self, key: str, default: Any) -> Any:
+        """As text. The items of a list are joined by commas."""
+        value = self.typed_dict.get(key)
+        if value is None:
+            return default
+        if key in self.command_line:
+            return self.command_line[key]
+        return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+
+    def int(self, key: str, default: Any) -> Any:
+        return self._checked(key, default, (int,), "an integer")
+
+    def float(self, key: str, default: Any) -> Any:
+        return self._checked(key, default, (int, float), "a number")
+
+    def bool(self, key: str, default: Any) -> Any:
+        value = self._checked(key, default, (int,), "True or False")
+        return None if value is None else bool(value)
+
+    def list(self, key: str, default: Any = None) -> Any:
+        value = self.typed_dict.get(key)
+        if value is None:
+            return default or []
+        if isinstance(value, str) and key in self.command_line:
+            return value.split(",")
+        return list(value) if isinstance(value, (list, tuple)) else [value]
+
+    def _checked(self, key: str, default: Any, types: tuple[type, ...], noun: str) -> Any:
+        if key not in self.typed_dict:
+            return default
+        value = self.typed_dict[key]
+        value = truth_of(value) if noun.startswith("True") else value
+        if value is not None and not isinstance(value, types):
+            raise ConfigError(f"{key} must be {noun}, not {brief(value)}.")
+        return value
+
+
+def truth_of(value: Any) -> Any:
+    """The truth value that a word such as "yes" stands for. Anything else stays as it is."""
+    return _TRUTH.get(value.lower(), value) if isinstance(value, str) else value
+
+
+class _Global:
+    config: Config | None = None
+
+
+_global = _Global()
+
+
+def get_global_config(
+    *, raise_exception: bool = True, auto_create: bool = False, return_empty_if_none: bool = False
+) -> Config | None:
+    """The config of the running job. It is for users' code: Ritorno itself passes typed options down."""
+    if _global.config is None and auto_create:
+        _global.config = Config()
+    if _global.config is None and return_empty_if_none:
+        return Config()
+    if _global.config is None and raise_exception:
+        raise ConfigError("There is no global config: no job is running. Pass return_empty_if_none=True.")
+    return _global.config
+
+
+@contextmanager
+def global_config_ctx(config: Config) -> Iterator[None]:
+    previous, _global.config = _global.config, config
+    try:
+        yield
+    finally:
+        _global.config = previous

@@ -1,0 +1,69 @@
+"""Where the log goes: progress to standard output, warnings and errors to standard error, and all to the log files."""
+
+import logging
+import string
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import forget_warnings, log
+
+_LEVELS = logging.ERROR, logging.WARNING, logging.INFO, logging.INFO, logging.DEBUG, logging.DEBUG
+
+
+class _Labelled(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+
+
+class _Console(logging.Handler):
+    """It looks the streams up anew each time, because a progress bar replaces them while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr if record.levelno >= logging.WARNING else sys.stdout, flush=True)
+
+
+@contextmanager
+def logging_to_console() -> Iterator[None]:
+    """The scope of a job's log. Files that are added within it are closed at its end."""
+    before = list(log.handlers), log.level, log.propagate
+    forget_warnings()
+    _add(_Console())
+    log.setLevel(logging.INFO)
+    log.propagate = False  # or a config that calls logging.basicConfig would double each line
+    try:
+        yield
+    finally:
+        for handler in set(log.handlers) - set(before[0]):
+            handler.close()
+        log.handlers, log.propagate = before[0], before[2]
+        log.setLevel(before[1])
+
+
+def configure_log(
+    files: str | PathLike[str] | Sequence[str | PathLike[str]] | None, verbosity: int | Sequence[int]
+) -> None:
+    """Of several verbosities, the highest holds for all outputs."""
+    level = max(verbosity, default=3) if isinstance(verbosity, Sequence) else verbosity
+    if not 0 <= level < len(_LEVELS):
+        raise ConfigError(f"log_verbosity is {level}, but must be from 0 to {len(_LEVELS) - 1}.")
+    log.setLevel(_LEVELS[level])
+    for name in map(str, [files] if isinstance(files, (str, PathLike)) else files or ()):
+        if name.startswith("|"):
+            raise ConfigError(f"log is {name!r}, but Ritorno logs to files only. Pipe its output in the shell.")
+        if name != "stdout":
+            path = Path(string.Template(name).safe_substitute(date=time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime())))
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _add(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+            except OSError as error:
+                raise ConfigError(f"Cannot write the log {path}: {error.strerror}.") from None
+
+
+def _add(handler: logging.Handler) -> None:
+    handler.setFormatter(_Labelled())
+    log.addHandler(handler)

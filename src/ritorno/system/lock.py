@@ -1,0 +1,29 @@
+"""One job at a time on a set of files."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import filelock
+
+from ritorno.system.errors import DataError, UserError
+from ritorno.system.log import warn_once
+
+
+@contextmanager
+def sole_writer(prefix: Path) -> Iterator[None]:
+    """Refuse a second process on the files named `prefix`. The kernel holds the lock, so a killed job leaves none."""
+    # Without kernel locks, filelock would fall back to a marker file, which a killed job would leave in the way.
+    lock = filelock.FileLock(prefix.with_name(f".{prefix.name}.lock"), blocking=False, fallback_to_soft=False)
+    with ExitStack() as stack:
+        try:
+            prefix.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock)
+        except filelock.Timeout:
+            raise UserError(f"Another job is writing {prefix}.*. Wait for it, or set another `model`.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise DataError(f"Cannot write to {prefix.parent}: {error.strerror}. Set another `model`.") from None
+            warn_once(f"The file system of {prefix.parent} has no locks. Take care not to start this job twice.")
+        yield

@@ -1,0 +1,9 @@
+"""An option is a field of a frozen dataclass: its name, type, default and meaning stand there and nowhere else."""
+
+import dataclasses
+from typing import Any
+
+
+def option(meaning: str, default: Any = dataclasses.MISSING) -> Any:
+    """Without a default, the option is required."""
+    return dataclasses.field(default=default, metadata={"meaning": meaning})

@@ -1,0 +1,116 @@
+"""From a batch of arrays to the `extern_data` of a step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ritorno.data.batching import Batch
+from ritorno.data.dataset import Dataset
+from ritorno.dims import Dim, Tensor, TensorDict
+from ritorno.dims.dim import set_lengths
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.masking import move
+from ritorno.system.errors import ConfigError, DataError, DimError, did_you_mean
+from ritorno.system.log import warn_once
+
+
+def declare(name: str, declarations: Mapping[str, Any] | TensorDict) -> TensorDict:
+    """The templates that the option `name` declares."""
+    templates = TensorDict()
+    for key, value in (declarations.data if isinstance(declarations, TensorDict) else declarations).items():
+        try:
+            templates.update({key: value}, auto_convert=True)
+        except (TypeError, DimError) as error:
+            raise ConfigError(f"{name}[{key!r}]: {str(error).removeprefix('Tensor.__init__() ')}") from None
+    return templates
+
+
+class Feed:
+    """Checks once that a dataset fits `extern_data`, and then binds each of its batches to the declared dims."""
+
+    def __init__(self, templates: TensorDict, dataset: Dataset, device: torch.device, *, with_targets: bool) -> None:
+        self._dataset = dataset.name
+        self._device = device
+        self._templates: dict[str, Tensor] = {}
+        for key, template in templates.data.items():
+            if key == "seq_tag" or not (with_targets or template.available_for_inference):
+                continue
+            if key in dataset.spec:
+                _check_fit(key, template, dataset)
+                self._templates[key] = template
+                continue
+            problem = (
+                f"extern_data has {key!r}, but the {dataset.name} dataset does not. {did_you_mean(key, dataset.spec)}"
+            )
+            if with_targets:
+                raise ConfigError(problem)
+            warn_once(problem)  # data to be decoded often has no targets
+        if not self._templates:
+            raise ConfigError(
+                f"extern_data names none of the {dataset.name} dataset's keys: {', '.join(dataset.spec)}."
+            )
+        self.batch_dim = next(iter(self._templates.values())).dims[0]
+
+    def __call__(self, batch: Batch) -> TensorDict:
+        """Gives each dynamic dim a new Extent, which frees all that the last step derived from the old one."""
+        self._bind_width(self.batch_dim, len(batch.tags))
+        bound: dict[Dim, str] = {}
+        extern_data = TensorDict()
+        for key, template in self._templates.items():
+            array = batch.arrays[key]
+            self._check_values(key, template, batch)
+            for axis, dim in enumerate(template.dims[1:], 1):
+                if axis > 1 or key not in batch.lengths:
+                    self._bind_width(dim, array.shape[axis])
+                elif dim.is_dynamic() and bound.setdefault(dim, key) == key:
+                    set_lengths(dim, wrap(torch.from_numpy(batch.lengths[key]), (self.batch_dim,)), array.shape[1])
+                elif dim.is_dynamic() and not np.array_equal(batch.lengths[key], batch.lengths[bound[dim]]):
+                    warn_once(
+                        f"In extern_data, {key!r} shares the time dim {dim.name!r} with {bound[dim]!r}, but has other "
+                        f"lengths in the {self._dataset} dataset. They are lost: give it a Dim of its own."
+                    )
+            extern_data.data[key] = tensor = template.copy()
+            tensor.raw_tensor = move(torch.from_numpy(array), self._device) if array.dtype.kind in "biufc" else array
+        extern_data.data["seq_tag"] = wrap(batch.tags, (self.batch_dim,))
+        return extern_data
+
+    @staticmethod
+    def _bind_width(dim: Dim, width: int) -> None:
+        if dim.is_dynamic():
+            set_lengths(dim, wrap(torch.full((), width, dtype=torch.int32), ()), width)
+
+    def _check_values(self, key: str, template: Tensor, batch: Batch) -> None:
+        """On a GPU, a bad label would end in a device-side assert that names nothing."""
+        array = batch.arrays[key]
+        if any(size not in (None, actual) for size, actual in zip(template.batch_shape, array.shape, strict=True)):
+            raise DataError(
+                f"extern_data declares {key!r} as {template!r}, but the {self._dataset} batch that starts with "
+                f"{str(batch.tags[0])!r} has the shape {list(array.shape)}."
+            )
+        classes = template.sparse_dim and template.sparse_dim.dimension
+        if classes and array.size and array.dtype.kind in "iu" and (array.min() < 0 or array.max() >= classes):
+            where = tuple(np.argwhere((array < 0) | (array >= classes))[0])
+            raise DataError(
+                f"Sequence {str(batch.tags[where[0]])!r} of the {self._dataset} dataset has the label {array[where]} "
+                f"in {key!r}, but extern_data declares {classes} classes, 0 to {classes - 1}. Mend the data or the dim."
+            )
+
+
+def _check_fit(key: str, template: Tensor, dataset: Dataset) -> None:
+    field = dataset.spec[key]
+    declared = template.batch_shape[1:]
+    if len(template.dims) != len(field.shape) + 1 or any(
+        None not in pair and pair[0] != pair[1] for pair in zip(declared, field.shape, strict=True)
+    ):
+        actual = ", ".join(["batch", *("time" if size is None else str(size) for size in field.shape)])
+        raise ConfigError(
+            f"extern_data declares {key!r} as {template!r}, but in the {dataset.name} dataset it is "
+            f"[{actual}], {field.dtype}. Change the declaration to fit."
+        )
+    classes = template.sparse_dim and template.sparse_dim.dimension
+    if classes and field.num_classes and classes != field.num_classes:
+        warn_once(
+            f"extern_data gives {key!r} {classes} classes, but the {dataset.name} dataset has {field.num_classes}."
+        )

@@ -1,0 +1,115 @@
+"""Forwarding: run the model over a dataset, and hand each sequence's outputs to a callback."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import ritorno.frontend as rf
+from ritorno.data.loader import Loader
+from ritorno.dims import Dim, Tensor, TensorDict
+from ritorno.dims.dim import bound
+from ritorno.dims.tensor import wrap
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError, DimError, UserError, brief
+from ritorno.system.log import log
+from ritorno.train.feed import declare
+from ritorno.train.model import Model
+from ritorno.train.options import CheckpointOptions, ForwardOptions, ModelOptions
+from ritorno.train.progress import Watch
+from ritorno.train.start import forward_start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forwarding:
+    """All that forwarding needs."""
+
+    model: ModelOptions
+    checkpoints: CheckpointOptions
+    options: ForwardOptions
+    data: Loader
+
+
+def forward(forwarding: Forwarding, watch: Watch) -> None:
+    options = forwarding.options
+    forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
+    expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
+    epoch, weights = forward_start(forwarding.checkpoints)
+    step = max(weights.step - 1, 0) if weights else 0
+    model = Model(forwarding.model, epoch=epoch, step=step)
+    if weights:
+        model.load_weights(weights.state, weights.path)
+    elif model.torch_module.state_dict() and not options.allow_random_model_init:
+        raise ConfigError(
+            "There is no checkpoint to forward with. Train first, or set `load` to one. "
+            "If get_model loads its own weights, set allow_random_model_init = True."
+        )
+    feed = model.feed(forwarding.data.dataset, with_targets=False)
+    callback = _callback(options.forward_callback)
+
+    count, began = 0, time.monotonic()
+    with model.mode(training=False):
+        callback.init(model=model.module)
+        with watch("Forward") as meter, closing(forwarding.data.batches(epoch)) as batches:
+            for batch in batches:
+                if expected is not None:
+                    expected.reset_content()
+                rf.init_forward_step_run_ctx(expected_outputs=expected, step=step, epoch=epoch)
+                outputs = model.run(forward_step, feed(batch)).outputs.data
+                if expected is not None and (missing := expected.data.keys() - outputs.keys()):
+                    raise UserError(f"model_outputs declares {min(missing)!r}, but forward_step did not mark it.")
+                by_sequence = {
+                    name: _unbatch(name, output, feed.batch_dim, len(batch.tags)) for name, output in outputs.items()
+                }
+                for index, tag in enumerate(batch.tags.tolist()):
+                    own = TensorDict({name: tensors[index] for name, tensors in by_sequence.items()})
+                    callback.process_seq(seq_tag=tag, outputs=own)
+                count += len(batch.tags)
+                meter.advance(len(batch.tags), batch.progress, dict)
+        log.info("Forwarded %d sequences in %.1f s", count, time.monotonic() - began)
+        callback.finish()
+
+
+def _callback(spec: Any) -> Any:
+    callback = spec() if callable(spec) else spec
+    if not all(hasattr(callback, method) for method in ("init", "process_seq", "finish")):
+        raise ConfigError(f"forward_callback gives {brief(callback)}. Make it a subclass of ForwardCallbackIface.")
+    return callback
+
+
+def _unbatch(name: str, output: Tensor, batch_dim: Dim, count: int) -> list[Tensor]:
+    """Each sequence in NumPy, without padding. Its dynamic dims are new, so the next batch leaves them alone."""
+    if batch_dim not in output.dims:
+        raise DimError(f"The output {name!r} is {output!r}, but needs the batch dim to be split by sequence.")
+    dims, arrays = _by_sequence(output, batch_dim, count)
+    sizes = {dim: _by_sequence(bound(dim)[0], batch_dim, count) for dim in dims if dim.is_dynamic()}
+    tensors = []
+    for index in range(count):
+        fresh: dict[Dim, Dim] = {}
+        for dim, (size_dims, lengths) in sorted(sizes.items(), key=lambda item: len(item[1][0])):
+            own_dims = tuple(fresh.get(other, other) for other in size_dims)
+            fresh[dim] = Dim(wrap(_trimmed(lengths[index, ...], own_dims), own_dims), name=dim.name, kind=dim.kind)
+        own_dims = tuple(fresh.get(dim, dim) for dim in dims)
+        tensor = output.with_raw(_trimmed(arrays[index, ...], own_dims), own_dims)
+        tensor.name = name
+        tensors.append(tensor)
+    return tensors
+
+
+def _by_sequence(tensor: Tensor, batch_dim: Dim, count: int) -> tuple[list[Dim], np.ndarray]:
+    """The dims besides the batch, and the values on the host with the batch axis first."""
+    dims = [dim for dim in tensor.dims if dim != batch_dim]
+    raw = tensor.copy_compatible_to_dims_raw([batch_dim, *dims])
+    if isinstance(raw, torch.Tensor):
+        raw = (raw.float() if raw.dtype == torch.bfloat16 else raw).numpy(force=True)
+    if batch_dim in tensor.dims and len(raw) != count:
+        raise DimError(f"{tensor!r} has {len(raw)} rows, but the batch has {count} sequences.")
+    return dims, raw if len(raw) == count else raw.repeat(count, 0)
+
+
+def _trimmed(array: np.ndarray, dims: tuple[Dim, ...]) -> np.ndarray:
+    index: Any = (*(slice(dim.get_dim_value()) for dim in dims), ...)  # with "...", a scalar stays an array
+    return array[index]

@@ -1,0 +1,161 @@
+"""Runs a case of model code on fixed inputs and weights, and reports all that can be seen of its results.
+
+It imports `returnn`, so it runs under whichever framework answers to that name.
+"""
+
+import contextlib
+import zlib
+
+import numpy as np
+import returnn.frontend as rf
+import torch
+from returnn.config import Config, global_config_ctx
+from returnn.tensor import Dim, Tensor, batch_dim
+from returnn.torch.frontend.bridge import rf_module_to_pt_module
+from returnn.util.basic import BehaviorVersion
+
+CASES = {}
+
+
+def case(function=None, *, versions=(38,), train=(True,), leaks_padding=False, switches=None):
+    """Register a case. One that `leaks_padding` reads it on purpose, as with `use_mask=False`."""
+
+    def register(function):
+        function.settings = [(version, flag) for version in versions for flag in train]
+        function.leaks_padding = leaks_padding
+        function.switches = switches or {}
+        CASES[function.__name__] = function
+        return function
+
+    return register(function) if function else register
+
+
+def fixed_values(name, shape):
+    return torch.from_numpy(np.asarray(np.random.RandomState(zlib.crc32(name.encode())).normal(size=shape))).float()
+
+
+class Inputs:
+    """Three sequences over the time dims T and U, with `filler` and `extra` more frames as their padding."""
+
+    def __init__(self, filler, extra):
+        self._filler, self._extra = filler, extra
+        self.leaves, self.modules = {}, []
+        batch_dim.reset_eager()
+        batch_dim.dyn_size_ext = rf.convert_to_tensor(torch.tensor(3, dtype=torch.int32), dims=[])
+        self.B, self.F, self.V = batch_dim, Dim(8, name="F"), Dim(5, name="V")
+        self.T, self.U = self.time("T", [11, 7, 4]), self.time("U", [3, 5, 2])
+        self.x = self.floats("x", [self.B, self.T, self.F], feature_dim=self.F)
+        self.y = self.floats("y", [self.B, self.U, self.F], feature_dim=self.F)
+        self.labels = self.ints("labels", [self.B, self.U], self.V)
+
+    def time(self, name, lengths):
+        sizes = rf.convert_to_tensor(torch.tensor(lengths, dtype=torch.int32), dims=[self.B])
+        dim = Dim(sizes, name=name)
+        if self._extra:
+            from ritorno.dims.dim import set_lengths
+
+            set_lengths(dim, sizes, max(lengths) + self._extra)
+        return dim
+
+    def floats(self, name, dims, **options):
+        raw = self._padded(name, dims, lambda values: values, self._filler)
+        self.leaves[name] = raw.requires_grad_()
+        return rf.convert_to_tensor(raw, dims=dims, **options)
+
+    def ints(self, name, dims, sparse_dim):
+        size = sparse_dim.dimension
+        raw = self._padded(name, dims, lambda values: (values.abs() * 1000).int() % size, int(self._filler) % size)
+        return rf.convert_to_tensor(raw, dims=dims, sparse_dim=sparse_dim)
+
+    def _padded(self, name, dims, convert, filler):
+        widths = [int(dim.get_dim_value()) for dim in dims]
+        tight = [int(dim.dyn_size.max()) if is_ragged(dim) else width for dim, width in zip(dims, widths, strict=True)]
+        values = convert(fixed_values(name, tight))
+        raw = torch.full(widths, filler, dtype=values.dtype)
+        raw[tuple(map(slice, tight))] = values
+        return raw.masked_fill(~real_frames(dims, widths), filler)
+
+    def module(self, module):
+        """Give the module weights that depend only on their names."""
+        mirror = rf_module_to_pt_module(module)
+        for name, value in mirror.state_dict().items():
+            values = fixed_values(f"{len(self.modules)}{name}", value.shape) * 0.3
+            value.copy_(values.abs() + 0.5 if "variance" in name else values)
+        self.modules.append((module, mirror))
+        return module
+
+
+def is_ragged(dim):
+    return dim.dimension is None and not dim.is_batch_dim() and bool(dim.get_size_tensor().dims)
+
+
+def real_frames(dims, shape):
+    """A mask made by plain indexing, apart from either framework's."""
+    mask = torch.ones(list(shape), dtype=torch.bool)
+    grid = np.indices(list(shape), sparse=True)
+    for axis, dim in enumerate(dims):
+        if is_ragged(dim) and all(other in dims for other in dim.dyn_size_ext.dims):
+            lengths = dim.dyn_size.numpy()[tuple(grid[list(dims).index(other)] for other in dim.dyn_size_ext.dims)]
+            mask &= torch.from_numpy(grid[axis] < lengths)
+    return mask
+
+
+def describe(dim, inputs):
+    if dim is None:
+        return None
+    names = [name for name in "BTUFV" if dim == getattr(inputs, name)]
+    return names, dim.dimension if dim.dimension is not None else dim.get_size_tensor().raw_tensor.tolist()
+
+
+@contextlib.contextmanager
+def behaving_as(version, switches):
+    if hasattr(rf, "set_behavior_version"):
+        rf.set_behavior_version(version, **switches)
+    else:
+        rf.select_backend_torch()
+        BehaviorVersion._reset()
+        BehaviorVersion.set(version)
+    with global_config_ctx(Config(switches)):
+        yield
+
+
+def observe(function, version, train, *, filler=7.0, extra=0):
+    """A flat dict of facts and arrays. Arrays hold the real frames only, in the order of the raw tensor."""
+    with behaving_as(version, function.switches):
+        rf.init_train_step_run_ctx(train_flag=train)
+        inputs = Inputs(filler, extra)
+        results = function(inputs)
+    seen, objective = {}, torch.zeros((), requires_grad=True)
+    for index, result in enumerate(results if isinstance(results, (tuple, list)) else [results]):
+        if not isinstance(result, Tensor):
+            seen[f"{index}"] = describe(result, inputs) if isinstance(result, Dim) else result
+            continue
+        raw = result.raw_tensor
+        values = (torch.view_as_real(raw) if raw.is_complex() else raw)[real_frames(result.dims, raw.shape)]
+        seen[f"{index} dims"] = [describe(dim, inputs) for dim in result.dims]
+        seen[f"{index} feature and sparse dim"] = [describe(d, inputs) for d in (result.feature_dim, result.sparse_dim)]
+        seen[f"{index} dtype"] = result.dtype
+        seen[f"{index} shape"] = None if extra else list(raw.shape)
+        seen[f"{index} values"] = values.detach().float().numpy()
+        if values.requires_grad:
+            objective = objective + (values * fixed_values(f"weights{index}", values.shape)).sum()
+    objective.backward()
+    for name, leaf in inputs.leaves.items():
+        seen[f"gradient of {name}"] = None if leaf.grad is None else leaf.grad[leaf != filler].numpy()
+    for index, (module, mirror) in enumerate(inputs.modules):
+        seen[f"module {index} parameters"] = [name for name, _ in module.named_parameters()]
+        seen[f"module {index} checkpoint"] = [(name, list(value.shape)) for name, value in mirror.state_dict().items()]
+        for name, value in mirror.named_parameters():
+            seen[f"module {index} gradient of {name}"] = None if value.grad is None else value.grad.numpy()
+        seen |= {f"module {index} {name}": value.detach().numpy() for name, value in mirror.named_buffers()}
+    return seen
+
+
+def assert_same(ours, theirs, *, tolerance=2e-4):
+    assert list(ours) == list(theirs)
+    for key, value in theirs.items():
+        if isinstance(value, np.ndarray):
+            scale = max(np.abs(value[np.isfinite(value)]).max(initial=0), 1)
+            np.testing.assert_allclose(ours[key], value, rtol=tolerance, atol=tolerance * scale, err_msg=key)
+        else:
+            assert ours[key] == value, f"{key}: {ours[key]} against {value}"
