@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 DEMO := examples/pronunciation
 
-.PHONY: demo test parity docs format
+.PHONY: demo test parity benchmark docs format
 
 demo: $(VENV)/has-demo
 	$(BIN)/python $(DEMO)/prepare.py runs/pronunciation
@@ -23,6 +23,9 @@ test: $(VENV)/has-dev
 
 parity: $(VENV)/has-dev .returnn/has-$(RETURNN)
 	$(BIN)/pytest tests/parity
+
+benchmark: $(VENV)/has-dev .returnn/has-$(RETURNN)
+	$(BIN)/python -m benchmarks.against_returnn
 
 docs: $(VENV)/has-dev
 	$(BIN)/python -m ritorno.config.reference > docs/options.md

@@ -2,8 +2,11 @@ import pytest
 from hypothesis import settings
 
 import ritorno.compat
+import ritorno.frontend as rf
+from ritorno.cli.main import main
 from ritorno.dims.behavior import NEWEST, set_behavior_version
 from ritorno.system.log import forget_warnings
+from tests.train.project import Project
 
 ritorno.compat.activate()  # the model cases are written once, against `returnn`, for both frameworks
 
@@ -15,3 +18,25 @@ settings.load_profile("seeded")
 def fresh_process_state():
     forget_warnings()
     set_behavior_version(NEWEST)
+    rf.init_train_step_run_ctx(train_flag=False)
+    rf.set_random_seed(0)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's folder with a config, as the working directory."""
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, checks its exit code, and returns what it printed."""
+
+    def run(*arguments, code=0):
+        actual = main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert actual == code, output.out + output.err
+        return output.err if code else output.out + output.err
+
+    return run

@@ -69,7 +69,7 @@ def get_model(**_):
 
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
-num_epochs = 6
+num_epochs = 4
 batch_size = 1200
 optimizer = {"class": "adamw", "betas": (0.9, 0.98), "weight_decay": 0.01}
 learning_rate = 4e-3

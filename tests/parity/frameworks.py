@@ -34,7 +34,7 @@ class Framework:
         """Run the framework's command line, and return its output."""
         command = [sys.executable, "-m", self.name, *map(str, args)]
         done = subprocess.run(command, cwd=cwd, env=self.env, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+        assert done.returncode == 0, (done.stdout + done.stderr)[-1500:]
         return done.stdout
 
     def close(self):

@@ -11,13 +11,11 @@ from ritorno.config.load import load_config
 from ritorno.config.table import JobOptions
 from ritorno.config.values import Config, global_config_ctx
 from ritorno.report.console import configure_log
-from ritorno.system.allocator import keep_freed_memory
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import log
 
 
 def run_job(files: Sequence[str], overrides: Mapping[str, str], commands: Collection[str]) -> None:
-    keep_freed_memory()
     compat.activate()
     if "" not in sys.path and not sys.flags.safe_path:
         sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds

@@ -1,14 +1,14 @@
 """`ritorno [COMMAND] CONFIG [++key value ...]`. Until a job starts, nothing heavy is imported."""
 
 import argparse
-import difflib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ritorno import __version__
 from ritorno.report.console import logging_to_console
-from ritorno.system.errors import ConfigError
+from ritorno.system.allocator import tune_allocator
+from ritorno.system.errors import ConfigError, closest
 from ritorno.system.log import log
 
 # Each is a module of this package with a function `run(config)`.
@@ -32,9 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         overrides["task"] = files.pop(0)
         if not files:
             parser.error("the command needs a config file")
-    elif not Path(files[0]).exists() and (close := difflib.get_close_matches(files[0], COMMANDS, n=1, cutoff=0.7)):
-        parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close[0]!r}?")
+    elif not Path(files[0]).exists() and (close := closest(files[0], COMMANDS, 0.75)):
+        parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
 
+    tune_allocator()
     with logging_to_console():
         try:
             from ritorno.cli.job import run_job

@@ -10,9 +10,9 @@ from ritorno.data.batching import BatchOptions
 from ritorno.data.dataset import Dataset
 from ritorno.data.loader import Loader
 from ritorno.dims.behavior import set_behavior_version
+from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
-from ritorno.text.arguments import check_options, parameters
 from ritorno.train.forward import Forwarding
 from ritorno.train.options import CheckpointOptions, ForwardOptions, ModelOptions, TrainOptions, UpdateOptions
 from ritorno.train.trainer import Training
@@ -91,6 +91,9 @@ def _named_dataset(data: DataOptions, name: str) -> Dataset:
     if not getattr(data, name):
         raise ConfigError(f'The config needs `{name}`: a dataset, such as {{"class": "HDFDataset", "files": [...]}}.')
     ordering = data.batching if name == "train" else "sorted"
+    if name == "train" and ordering and callable(data.train):
+        warn_once("batching has no effect where `train` is a function, as in RETURNN. Set seq_ordering in its dict.")
+        ordering = None
     return build_dataset(getattr(data, name), name=name, defaults={"seq_ordering": ordering} if ordering else {})
 
 

@@ -1,17 +1,17 @@
 """Find the options that would not be honoured, and the names that are probably misspelt options."""
 
 import ast
-import difflib
 import types
 from collections.abc import Sequence
 from typing import Any
 
-from ritorno.config.table import IDLE_VALUES, NO_EFFECT, OPTIONS, REFUSED
+from ritorno.config.table import IDLE_VALUES, NO_EFFECT, ON_UNLESS_NONE, OPTIONS, REFUSED
 from ritorno.config.values import Config
-from ritorno.system.errors import ConfigError, brief
+from ritorno.system.errors import ConfigError, brief, closest
 from ritorno.system.log import warn_once
 
 _KNOWN = {*OPTIONS, *REFUSED, *NO_EFFECT}
+_TYPO = 0.88  # the similarity after a slip of a letter or two; a larger change makes a name of its own
 
 
 def check_config(config: Config, trees: Sequence[ast.Module]) -> None:
@@ -22,7 +22,7 @@ def check_config(config: Config, trees: Sequence[ast.Module]) -> None:
 
     problems = [f"{name} = {brief(values[name])}: {why}." for name, why in REFUSED.items() if _asks(name, values, used)]
     for name in config.command_line.keys() - _KNOWN - used - assigned:
-        if meant := _near_miss(name, _KNOWN | assigned):
+        if meant := closest(name, _KNOWN | assigned, _TYPO):
             problems.append(f"++{name} is no option, and the config does not use it. Did you mean ++{meant}?")
         else:
             warn_once(f"++{name} is no option. It has no effect, unless your code reads it from the global config.")
@@ -34,7 +34,7 @@ def check_config(config: Config, trees: Sequence[ast.Module]) -> None:
             warn_once(f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {why}.")
     for name in sorted(values.keys() - _KNOWN - used - config.command_line.keys()):
         is_candidate = not name.startswith("_") and not isinstance(values[name], (types.ModuleType, type))
-        if is_candidate and (meant := _near_miss(name, OPTIONS.keys() - values.keys())):
+        if is_candidate and (meant := closest(name, OPTIONS.keys() - values.keys(), _TYPO)):
             warn_once(f"The config sets {name}, which is no option and is not used. Did you mean {meant}?")
 
 
@@ -43,7 +43,7 @@ def _asks(name: str, values: dict[str, Any], used: set[str]) -> bool:
     value = values.get(name)
     if name in used and (name in ("window", "target", "output_file") or isinstance(value, (types.ModuleType, type))):
         return False
-    if name.startswith("rf_use_mask"):
+    if name in ON_UNLESS_NONE:
         return value is not None
     is_plain = value is None or isinstance(value, (int, float, str, list, tuple, dict))
     return not is_plain or bool(value and value != IDLE_VALUES.get(name))
@@ -54,10 +54,3 @@ def _name_read_by(node: ast.AST) -> str | None:
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
         return node.id
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
-
-
-def _near_miss(name: str, known: set[str]) -> str | None:
-    """A slip of the fingers changes a letter or two, or swaps two. A longer change makes a name of its own."""
-    swapped = {name[:i] + name[i + 1] + name[i] + name[i + 2 :] for i in range(len(name) - 1)} & known
-    close = difflib.get_close_matches(name.lower(), sorted(known), n=1, cutoff=0.88)
-    return min(swapped) if swapped else close[0] if close else None

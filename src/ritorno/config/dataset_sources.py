@@ -17,10 +17,10 @@ from ritorno.data.sources.hdf import HdfSource
 from ritorno.data.sources.lines import LineIndex
 from ritorno.data.sources.ogg_zip import Archive, OggZipSource
 from ritorno.data.tags import ListedTags, read_tags
+from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.log import warn_once
 from ritorno.text import Vocabulary
-from ritorno.text.arguments import call_with_options
 from ritorno.text.files import FilePath
 from ritorno.text.label_files import read_labels
 from ritorno.text.literals import read_dict

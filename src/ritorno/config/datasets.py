@@ -12,9 +12,9 @@ from ritorno.data.dataset import Dataset, naming_dataset
 from ritorno.data.order import Order, Ordering
 from ritorno.data.sources.join import JoinedSource
 from ritorno.data.tags import Tags, read_tags, select_listed, tags_from_list
+from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
-from ritorno.text.arguments import check_options, parameters
 from ritorno.text.files import FilePath
 from ritorno.text.literals import is_pickle, read_dict, read_pickle
 

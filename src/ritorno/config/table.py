@@ -137,3 +137,12 @@ IDLE_VALUES = {
     "start_epoch": "auto",
     "window": 1,
 }
+
+# For these, even False or an empty dict asks for something.
+ON_UNLESS_NONE = {
+    "num_allowed_consec_invalid_gradient_steps",
+    "torch_cuda_graph",
+    "torch_distributed",
+    "wandb_opts",
+    *(name for name in REFUSED if name.startswith("rf_use_mask")),
+}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ritorno.dims import behavior
 from ritorno.dims.axes import align, axis_of, missing_dim
-from ritorno.dims.dim import Dim, width_of
+from ritorno.dims.dim import Dim, batch_dim, width_of
 from ritorno.dims.late_ops import ops
 from ritorno.dims.shorthand import default_feature_dim, dims_from_shape, sparse_dim_from
 from ritorno.system.errors import DimError, brief
@@ -62,6 +62,8 @@ class Tensor:
                 if shape is None:
                     shape = [None] * (time_dim_axis is not None) + [dim] * (sparse_dim is None)
                 dims = dims_from_shape(name, shape, batch_dim_axis)
+                for time in (item for item in dims if item.need_masking()):  # a template for the user to fill
+                    time.dyn_size_ext = Tensor(f"{name}:lengths", [batch_dim] * (batch_dim_axis is not None), "int32")
             if feature_dim is None and sparse_dim is None and feature_dim_axis is _UNSET:
                 feature_dim = default_feature_dim(dims)
         self.dims = tuple(dims)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 import torch as _torch
 
-from ritorno.dims import Dim, Tensor, TensorDict
+from ritorno.dims import Dim, Tensor
 from ritorno.dims.behavior import set_behavior_version
 from ritorno.dims.late_ops import ops as _late_ops
 from ritorno.frontend import audio, decoder, encoder, init
@@ -131,7 +131,7 @@ __all__ = [
     "BatchNorm", "CausalSelfAttention", "Conv1d", "Conv2d", "Conv3d", "CrossAttention", "Dim", "Embedding",
     "Functional", "LayerNorm", "LearnedRelativePositionalEncoding", "Linear", "Module", "ModuleList", "Parameter",
     "RMSNorm", "RelPosSelfAttention", "RunCtx", "SelfAttention", "SelfAttentionBase", "Sequential", "State", "Tensor",
-    "TensorDict", "abs", "audio", "build_dict", "build_from_dict", "cast", "combine", "combine_bc", "compare",
+    "abs", "audio", "build_dict", "build_from_dict", "cast", "combine", "combine_bc", "compare",
     "compare_bc", "concat", "constant", "conv", "convert_to_tensor", "copy_to_device", "cos", "cross_entropy",
     "ctc_loss", "cum_concat_step", "decoder", "dim_match_priority_when_needed", "dot", "dot_attention", "dropout",
     "dropout_broadcast_default", "encoder", "exp", "expand_dim", "full", "gather", "gating", "gelu",

@@ -1,22 +1,23 @@
-"""Keeps glibc from handing the memory of large tensors back to the kernel after every use."""
+"""Spares each step on the CPU from faulting in its large tensors anew, page by page."""
 
 import ctypes
 import os
 import platform
+from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_GIB = 1 << 30
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_USER_SETTINGS = "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"
 
 
-def keep_freed_memory() -> None:
-    """Otherwise each step on the CPU faults in every large tensor anew, page by page.
+def tune_allocator() -> None:
+    """Have glibc keep freed memory for reuse, and torch ask for huge pages. A user's own settings are left alone.
 
-    This changes the whole process, so only the command line calls it. A user's own malloc settings are left alone.
+    This changes the whole process, so only the command line calls it, before torch makes its first tensor.
     """
-    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
-        name in os.environ for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
-    )
-    if platform.libc_ver()[0] == "glibc" and not tuned:
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or os.environ.keys() & _USER_SETTINGS
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _GIB)
-        libc.mallopt(_M_TRIM_THRESHOLD, _GIB)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
-from ritorno.text.arguments import call_with_options
 from ritorno.text.files import FilePath
 from ritorno.text.label_files import Numbering, number_labels, read_labels
 from ritorno.text.literals import read_dict

@@ -10,6 +10,7 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.data.dataset import Dataset
+from ritorno.dims import TensorDict
 from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
 from ritorno.system.callbacks import with_keywords
@@ -59,7 +60,7 @@ class Model:
         finally:
             reset_run_ctx()
 
-    def run(self, step_function: Callable[..., Any], extern_data: rf.TensorDict) -> rf.RunCtx:
+    def run(self, step_function: Callable[..., Any], extern_data: TensorDict) -> rf.RunCtx:
         """Call the user's step function in the current run context, which then holds what it marked."""
         with torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext():
             step_function(model=self.module, extern_data=extern_data)

@@ -133,7 +133,8 @@ def where(cond: Any, true_: Any, false_: Any, *, allow_broadcast_all_sources: bo
     true_ = convert_to_tensor(true_, dtype=dtype, device=cond.device)
     false_ = convert_to_tensor(false_, dtype=dtype, device=cond.device)
     inputs = [true_, false_, cond]
-    order = list(max(inputs, key=lambda x: len(x.dims)).dims)
+    ranks = [len(x.dims) for x in inputs]
+    order = list(inputs[ranks.index(max(ranks))].dims)
     for dim in union(order, *(x.dims for x in inputs))[len(order) :]:
         times = [axis + 1 for axis, other in enumerate(order) if other.is_dynamic() and not other.is_batch_dim()]
         order.insert(0 if dim.is_batch_dim() else times[-1] if dim.is_dynamic() and times else len(order), dim)

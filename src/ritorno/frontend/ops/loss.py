@@ -70,6 +70,8 @@ def ctc_loss(
 
     if scores.element_size() < 4:
         scores = scores.float()  # torch has no CTC in half precision
+    if scores.shape[-2] == 0:
+        scores = F.pad(scores, [0, 0, 0, 1])  # torch refuses a batch without frames
     log_probs = flat(scores if logits_normalized else scores.log_softmax(-1))
     frames, lengths = (
         flat(dim.get_size_tensor().copy_compatible_to_dims_raw(batch))

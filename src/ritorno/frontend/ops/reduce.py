@@ -44,6 +44,8 @@ def reduce(source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bo
         result = getattr(torch, mode)(raw.permute(kept + axes).flatten(len(kept)), -1).values
     elif mode == "mean" and mask is not None:
         result = raw.sum(axes) / count_frames(mask, raw.shape, axes)
+    elif mode == "mean" and raw.numel() == 0:
+        result = raw.sum(axes)
     else:
         result = getattr(torch, mode)(raw, axes)
     return wrap(result, tuple(source.dims[index] for index in kept), None, sparse_dim)
@@ -51,7 +53,7 @@ def reduce(source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bo
 
 def count_frames(mask: torch.Tensor, shape: Sequence[int], axes: Sequence[int]) -> torch.Tensor:
     """The number of real elements along `axes`, but at least 1: the mean of nothing is 0."""
-    unmasked = math.prod(shape[axis] for axis in axes if mask.shape[axis] == 1)
+    unmasked = math.prod([shape[axis] for axis in axes if mask.shape[axis] == 1])
     return (mask.sum(list(axes)) * unmasked).clamp(min=1)
 
 

@@ -1,0 +1,55 @@
+"""Random data in the shape of real corpora, in the files that the workloads read."""
+
+import io
+import string
+import zipfile
+
+import h5py
+import numpy as np
+import soundfile
+
+WORDS, LETTERS = 8000, 27
+
+
+def write_corpus(folder, *, scale=1.0):
+    random = np.random.default_rng(0)
+    write_speech(folder, random, round(250 * scale))
+    write_parallel_text(folder, random, round(2000 * scale))
+    write_spellings(folder, random, round(30_000 * scale))
+
+
+def write_speech(folder, random, count):
+    """Utterances of 1 to 5 seconds, with 8 letters a second."""
+    letters = list(" " + string.ascii_lowercase)
+    (folder / "letters.vocab").write_text(repr({letter: index for index, letter in enumerate(letters)}))
+    entries = []
+    with zipfile.ZipFile(folder / "speech.zip", "w") as archive:
+        for index, seconds in enumerate(random.uniform(1, 5, count).round(2).tolist()):
+            audio = io.BytesIO()
+            soundfile.write(audio, random.normal(0, 0.1, round(seconds * 16_000)), 16_000, format="FLAC")
+            archive.writestr(f"speech/{index}.flac", audio.getvalue())
+            text = "".join(random.choice(letters, round(8 * seconds)))
+            entries.append({"text": text, "duration": seconds, "file": f"{index}.flac"})
+        archive.writestr("speech.txt", repr(entries))
+
+
+def write_parallel_text(folder, random, count):
+    """Sentences of 4 to 16 words, whose translations are up to 3 words shorter or longer."""
+    (folder / "words.vocab").write_text(repr({f"w{index}": index for index in range(WORDS)}))
+    source = random.integers(4, 17, count)
+    for side, lengths in ("source", source), ("target", source + random.integers(-3, 4, count)):
+        lines = (" ".join(f"w{word}" for word in random.zipf(1.3, length) % WORDS) for length in lengths)
+        (folder / f"{side}.txt").write_text("\n".join(lines) + "\n")
+
+
+def write_spellings(folder, random, count):
+    """Pairs of short label sequences, in two HDF files."""
+    longer = random.integers(4, 13, count)
+    for name, lengths in ("long", longer), ("short", longer // 2):
+        with h5py.File(folder / f"{name}.hdf", "w") as file:
+            file["inputs"] = random.integers(0, LETTERS, lengths.sum(), dtype="int32")
+            file["seqLengths"] = np.stack([lengths, 0 * lengths], 1).astype("int32")
+            file["seqTags"] = np.array([f"seq-{index}" for index in range(count)], dtype=h5py.string_dtype())
+            file["labels"] = np.array([], dtype="S1")
+            sizes = {"inputPattSize": LETTERS, "numLabels": LETTERS, "numSeqs": count, "numTimesteps": lengths.sum()}
+            file.attrs.update(sizes, numDims=1)

@@ -1,0 +1,80 @@
+"""The command line as a process."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ritorno.report import progress
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_help_answers_without_torch():
+    done = run(sys.executable, "-X", "importtime", "-m", "ritorno", "--help")
+    assert done.returncode == 0
+    assert "forward" in done.stdout
+    assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: CONFIG"),
+        (["train"], "needs a config file"),
+        (["trian", "config.py"], "Did you mean 'train'?"),
+        (["config.py", "++num_epochs"], "++num_epochs needs the form ++key value"),
+    ],
+)
+def test_wrong_arguments(arguments, message):
+    done = run(sys.executable, "-m", "ritorno", *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+def test_the_script_runs_a_config_of_any_name_over_a_returnn_on_its_path(project):
+    Path("checkout/returnn").mkdir(parents=True)
+    Path("checkout/returnn/__init__.py").write_text("raise SystemExit('the checkout was imported')")
+    Path("own_module.py").write_text("epochs = 1")
+    source = f"import sys; sys.path.insert(0, 'checkout')\n{Path('config.py').read_text()}"
+    source += "import tree, own_module\nnum_epochs = own_module.epochs"
+    Path("returnn.config").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
+    done = run(Path(sys.executable).with_name("ritorno"), "returnn.config")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines()[-1].startswith("Epoch 1 dev: ce ")
+
+
+def test_a_terminal_gets_a_progress_bar(project):
+    pty = pytest.importorskip("pty")
+    project.configure("""
+import time as clock
+learn = train_step
+def train_step(**inputs):
+    clock.sleep(0.05)
+    learn(**inputs)
+    rf.ones([]).mark_as_loss("[bold]", as_error=True)
+""")
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "ritorno", "config.py", "++num_epochs", "1"]
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "140"}) as job:
+        os.close(theirs)
+        screen = b""
+        with open(ours, "rb", buffering=0) as terminal, pytest.raises((OSError, EOFError)):
+            while chunk := terminal.read(4096):
+                screen += chunk
+            raise EOFError
+    assert job.returncode == 0
+    assert re.search(
+        r"Epoch 1 train.*━.*%.*step \d+, ce [\d.]+, .*\[bold\] 1, \d+ seqs/s, 0:00:\d\d left", screen.decode()
+    )
+
+
+def test_a_file_gets_plain_progress_lines(project, cli, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_PER_LINE", 0)
+    assert re.search(r"^Epoch 1 train: 100%, step \d+, ce .* seqs/s, 0:00:00 left$", cli("config.py"), re.MULTILINE)
+    assert cli("config.py", "++num_epochs", 3, "++log_verbosity", 1) == ""

@@ -1,0 +1,112 @@
+from pathlib import Path
+
+import pytest
+
+from ritorno.config.check import check_config
+from ritorno.config.load import load_config
+from ritorno.config.values import Config
+from ritorno.system.errors import ConfigError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(source, **overrides):
+        (tmp_path / "config").write_text(source)
+        config = Config()
+        check_config(config, load_config(config, [str(tmp_path / "config")], overrides))
+        return config
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("source", "key", "text", "value"),
+    [
+        ("", "num_epochs", "7", 7),
+        ("learning_rate = 1", "learning_rate", "1e-3", 0.001),
+        ("", "random_seed", "+-3", -3),
+        ("", "model", "2024", "2024"),
+        ("", "model", "run/a,b", "run/a,b"),
+        ("load = 'x'", "load", "None", None),
+        ("", "sort_dataset", "false", False),
+        ("", "optimizer", "{'class': 'sgd'}", {"class": "sgd"}),
+        ("", "model", "__import__('os').getcwd()", "__import__('os').getcwd()"),
+        ("name = 'a'", "name", "12", "12"),
+        ("flag = True", "flag", "no", False),
+        ("sizes = [1]", "sizes", "[2, 3]", [2, 3]),
+    ],
+)
+def test_overrides(load, source, key, text, value):
+    assert load(source, **{key: text}).typed_value(key) == value
+
+
+def test_a_config_reads_overrides_while_it_runs(load):
+    config = load(
+        "a, b, c = config.value('ext', None), config.int('layers', 6), config.int('heads', 4)", ext="1e3", layers="2"
+    )
+    assert [config.typed_value(name) for name in "abc"] == ["1e3", 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("source", "overrides", "message"),
+    [
+        ("", {"num_epoch": "3"}, r"Did you mean \+\+num_epochs"),
+        ("num_layers = 2", {"num_layer": "3"}, r"Did you mean \+\+num_layers"),
+        ("size = 2", {"size": "2*8"}, r"\+\+size is '2\*8', but the config has 2 there"),
+        ("preload_from_files = {'a': {}}; torch_distributed = {}", {}, "(?s)preload_from_files.*torch_distributed"),
+    ],
+)
+def test_refusals(load, source, overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        load(source, **overrides)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("learning_rat = 0.1", "sets learning_rat, which is no option and is not used. Did you mean learning_rate?"),
+        ("laod = 'x'", "Did you mean load?"),
+        ("def epoch_ends(**_): pass", "Did you mean epoch_end?"),
+        ("use_tensorboard = watch_memory = True", "use_tensorboard, watch_memory have no effect"),
+        ("cleanup_old_models = {'keep_last_n': 1}", "cleanup_old_models has no effect: all checkpoints are kept"),
+    ],
+)
+def test_warnings(load, caplog, source, message):
+    load(source)
+    assert len(caplog.messages) == 1
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "learning_rat = 0.1; learning_rate = learning_rat * 2",
+        "import time, os; models = []; model = 'a'; peak_lr = 1; _batch_size = 3; train_steps = 5; x = train_steps",
+        "window = 25; frames = window * 16",
+        "start_epoch = 'auto'; learning_rate_control = 'constant'; chunking = None; gradient_noise = 0.0; window = 1",
+    ],
+)
+def test_a_configs_own_names_and_idle_options_pass_in_silence(load, caplog, source):
+    load(source)
+    assert caplog.messages == []
+
+
+def test_a_config_inside_a_package_imports_from_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # so that the path is restored
+    (tmp_path / "lab_package").mkdir()
+    (tmp_path / "lab_package/__init__.py").write_text("size = 3")
+    (tmp_path / "lab_package/config.py").write_text("from . import size")
+    config = Config()
+    load_config(config, [str(tmp_path / "lab_package/config.py")], {})
+    assert config.int("size", 0) == 3
+
+
+def test_a_step_sees_the_global_config_and_later_files_win(project, cli):
+    Path("more.py").write_text("""
+from returnn.config import get_global_config
+num_epochs = 1
+def epoch_end(**_):
+    note(get_global_config().value("remark", None), num_epochs)
+""")
+    cli("config.py", "more.py", "++remark", "hello")
+    assert project.events()[-1] == ("hello", 1)

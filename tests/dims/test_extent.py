@@ -1,0 +1,97 @@
+import gc
+import weakref
+
+import pytest
+import torch
+
+import ritorno.frontend as rf
+from ritorno import Dim, Tensor
+from ritorno.dims.dim import set_lengths
+from ritorno.system.errors import DimError
+
+B = Dim(2, name="B")
+
+
+def lengths(*values):
+    return Tensor("lengths", [B], raw_tensor=torch.tensor(values))
+
+
+def assign_tensor(time):
+    time.dyn_size_ext = lengths(1, 2)
+
+
+def assign_raw(time):
+    time.dyn_size_ext.raw_tensor = torch.tensor([1, 2])
+
+
+def change_in_place(time):
+    time.dyn_size_ext.raw_tensor -= torch.tensor([4, 1])
+
+
+def reset_and_fill(time):
+    time.reset_eager()
+    assert (time + 1).dyn_size is None
+    assign_raw(time)
+
+
+@pytest.mark.parametrize("change", [assign_tensor, assign_raw, change_in_place, reset_and_fill])
+def test_new_lengths_reach_masks_twins_and_derived_dims(change):
+    time = Dim(lengths(5, 3))
+    other, twin = Dim(lengths(1, 1)), time.copy(match_priority=1)
+    kept, joint = time + 1, other + time
+    assert (kept.dyn_size.tolist(), joint.dyn_size.tolist()) == ([6, 4], [6, 4])
+    assert kept.get_mask().raw_tensor.shape == (2, 6)
+
+    change(time)
+    assert (kept.dyn_size.tolist(), joint.dyn_size.tolist(), twin.dyn_size.tolist()) == ([2, 3], [2, 3], [1, 2])
+    assert kept.get_mask().raw_tensor.tolist() == [[True, True, False], [True, True, True]]
+
+
+def test_lengths_given_to_a_derived_dim_hold_until_its_source_changes():
+    time = Dim(lengths(8, 6))
+    (time // 2).dyn_size_ext.raw_tensor = torch.tensor([3, 3])
+    assert (time // 2).dyn_size.tolist() == [3, 3]
+    assign_tensor(time)
+    assert (time // 2).dyn_size.tolist() == [0, 1]
+
+
+def test_shorter_lengths_keep_the_width_of_the_data():
+    time = Dim(None)
+    set_lengths(time, lengths(4, 3), 4)
+    x = rf.ones([B, time])
+    assign_raw(time)
+    assert time.get_dim_value() == 4
+    assert rf.reduce_sum(x + rf.range_over_dim(time), axis=time).raw_tensor.tolist() == [1, 3]
+
+
+def test_a_mask_takes_its_width_from_the_tensor():
+    time = Dim(lengths(2, 2))
+    wide = rf.convert_to_tensor(torch.ones(2, 5), dims=[B, time])
+    assert rf.reduce_sum(wide, axis=time).raw_tensor.tolist() == [2, 2]
+
+
+def test_one_swap_frees_everything_without_the_garbage_collector():
+    time, other = Dim(lengths(5, 3)), Dim(lengths(2, 4))
+    dims = [time, time // 2, time + other]
+    made = [weakref.ref(dim.get_mask().raw_tensor) for dim in dims] + [weakref.ref(dim.dyn_size) for dim in dims]
+    assert all(reference() is not None for reference in made)
+    gc.disable()
+    try:
+        assign_tensor(time)
+        assert all(reference() is None for reference in made)
+    finally:
+        gc.enable()
+
+
+def test_a_separate_copy_goes_its_own_way():
+    time = Dim(lengths(5, 3))
+    separate = time.copy(same_as_self=False, description="kept")
+    assign_raw(time)
+    assert separate != time
+    assert separate.dyn_size.tolist() == [5, 3]
+
+
+def test_a_dim_without_lengths_is_named_when_they_are_needed():
+    time = Dim(None, name="frames")
+    with pytest.raises(DimError, match=r"Dim\(frames\) has no lengths"):
+        rf.reduce_sum(rf.convert_to_tensor(torch.ones(2, 3), dims=[B, time]), axis=time)

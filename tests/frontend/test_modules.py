@@ -1,0 +1,119 @@
+import copy
+
+import pytest
+import torch
+
+import ritorno.frontend as rf
+from ritorno import Dim
+from ritorno.frontend.bridge import rf_module_to_pt_module
+from ritorno.system.errors import UserError
+
+A, B, C = Dim(3, name="a"), Dim(4, name="b"), Dim(6, name="c")
+
+
+def randomised(module):
+    for parameter in module.parameters():
+        parameter.assign(rf.random_normal(parameter.dims))
+    return module
+
+
+def test_fused_modules_equal_their_formulas():
+    x = rf.random_normal([B, C, A])
+    linear, layer_norm, rms_norm = map(randomised, [rf.Linear(C, C), rf.LayerNorm([C, B]), rf.RMSNorm(C)])
+    mean, variance = rf.moments(x, [C, B])
+    pairs = [
+        (linear(x), rf.matmul(x, linear.weight, reduce=C) + linear.bias),
+        (layer_norm(x), (x - mean) * rf.rsqrt(variance + 1e-6) * layer_norm.scale + layer_norm.bias),
+        (rms_norm(x), x * rf.rsqrt(rf.reduce_mean(x * x, axis=C) + 1e-6) * rms_norm.scale),
+        (rf.gating(x, axis=C)[0], rf.gating(x, axis=C, act_func=lambda half: half)[0]),
+    ]
+    for fused, plain in pairs:
+        assert fused.dims == plain.dims
+        torch.testing.assert_close(fused.raw_tensor, plain.raw_tensor)
+
+
+def test_the_smoothed_gradient_is_that_of_torchs_label_smoothing():
+    logits, labels = torch.randn(4, 6, requires_grad=True), torch.tensor([0, 5, 2, 2])
+    log_probs = rf.log_softmax(rf.convert_to_tensor(logits, dims=[B, C]), axis=C)
+    smoothed = rf.label_smoothed_log_prob_gradient(log_probs, 0.1, axis=C)
+    ours = -rf.gather(smoothed, indices=rf.convert_to_tensor(labels, dims=[B], sparse_dim=C)).raw_tensor.sum()
+    # torch spreads its share over all labels, and RETURNN over the wrong ones.
+    theirs = torch.nn.functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=0.1 * 6 / 5)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in (ours, theirs)))
+
+
+def test_a_deep_copy_keeps_dims_and_ties_but_draws_its_own_weights():
+    model = rf.ModuleList(rf.Embedding(A, B), rf.Linear(B, A))
+    model[1].weight = model[0].weight
+    twin = copy.deepcopy(model)
+    assert twin[0].weight is twin[1].weight
+    assert twin[0].weight.dims == (A, B)
+    assert not torch.equal(twin[0].weight.raw_tensor, model[0].weight.raw_tensor)
+
+
+def test_the_model_sees_whatever_torch_puts_into_its_mirror():
+    model = rf.Sequential(rf.Linear(A, B), rf.BatchNorm(B))
+    model.table, model.inner = torch.ones(2), torch.nn.Linear(1, 1)
+    mirror = rf_module_to_pt_module(model)
+    assert [name for name, _ in mirror.named_buffers()] == ["table", "1.running_mean", "1.running_variance"]
+
+    zeros = {"0.weight": torch.zeros(3, 4)}
+    assert not torch.func.functional_call(mirror, zeros, rf.ones([C, A])).raw_tensor.any()
+    assert model(rf.ones([C, A])).raw_tensor.any()
+
+    mirror.double()
+    assert {parameter.dtype for parameter in model.parameters()} == {"float64"}
+    assert model.table.dtype == model.inner.weight.dtype == torch.float64
+
+
+def test_module_list_names():
+    layers = rf.ModuleList({"first": rf.relu, "7": rf.tanh}).append(rf.exp)
+    assert [name for name, _ in layers.items()] == ["first", "1", "2"]
+    assert [layer.func for layer in layers[1:]] == [rf.tanh, rf.exp]
+    assert layers["first"] is layers[0]
+
+
+def test_the_train_flag_can_be_set_for_one_function():
+    ones, ctx = rf.ones([Dim(100)]), rf.get_run_ctx()
+    with ctx.train_flag_ctx(True, func=rf.dropout):
+        assert set(rf.dropout(ones, 0.5).raw_tensor.tolist()) == {0, 2}
+        assert not ctx.train_flag
+    assert rf.dropout(ones, 0.5) is ones
+
+
+def test_random_values_lie_in_their_ranges():
+    many = Dim(2000)
+    assert set(rf.random_uniform([many], minval=2, maxval=5, dtype="int32").raw_tensor.tolist()) == {2, 3, 4}
+    limits = rf.convert_to_tensor([1.0, 2.0, 3.0], dims=[A])
+    highest = rf.reduce_max(rf.random_uniform([many, A], minval=-1, maxval=limits), axis=many)
+    torch.testing.assert_close(highest.raw_tensor, limits.raw_tensor, atol=0.02, rtol=0)
+    assert rf.random_normal([many], mean=3, stddev=0.1).raw_tensor.mean() == pytest.approx(3, abs=0.02)
+
+
+def test_negative_slice_bounds_count_from_each_sequences_end():
+    time = Dim(rf.convert_to_tensor([5, 3, 2], dims=[A]))
+    x = rf.expand_dim(rf.range_over_dim(time), A).copy_transpose([A, time])
+    assert rf.slice(x, axis=time, start=-2)[0].raw_tensor.tolist() == [[3, 4], [1, 2], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: rf.Linear(3, 4), "takes a list of Dims"),
+        (lambda: rf.Linear(A, B)(torch.ones(3)), "takes an rf Tensor"),
+        (lambda: rf.Linear(A, B)(rf.ones([C])), r"Expected Dim\(a=3\) among the dims \[Dim\(c=6\)\]"),
+        (lambda: rf.Embedding(A, B)(rf.ones([C])), r"takes labels with sparse_dim Dim\(a=3\)"),
+        (lambda: rf.SelfAttention(C, C, key_dim_total=C, value_dim_total=C, num_heads=4), "num_heads=4 must divide"),
+        (lambda: rf.Conv1d(A, B, 3, padding="full")(rf.ones([A, C]), in_spatial_dim=C), "not 'full'"),
+        (lambda: rf.reduce_sum(rf.ones([A]), axis=0), "as a Dim or a list of Dims, not as 0"),
+        (lambda: rf.dropout(rf.ones([A]), 1.5), "below 1, not 1.5"),
+        (lambda: rf.split(rf.ones([C]), axis=C, out_dims=[A, B]), "do not add up"),
+        (lambda: rf.pad(rf.ones([A]), axes=[A], padding=[(1, 1)], mode="reflect"), "mode='reflect'"),
+        (lambda: rf.Module()(), "defines `__call__`, not `forward`"),
+        (lambda: rf.ones([A]).mark_as_output("x"), "belongs in forward_step"),
+        (lambda: [rf.ones([A]).mark_as_loss("ce") for _ in range(2)], "'ce' twice"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(UserError, match=message):
+        mistake()

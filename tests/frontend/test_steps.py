@@ -1,0 +1,90 @@
+"""Whole steps: what they ask of the host, how they compile, and odd batches."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import ritorno.frontend as rf
+from ritorno import Dim, Tensor, batch_dim, single_step_dim
+from ritorno.frontend.bridge import rf_module_to_pt_module
+from ritorno.frontend.decoder.transformer import TransformerDecoder
+from ritorno.frontend.encoder.transformer import TransformerEncoder
+from ritorno.train.scores import Scores
+from tests.frontend.models import POSITIONS, WIDTH, WORDS, Recogniser, bind, speech_batch
+
+
+def test_a_training_step_never_reads_from_the_device():
+    """The meta device holds no values, so any wait for one fails, and so does a tensor left on the CPU."""
+    model = Recogniser("meta")
+    rf.init_train_step_run_ctx(train_flag=True, step=5000)
+    with rf.set_default_device_ctx("meta"):
+        loss = model.mark_losses(*speech_batch([4000, 2500, 900], [3, 4, 1], "meta"), with_ctc=False)
+    Scores().add(rf.get_run_ctx().losses)
+    loss.backward()
+    assert model.encoder.input_projection.weight.raw_tensor.grad.is_meta
+
+
+@pytest.mark.parametrize(
+    ("samples", "positions"), [([4000, 0, 100], [3, 0, 1]), ([100], [0]), ([0, 0], [0, 0]), ([400, 500], [1, 1])]
+)
+def test_empty_and_tiny_sequences_give_finite_gradients(samples, positions):
+    model = Recogniser()
+    rf.init_train_step_run_ctx(train_flag=True, step=5000)
+    loss = model.mark_losses(*speech_batch(samples, positions))
+    loss.backward()
+    assert loss.isfinite()
+    assert all(p.raw_tensor.grad.isfinite().all() for p in model.parameters() if p.raw_tensor.grad is not None)
+    assert all(p.raw_tensor.isfinite().all() for p in model.parameters())
+
+
+def test_a_sequence_is_encoded_alike_alone_and_in_a_batch():
+    model = Recogniser()
+    audio, _ = speech_batch([2300, 5000], [1, 1])
+    together, frames = model.encode(audio)
+    length = frames.dyn_size[0]
+    alone, _ = speech_batch([2300], [1])
+    alone.raw_tensor = audio.raw_tensor[:1, :2300]
+    torch.testing.assert_close(model.encode(alone)[0].raw_tensor[0], together.raw_tensor[0, :length])
+
+
+def test_decoding_step_by_step_equals_the_whole_sequence():
+    decoder = TransformerDecoder(None, WORDS, WIDTH, num_layers=2, num_heads=2)
+    _, labels = speech_batch([1, 1], [5, 5])
+    state = decoder.default_initial_state(batch_dims=[batch_dim])
+    whole, _ = decoder(labels, spatial_dim=POSITIONS, state=state)
+    for position in range(5):
+        label = rf.gather(labels, indices=position, axis=POSITIONS)
+        logits, state = decoder(label, spatial_dim=single_step_dim, state=state)
+        torch.testing.assert_close(logits.raw_tensor, whole.raw_tensor[:, position])
+
+
+def test_a_step_compiles_once_for_all_shapes():
+    encoder, time = TransformerEncoder(WORDS, WIDTH, num_layers=1, num_heads=2), Dim(None, name="time")
+
+    def step(raw, lengths):
+        bind(time, lengths, raw.shape[1])
+        labels = Tensor("labels", [batch_dim, time], sparse_dim=WORDS, raw_tensor=raw)
+        labels, (longer,) = rf.pad(labels, axes=[time], padding=[(1, 1)])
+        return rf.reduce_mean(encoder(labels, spatial_dim=longer), axis=longer).raw_tensor
+
+    counter = CompileCounter()
+    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    for size, width in (3, 9), (4, 5), (2, 12), (5, 6), (6, 20), (3, 4):
+        inputs = torch.randint(7, (size, width)), torch.randint(1, width + 1, (size,))
+        torch.testing.assert_close(compiled(*inputs), step(*inputs))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_gpu_gives_the_cpus_loss_and_gradients():
+    model, results = Recogniser(), []
+    mirror = rf_module_to_pt_module(model)
+    for device in "cpu", "cuda":
+        mirror.to(device).zero_grad()
+        rf.init_train_step_run_ctx(train_flag=False)
+        with rf.set_default_device_ctx(device):
+            loss = model.mark_losses(*speech_batch([4000, 2500, 900], [3, 2, 1], device))
+        loss.backward()
+        results.append([loss.detach().cpu(), *(parameter.grad.cpu().clone() for parameter in mirror.parameters())])
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)

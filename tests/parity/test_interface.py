@@ -1,0 +1,129 @@
+"""Signatures and distributions, which single results cannot show."""
+
+import importlib
+import inspect
+
+import numpy as np
+import pytest
+import returnn.frontend as rf
+import torch
+from returnn.frontend.decoder.transformer import TransformerDecoder
+from returnn.frontend.encoder.conformer import ConformerConvSubsample, ConformerEncoder
+from returnn.tensor import Dim
+
+from tests.frontend.harness import behaving_as
+
+OURS_ALONE = {"set_behavior_version"}
+# Here a default of ours is resolved later, to RETURNN's value.
+OPEN_DEFAULTS = {"activation", "query_offset", "scale"}
+
+
+def public_names():
+    from ritorno.compat.names import MODULES, SAME_MODULES
+
+    modules = [importlib.import_module(name) for name in [*SAME_MODULES, *MODULES]]
+    return {name: module.__all__ for name, module in zip([*SAME_MODULES, *MODULES], modules, strict=True)}
+
+
+def signatures(names):
+    """For each function, constructor and `__call__`: its parameters, with their kinds and simple defaults."""
+    found = {}
+    for module_name, members in names.items():
+        for name in set(members) - OURS_ALONE:
+            member = getattr(importlib.import_module(module_name), name)
+            functions = [member.__init__, member.__call__] if isinstance(member, type) else [member]
+            for index, function in enumerate(filter(inspect.isfunction, functions)):
+                found[module_name, name, function.__name__ == "__call__" or bool(index)] = {
+                    item.name: (item.kind.name, item.default if isinstance(item.default, int | float | str) else None)
+                    for item in inspect.signature(function).parameters.values()
+                }
+    return found
+
+
+def test_each_parameter_is_returnns_in_its_place_with_its_default(ritorno, returnn):
+    names = ritorno.call(public_names)
+    ours, theirs = ritorno.call(signatures, names), returnn.call(signatures, names)
+    differences = []
+    for key in ours.keys() & theirs.keys():
+        mine, other = ours[key], theirs[key]
+        takes_more = any(kind.startswith("VAR") for kind, _ in other.values())
+        positional = [name for name, (kind, _) in mine.items() if kind == "POSITIONAL_OR_KEYWORD"]
+        if positional != list(other)[: len(positional)] and not takes_more:
+            differences.append((key, "order", positional))
+        for name, (kind, default) in mine.items():
+            if name not in other:
+                differences += [] if takes_more or kind.startswith("VAR") else [(key, name, "is not RETURNN's")]
+            elif default != other[name][1] and name not in OPEN_DEFAULTS:
+                differences.append((key, name, default, other[name][1]))
+    assert len(ours.keys() & theirs.keys()) > 150
+    assert differences == []
+
+
+def initial_statistics():
+    with behaving_as(38, {}):
+        rf.set_random_seed(1)
+        mel, model = Dim(80), rf.Module()
+        front = ConformerConvSubsample(mel, out_dims=[128, 32], filter_sizes=[3, 3], strides=[2, 2])
+        model.encoder = ConformerEncoder(mel, Dim(256), num_layers=2, input_layer=front)
+        model.decoder = TransformerDecoder(model.encoder.out_dim, Dim(300), Dim(128), num_layers=2)
+        draws = [rf.init.He(), rf.init.HeUniform(), rf.init.Normal(0.3), rf.init.Normal(0.3, truncated=False)]
+        draws += [rf.init.VarianceScaling(2.0, "fan_out", "untruncated_normal")]
+        for index, draw in enumerate(draws):
+            setattr(model, f"plain{index}", rf.Parameter([Dim(100), Dim(300)], initial=draw))
+    values = {name: parameter.raw_tensor.detach().flatten() for name, parameter in model.named_parameters()}
+    return {name: [x.mean().item(), x.std().item(), x.abs().quantile(0.99).item()] for name, x in values.items()}
+
+
+def test_first_weights_have_the_same_distributions(ritorno, returnn):
+    ours, theirs = ritorno.call(initial_statistics), returnn.call(initial_statistics)
+    assert list(ours) == list(theirs)
+    for name, (mean, spread, tail) in theirs.items():
+        assert ours[name][0] == pytest.approx(mean, abs=0.3 * spread), name
+        assert ours[name][1:] == pytest.approx([spread, tail], rel=0.08), name
+
+
+def masked_shares(version, step):
+    """By sequence length, the shares of frames and of features that SpecAugment hides."""
+    with behaving_as(version, {}):
+        rf.set_random_seed(1)
+        rf.init_train_step_run_ctx(train_flag=True, step=step)
+        batch, features, lengths = Dim(3000), Dim(20), torch.tensor([30, 120, 450], dtype=torch.int32)
+        time = Dim(rf.convert_to_tensor(lengths.repeat(1000), dims=[batch]))
+        ones = rf.ones([batch, time, features], feature_dim=features)
+        hidden = rf.audio.specaugment(ones, spatial_dim=time, max_consecutive_spatial_dims=8).raw_tensor == 0
+    real = [hidden[index::3, :length] for index, length in enumerate(lengths)]
+    return [[x.all(2).float().mean().item(), x.all(1).float().mean().item()] for x in real]
+
+
+@pytest.mark.parametrize(("version", "step"), [(38, 0), (38, 1500), (38, 2000), (27, 2000)])
+def test_specaugment_hides_as_much(ritorno, returnn, version, step):
+    np.testing.assert_allclose(*(side.call(masked_shares, version, step) for side in (ritorno, returnn)), rtol=0.15)
+
+
+def dropout_variances(version, switches):
+    """How much attention and layer dropout make an output vary, alone and in the mean over the batch."""
+    with behaving_as(version, switches):
+        rf.set_random_seed(1)
+        rf.init_train_step_run_ctx(train_flag=True)
+        batch, time, features = Dim(8), Dim(6), Dim(4)
+        ones = rf.ones([batch, time, features], feature_dim=features)
+        axis = rf.dropout_broadcast_default() and features
+        draws = [
+            (
+                rf.dot_attention(ones, ones, ones, key_dim=features, axis=time, att_dropout=0.3),
+                rf.dropout(ones, 0.3, axis=axis),
+            )
+            for _ in range(1000)
+        ]
+    stacked = [torch.stack([x.raw_tensor for x in column]) for column in zip(*draws, strict=True)]
+    return [[x.mean().item(), x.std().item(), x.mean(1).std().item()] for x in stacked]
+
+
+@pytest.mark.parametrize(
+    ("version", "switches"),
+    [(18, {}), (19, {}), (38, {"rf_att_dropout_broadcast": True}), (18, {"rf_dropout_broadcast": False})],
+)
+def test_dropout_shares_its_masks_alike(ritorno, returnn, version, switches):
+    np.testing.assert_allclose(
+        *(side.call(dropout_variances, version, switches) for side in (ritorno, returnn)), rtol=0.1
+    )

@@ -1,0 +1,112 @@
+"""A user's folder, with a small corpus and a config that runs under both frameworks."""
+
+import json
+
+import numpy as np
+import torch
+
+CONFIG = """\
+import json
+
+import returnn.frontend as rf
+import torch
+from returnn.forward_iface import ForwardCallbackIface
+from returnn.tensor import Dim, batch_dim
+
+backend = "torch"
+behavior_version = 38
+vocab = {"vocab_file": "vocab", "unknown_label": None}
+train = {"class": "LmDataset", "corpus_file": "train.txt", "orth_vocab": vocab, "seq_ordering": "random", "dtype": "int32"}
+dev = {"class": "LmDataset", "corpus_file": "dev.txt", "orth_vocab": vocab, "dtype": "int32"}
+forward_data = "dev"
+time, words, width = Dim(None, name="time"), Dim(5, name="words"), Dim(6, name="width")
+extern_data = {"data": {"dims": [batch_dim, time], "sparse_dim": words, "dtype": "int32"}}
+batch_size = 30
+optimizer = {"class": "adam"}
+learning_rate = 0.02
+learning_rate_file = "run/learning_rates"
+model = "run/model"
+num_epochs = 2
+noise = 0.0
+
+
+class Net(rf.Module):
+    def __init__(self):
+        self.embed = rf.Embedding(words, width)
+        self.norm = rf.BatchNorm(width)
+        self.output = rf.Linear(width, words)
+
+    def __call__(self, labels):
+        return self.output(rf.dropout(self.norm(self.embed(labels)), noise))
+
+
+def get_model(**_):
+    return Net()
+
+
+def train_step(*, model, extern_data, **_):
+    labels = extern_data["data"]
+    logits = model(rf.shift_right(labels, axis=time, pad_value=0))
+    loss = rf.cross_entropy(estimated=logits, estimated_type="logits", target=labels, axis=words)
+    loss.mark_as_loss("ce", use_normalized_loss=True)
+    (rf.cast(rf.reduce_argmax(logits, axis=words), "int32") != labels).mark_as_loss("error", as_error=True)
+
+
+def note(*event):
+    with open("events", "a") as file:
+        print(json.dumps(event), file=file)
+
+
+def epoch_start(*, epoch, step, dataset_name, **_):
+    note("start", dataset_name, epoch, step)
+
+
+def epoch_end(*, epoch, step, dataset_name, **_):
+    note("end", dataset_name, epoch, step)
+
+
+def forward_step(*, model, extern_data, **_):
+    scores = model(extern_data["data"])
+    scores.mark_as_output("scores")
+    rf.reduce_argmax(scores, axis=words).mark_as_output("best")
+
+
+class Collect(ForwardCallbackIface):
+    def init(self, *, model):
+        self.seen = {}
+
+    def process_seq(self, *, seq_tag, outputs):
+        self.seen[seq_tag] = {name: tensor.raw_tensor.tolist() for name, tensor in outputs.data.items()}
+
+    def finish(self):
+        with open("outputs.json", "w") as file:
+            json.dump(self.seen, file)
+
+
+forward_callback = Collect
+"""
+
+
+class Project:
+    """Each sentence counts upwards through five words, so there is something to learn."""
+
+    def __init__(self, folder, settings=""):
+        self.folder = folder
+        random = np.random.default_rng(1)
+        (folder / "vocab").write_text(repr({word: index for index, word in enumerate("abcde")}))
+        for name, count in ("train", 40), ("dev", 9):
+            lines = (" ".join(("bcdea" * 2)[: random.integers(2, 9)]) for _ in range(count))
+            (folder / f"{name}.txt").write_text("\n".join(lines) + "\n")
+        self.configure(settings)
+
+    def configure(self, settings):
+        (self.folder / "config.py").write_text(CONFIG + settings)
+
+    def checkpoint(self, name):
+        return torch.load(self.folder / "run" / name, weights_only=True)
+
+    def events(self):
+        return [tuple(json.loads(line)) for line in (self.folder / "events").read_text().splitlines()]
+
+    def outputs(self):
+        return json.loads((self.folder / "outputs.json").read_text())
