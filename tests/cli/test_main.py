@@ -64,7 +64,7 @@ def train_step(**inputs):
     with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "140"}) as job:
         os.close(theirs)
         screen = b""
-        with open(ours, "rb", buffering=0) as terminal, pytest.raises((OSError, EOFError)):
+        with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises((OSError, EOFError)):
             while chunk := terminal.read(4096):
                 screen += chunk
             raise EOFError

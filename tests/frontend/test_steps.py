@@ -58,6 +58,7 @@ def test_decoding_step_by_step_equals_the_whole_sequence():
         torch.testing.assert_close(logits.raw_tensor, whole.raw_tensor[:, position])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot go through a module's attributes")
 def test_a_step_compiles_once_for_all_shapes():
     encoder, time = TransformerEncoder(WORDS, WIDTH, num_layers=1, num_heads=2), Dim(None, name="time")
 

@@ -28,6 +28,8 @@ def public_names():
 def signatures(names):
     """For each function, constructor and `__call__`: its parameters, with their kinds and simple defaults."""
     found = {}
+    for module_name in names:  # RETURNN's packages do not import all their sub-modules
+        importlib.import_module(module_name)
     for module_name, members in names.items():
         for name in set(members) - OURS_ALONE:
             member = getattr(importlib.import_module(module_name), name)
@@ -56,7 +58,7 @@ def test_each_parameter_is_returnns_in_its_place_with_its_default(ritorno, retur
             elif default != other[name][1] and name not in OPEN_DEFAULTS:
                 differences.append((key, name, default, other[name][1]))
     assert len(ours.keys() & theirs.keys()) > 150
-    assert differences == []
+    assert not differences, "\n".join(map(str, differences))
 
 
 def initial_statistics():

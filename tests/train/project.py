@@ -16,8 +16,8 @@ from returnn.tensor import Dim, batch_dim
 backend = "torch"
 behavior_version = 38
 vocab = {"vocab_file": "vocab", "unknown_label": None}
-train = {"class": "LmDataset", "corpus_file": "train.txt", "orth_vocab": vocab, "seq_ordering": "random", "dtype": "int32"}
 dev = {"class": "LmDataset", "corpus_file": "dev.txt", "orth_vocab": vocab, "dtype": "int32"}
+train = {**dev, "corpus_file": "train.txt", "seq_ordering": "random"}
 forward_data = "dev"
 time, words, width = Dim(None, name="time"), Dim(5, name="words"), Dim(6, name="width")
 extern_data = {"data": {"dims": [batch_dim, time], "sparse_dim": words, "dtype": "int32"}}

@@ -7,7 +7,8 @@ Nothing is cached or interned: building an expression twice gives two equal valu
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ritorno.dims.extent import Extent
@@ -26,7 +27,8 @@ class Leaf:
         self.extent: Extent | None = None
 
 
-class Expr(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)  # no NamedTuple: under torch.compile in 2.11, those all compare equal
+class Expr:
     """`op` is "+", "*" or a division: "//" rounds down, "^/" up, "/" is exact; with "left" it takes a left factor."""
 
     op: str

@@ -160,7 +160,7 @@ class Dim:
         if self.dimension is not None or self._node is _BATCH:
             return False
         sizes = extent_of(self._node).sizes
-        return sizes is None or bool(sizes.dims)
+        return sizes is None or len(sizes.dims) > 0
 
     # Its lengths in this step
 

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from ritorno.kernels.dropout import dropout as drop
+
 
 def attention(
     query: torch.Tensor,
@@ -20,6 +22,8 @@ def attention(
     `mask` (true where a key may be seen) and `bias` (added to the scaled scores) are [..., queries, keys].
     `causal` goes with neither. A query that sees no key gives zeros.
     """
+    if dropout and query.is_cpu:  # torch has no fused kernel for that, and its fallback is slower than ours
+        return plain_attention(query, keys, values, scale=scale, mask=mask, bias=bias, causal=causal, dropout=dropout)
     if bias is not None:
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     batch = query.shape[:-2]
@@ -48,14 +52,19 @@ def plain_attention(
     mask: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     causal: bool = False,
+    dropout: float = 0.0,
 ) -> torch.Tensor:
-    """The reference for `attention`."""
-    scores = query @ keys.mT * scale + (0 if bias is None else bias)
+    """`attention`, step by step."""
+    scores = (query * scale) @ keys.mT
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if mask is None:
-        return scores.softmax(-1) @ values
-    return (scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask) @ values
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:  # not -inf, which would make NaN of a row without keys
+        scores = scores + ~mask * scores.new_full((), torch.finfo(scores.dtype).min / 2)
+    weights = scores.softmax(-1)
+    result = (drop(weights, dropout) if dropout else weights) @ values
+    return result if mask is None or causal else result * mask.any(-1, keepdim=True)
 
 
 def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,7 @@ from ritorno.frontend.nn.norm import BatchNorm, LayerNorm
 from ritorno.frontend.nn.position import build_position_encoding
 from ritorno.frontend.ops.activation import gating, relu, swish
 from ritorno.frontend.ops.conv import make_conv_out_spatial_dims, pool
-from ritorno.frontend.ops.shape import expand_dim, merge_dims
+from ritorno.frontend.ops.shape import merge_dims
 from ritorno.system.errors import UserError
 
 __all__ = [
@@ -88,7 +88,8 @@ class ConformerConvSubsample(ISeqDownsamplingEncoder):
         self.downsample_factor = math.prod(time_strides)
 
     def __call__(self, source: Tensor, *, in_spatial_dim: Dim) -> tuple[Tensor, Dim]:
-        x, dims = expand_dim(source, self.conv_layers[0].in_dim), [in_spatial_dim, self.in_dim]
+        x = source.with_raw(source.raw_tensor.unsqueeze(-1), (*source.dims, self.conv_layers[0].in_dim))
+        dims = [in_spatial_dim, self.in_dim]
         for index, conv in enumerate(self.conv_layers):
             x, dims = conv(x, in_spatial_dims=dims)
             x = self.activation(x)

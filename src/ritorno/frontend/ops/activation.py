@@ -27,7 +27,6 @@ log = _elementwise("log", torch.log)
 log_sigmoid = _elementwise("log_sigmoid", F.logsigmoid)
 logical_not = _elementwise("logical_not", torch.logical_not)
 relu = _elementwise("relu", torch.relu)
-relu_square = _elementwise("relu_square", lambda raw: raw.relu().square())
 rsqrt = _elementwise("rsqrt", torch.rsqrt)
 sigmoid = _elementwise("sigmoid", torch.sigmoid)
 silu = swish = _elementwise("silu", F.silu)
@@ -39,6 +38,10 @@ tanh = _elementwise("tanh", torch.tanh)
 
 def identity(x: Tensor) -> Tensor:
     return x
+
+
+def relu_square(x: Tensor) -> Tensor:
+    return square(relu(x))
 
 
 def safe_log(a: Tensor, *, eps: float | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import as_dims, masked
 from ritorno.frontend.ops.shape import chosen
+from ritorno.kernels.conv import depthwise_conv1d
 from ritorno.system.errors import UserError
 
 Ints = int | Sequence[int]
@@ -100,7 +101,11 @@ def conv(
     raw = source.copy_compatible_to_dims_raw([*batch, in_dim, *in_spatial_dims])
     filter_in_dim = in_dim // groups if groups else in_dim
     weight = filter.copy_compatible_to_dims_raw([out_dim, filter_in_dim, *filter_size])
-    function = (F.conv1d, F.conv2d, F.conv3d)[len(windows) - 1]
+    function: Any = (F.conv1d, F.conv2d, F.conv3d)[len(windows) - 1]
+    if len(windows) == 1 and groups and groups == in_dim.dimension:
+        function = depthwise_conv1d
+    elif len(windows) == 2 and source.dims[-1] == in_dim:  # channels that come innermost stay so, which is faster
+        weight = weight.to(memory_format=torch.channels_last)
 
     def convolve(x: torch.Tensor, stride: list[int], amounts: list[int], dilation: list[int]) -> torch.Tensor:
         return function(x, weight, None if bias is None else bias.raw_tensor, stride, amounts, dilation, groups or 1)
@@ -148,7 +153,9 @@ def pool1d(
     return result, dim
 
 
-pool2d = pool
+def pool2d(source: Tensor, *, in_spatial_dims: Sequence[Dim], **options: Any) -> tuple[Tensor, list[Dim]]:
+    """Takes the options of `pool`."""
+    return pool(source, in_spatial_dims=per_axis(in_spatial_dims, 2), **options)
 
 
 def _slide(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
@@ -11,6 +10,7 @@ from ritorno.frontend.defaults import get_default_float_dtype, get_default_int_d
 from ritorno.frontend.ops.create import zeros
 from ritorno.frontend.ops.masking import as_dims
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.kernels.dropout import dropout as full_dropout
 from ritorno.system.errors import UserError
 
 
@@ -68,7 +68,7 @@ def dropout(
         return source
     raw = source.raw_tensor
     if axis is None or axis is False:
-        return source.with_raw(F.dropout(raw, drop_prob))
+        return source.with_raw(full_dropout(raw, drop_prob))
     shape = [1] * raw.ndim
     for dim in as_dims(axis):  # type: ignore[arg-type]  # it refuses True
         index = axis_of(source.dims, dim)
