@@ -3,8 +3,7 @@ from pathlib import Path
 import pytest
 
 from ritorno.config.check import check_config
-from ritorno.config.load import load_config
-from ritorno.config.values import Config
+from ritorno.config.load import load_config, new_config
 from ritorno.system.errors import ConfigError
 
 
@@ -12,7 +11,7 @@ from ritorno.system.errors import ConfigError
 def load(tmp_path):
     def load(source, **overrides):
         (tmp_path / "config").write_text(source)
-        config = Config()
+        config = new_config()
         check_config(config, load_config(config, [str(tmp_path / "config")], overrides))
         return config
 
@@ -96,7 +95,7 @@ def test_a_config_inside_a_package_imports_from_it(tmp_path, monkeypatch):
     (tmp_path / "lab_package").mkdir()
     (tmp_path / "lab_package/__init__.py").write_text("size = 3")
     (tmp_path / "lab_package/config.py").write_text("from . import size")
-    config = Config()
+    config = new_config()
     load_config(config, [str(tmp_path / "lab_package/config.py")], {})
     assert config.int("size", 0) == 3
 
@@ -110,3 +109,17 @@ def epoch_end(**_):
 """)
     cli("config.py", "more.py", "++remark", "hello")
     assert project.events()[-1] == ("hello", 1)
+
+
+def test_a_config_may_choose_its_behavior_by_a_call_and_sees_its_switches_at_once(project, cli):
+    project.configure("""
+from returnn.util.basic import BehaviorVersion
+del behavior_version
+rf_dropout_broadcast = False
+BehaviorVersion.set(27)
+at_load = rf.dropout_broadcast_default()
+def epoch_end(**_):
+    note(BehaviorVersion.get(), at_load, rf.dropout_broadcast_default())
+""")
+    cli("config.py")
+    assert project.events()[-1] == (27, False, False)

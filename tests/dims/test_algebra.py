@@ -85,6 +85,19 @@ def test_sizes_follow_integer_arithmetic(lengths, steps, cut):
     assert (static - cut).dimension == lengths[0]
 
 
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=4), st.integers(0, 4), st.integers(1, 4), st.integers(1, 3))
+def test_a_shortened_dim_is_clamped_before_more_is_added(lengths, left, right, extra):
+    time = Dim(Tensor("lengths", [Dim(len(lengths))], raw_tensor=torch.tensor(lengths)))
+    short, sizes = time.sub_left(left) - right, (time.dyn_size - left - right).clamp(min=0)
+    assert torch.equal((short + time).dyn_size, sizes + time.dyn_size)
+    assert torch.equal((time + short + short).dyn_size, time.dyn_size + 2 * sizes)
+    assert torch.equal((time - short).dyn_size, time.dyn_size - sizes)
+    assert torch.equal((extra + (time - right)).dyn_size, extra + (time.dyn_size - right).clamp(min=0))
+    assert torch.equal((time.sub_left(right) + extra).dyn_size, (time.dyn_size - right).clamp(min=0) + extra)
+    assert time + short - short == time
+    assert (short + time) - time == short
+
+
 def test_copies_and_pickles_keep_identities():
     assert copy.deepcopy([a, a + b]) == [a, a + b]
     first, second, total, batch = pickle.loads(pickle.dumps([a, b, a + b, batch_dim]))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ritorno.frontend as rf
-from ritorno import Dim, Tensor
+from ritorno import Dim, Tensor, batch_dim
 from ritorno.dims.dim import set_lengths
 from ritorno.system.errors import DimError
 
@@ -81,6 +81,17 @@ def test_one_swap_frees_everything_without_the_garbage_collector():
         assert all(reference() is None for reference in made)
     finally:
         gc.enable()
+
+
+def test_an_output_dim_that_outlives_a_step_gets_each_steps_lengths():
+    time, renamed, packed = Dim(None), Dim(None), Dim(None)
+    for values in (5, 3), (2, 2), (6, 1):
+        batch_dim.dyn_size_ext, time.dyn_size_ext = rf.convert_to_tensor(2), lengths(*values)
+        x, _ = rf.replace_dim(rf.ones([B, time]), in_dim=time, out_dim=renamed)
+        rf.pack_padded(x, dims=[B, renamed], out_dim=packed)
+        full = Dim(max(values))  # within the step, a second op leaves the lengths alone
+        rf.replace_dim(rf.ones([full]), in_dim=full, out_dim=renamed)
+        assert (renamed.dyn_size.tolist(), packed.dyn_size.item()) == (list(values), sum(values))
 
 
 def test_a_separate_copy_goes_its_own_way():

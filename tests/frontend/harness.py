@@ -110,7 +110,7 @@ def describe(dim, inputs):
 @contextlib.contextmanager
 def behaving_as(version, switches):
     if hasattr(rf, "set_behavior_version"):
-        rf.set_behavior_version(version, **switches)
+        rf.set_behavior_version(version)
     else:
         rf.select_backend_torch()
         BehaviorVersion._reset()

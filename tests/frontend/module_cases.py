@@ -27,6 +27,33 @@ def linear(d):
 
 
 @case
+def linear_after_changes(d):
+    layer = d.module(rf.Linear(d.F, d.F))
+    layer.weight, layer.with_bias, weight = layer.weight.copy_transpose([1, 0]), False, layer.weight
+    result, layer.weight = layer(d.x), weight
+    return result
+
+
+@case
+def overridden_attention_methods(d):
+    class Halved(rf.CausalSelfAttention):
+        def attention(self, q, k, v, *, kv_axis):
+            return super().attention(q, k, v, kv_axis=kv_axis) / 2
+
+    class Squashed(rf.CrossAttention):
+        def forward_query(self, source):
+            return rf.tanh(super().forward_query(source))
+
+        def forward_kv(self, source):
+            return super().forward_kv(rf.tanh(source))
+
+    causal, cross = d.module(Halved(d.F, d.F, **heads(d))), d.module(Squashed(d.F, d.F, d.F, **heads(d)))
+    whole, state = causal(d.y, d.U)
+    step, _ = causal(d.floats("frame", [d.B, d.F]), single_step_dim, state=state)
+    return whole, step, cross(d.y, cross.transform_encoder(d.x, axis=d.T))
+
+
+@case
 def norms(d):
     moved = d.x.copy_transpose([d.B, d.F, d.T])
     layers = [rf.LayerNorm(d.F), rf.LayerNorm(d.F, with_bias=False, eps=0.1), rf.RMSNorm(d.F, with_bias=True)]

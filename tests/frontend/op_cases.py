@@ -63,7 +63,7 @@ def creation(d):
         *(rf.constant(3, dims=[d.B], sparse_dim=d.V), rf.constant(True, dims=[]), rf.full(dims=[d.F], fill_value=0.5)),
         *(rf.convert_to_tensor(2), rf.convert_to_tensor(2.5), rf.convert_to_tensor([1, 2, 3], dims=[d.B])),
         *(rf.convert_to_tensor(torch.ones(2, 3)), rf.range_over_dim(d.V), rf.range_over_dim(d.F, dtype="float32")),
-        *(rf.cast(d.x, "float64"), rf.cast(d.labels, "int64"), rf.cast(d.labels, "float32")),
+        *(rf.cast(d.x, "float64"), rf.cast(d.labels, "int64"), rf.cast(d.labels, "float32"), rf.cast(d.labels, "bool")),
         *(rf.set_sparse_dim(d.labels, d.F), rf.copy_to_device(d.x, "cpu"), rf.stop_gradient(d.x) * d.x),
     ]
 
@@ -72,6 +72,7 @@ def creation(d):
 def dim_arithmetic(d):
     dims = [d.T + 1, 2 + d.T, d.T - 5, d.T.sub_left(2), d.T * 2, 3 * d.T, d.T // 3, d.T.ceildiv_right(4)]
     dims += [d.T + d.U, d.U - d.T, d.T * d.U, d.B * d.T, d.F + d.V, d.F.div_left(2), d.F * d.V, d.T + d.F]
+    dims += [2 + (d.T - 5), d.T.sub_left(5) + 1, d.T - 5 + d.U]
     same = [(d.F + d.F, 2 * d.F), (d.T + d.U - d.U, d.T), (d.F * d.V // d.V, d.F), (d.T - 1 + 1, d.T)]
     same += [(d.T // 2 // 2, d.T // 4), (d.F + d.V, d.V + d.F), (2 * d.F, d.F * 2), (d.T // 2 * 2, d.T)]
     return dims + [a == b for a, b in same]

@@ -66,6 +66,15 @@ def test_the_model_sees_whatever_torch_puts_into_its_mirror():
     assert model.table.dtype == model.inner.weight.dtype == torch.float64
 
 
+def test_a_module_has_one_mirror_whose_deep_copy_keeps_the_values():
+    model = rf.Sequential(rf.Linear(A, B), rf.BatchNorm(B))
+    mirror = rf_module_to_pt_module(model)
+    assert rf_module_to_pt_module(model[1]) is mirror.get_submodule("1")
+    average, x = copy.deepcopy(mirror.double()), rf.ones([C, A], dtype="float64")
+    assert average.rf_module is not model
+    assert torch.equal(average(x).raw_tensor, model(x).raw_tensor)
+
+
 def test_module_list_names():
     layers = rf.ModuleList({"first": rf.relu, "7": rf.tanh}).append(rf.exp)
     assert [name for name, _ in layers.items()] == ["first", "1", "2"]

@@ -24,6 +24,12 @@ def test_a_training_step_never_reads_from_the_device():
     assert model.encoder.input_projection.weight.raw_tensor.grad.is_meta
 
 
+def test_lengths_on_the_host_follow_the_data_to_its_device():
+    audio, _ = speech_batch([5, 2], [1, 1], "meta")
+    lengths = audio.dims[1].get_size_tensor()
+    assert [x.device for x in (rf.where(lengths > 2, audio, 0.0), audio / lengths)] == ["meta", "meta"]
+
+
 @pytest.mark.parametrize(
     ("samples", "positions"), [([4000, 0, 100], [3, 0, 1]), ([100], [0]), ([0, 0], [0, 0]), ([400, 500], [1, 1])]
 )

@@ -61,6 +61,21 @@ def test_each_parameter_is_returnns_in_its_place_with_its_default(ritorno, retur
     assert not differences, "\n".join(map(str, differences))
 
 
+def subclass_pairs(names):
+    classes = {
+        name: member
+        for module in map(importlib.import_module, names)
+        for name in names[module.__name__.replace("ritorno.", "returnn.")]
+        if isinstance(member := getattr(module, name, None), type)
+    }
+    return {(name, base) for name in classes for base in classes if issubclass(classes[name], classes[base])}
+
+
+def test_the_same_classes_are_subclasses_of_each_other(ritorno, returnn):
+    names = ritorno.call(public_names)
+    assert ritorno.call(subclass_pairs, names) == returnn.call(subclass_pairs, names)
+
+
 def initial_statistics():
     with behaving_as(38, {}):
         rf.set_random_seed(1)

@@ -62,7 +62,7 @@ def epoch_start(*, epoch, step, dataset_name, **_):
 
 
 def epoch_end(*, epoch, step, dataset_name, **_):
-    note("end", dataset_name, epoch, step)
+    note("end", dataset_name, rf.get_run_ctx().epoch, step)
 
 
 def forward_step(*, model, extern_data, **_):

@@ -51,7 +51,7 @@ def test_an_epoch_without_a_rate_keeps_the_one_before():
         (RATES.replace("0.001", "'fast'"), "line 2"),
         ("[1, 2]", "is no learning-rate file"),
         ("{" * 500, "line 1"),
-        ("\0", "learning-rate file"),
+        ("\0", "rates, line 1"),
         (RATES.replace("':meta:device': 'cpu'", "':meta:ritorno_format': 2"), "newer Ritorno"),
     ],
 )

@@ -66,6 +66,19 @@ def forward_step(*, extern_data, **_):
     assert project.outputs() == expected
 
 
+@pytest.mark.parametrize("declaration", ["model_outputs = {'o': {'dims': dims, 'dtype': 'int32'}}", ""])
+def test_a_raw_output_without_lengths_keeps_its_width(project, cli, declaration):
+    project.configure(f"""
+allow_random_model_init, max_seqs, dims = True, 1, [batch_dim, Dim(None)]
+{declaration}
+def forward_step(*, extern_data, **_):
+    rf.get_run_ctx().mark_as_output(extern_data["data"].raw_tensor[:, 1:], "o", dims=dims)
+""")
+    cli("forward", "config.py")
+    widths = {tag: len(output["o"]) for tag, output in project.outputs().items()}
+    assert widths == {tag: len(words) - 1 for tag, words in dev_lines().items()}
+
+
 def test_the_checkpoint_can_be_chosen(project, cli):
     cli("config.py")
     assert "Loaded run/model.001.pt" in cli("forward", "config.py", "++load_epoch", 1)

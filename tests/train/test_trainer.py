@@ -56,7 +56,7 @@ def test_going_on_gives_the_very_weights_of_an_unbroken_run(project, cli, settin
         cli("config.py", "++num_epochs", epochs)
     torch.testing.assert_close(project.checkpoint("model.003.pt")["model"], whole["model"], rtol=0, atol=0)
     assert scores() == whole_scores
-    assert "already trained" in cli("config.py", "++num_epochs", 3)
+    assert "Epoch 3 is already trained" in cli("config.py", "++num_epochs", 2)
 
 
 @pytest.mark.parametrize("renames_before", range(4, 8))

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from ritorno import __version__, compat
 from ritorno.config.build import apply_behavior, read_options
 from ritorno.config.check import check_config
-from ritorno.config.load import load_config
+from ritorno.config.load import load_config, new_config
 from ritorno.config.table import JobOptions
-from ritorno.config.values import Config, global_config_ctx
+from ritorno.config.values import global_config_ctx
 from ritorno.report.console import configure_log
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import log
@@ -19,7 +19,7 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], commands: Collec
     compat.activate()
     if "" not in sys.path and not sys.flags.safe_path:
         sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds
-    config = Config()
+    config = new_config()
     with global_config_ctx(config):
         trees = load_config(config, files, overrides)
         job = read_options(config, JobOptions)

@@ -9,7 +9,7 @@ from ritorno.config.values import Config
 from ritorno.data.batching import BatchOptions
 from ritorno.data.dataset import Dataset
 from ritorno.data.loader import Loader
-from ritorno.dims.behavior import set_behavior_version
+from ritorno.dims.behavior import set_version
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
@@ -34,8 +34,10 @@ def read_options(config: Config, group: type[Group]) -> Group:
 
 
 def apply_behavior(config: Config) -> None:
-    switches = dataclasses.asdict(read_options(config, Switches))
-    set_behavior_version(read_options(config, JobOptions).behavior_version, **switches)
+    """The switches are in force already, through the global config. The version may have been set by a call."""
+    read_options(config, Switches)
+    if config.typed_value("behavior_version") is not None:
+        set_version(read_options(config, JobOptions).behavior_version)
 
 
 def build_training(config: Config) -> Training:

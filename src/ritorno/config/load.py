@@ -16,14 +16,19 @@ MAX_BYTES = 64 << 20
 MODULE_NAME = "__returnn_config__"  # the name that RETURNN gives, which configs test and pickles refer to
 
 
+def new_config() -> Config:
+    """An empty config whose names are those of a module, so that its classes can be pickled."""
+    config = Config()
+    module = sys.modules[MODULE_NAME] = types.ModuleType(MODULE_NAME)
+    config.typed_dict = vars(module)
+    return config
+
+
 def load_config(config: Config, paths: Sequence[str], overrides: Mapping[str, str]) -> list[ast.Module]:
     """Run the files in turn in one namespace, and return their syntax trees.
 
     The overrides are set before, so that `config.value(...)` in a file sees them, and again after, so that they win.
     """
-    module = sys.modules[MODULE_NAME] = types.ModuleType(MODULE_NAME)
-    vars(module).update(config.typed_dict)
-    config.typed_dict = vars(module)
     _override(config, overrides, like={})
     before, trees = dict(config.typed_dict), []
     for path in paths:

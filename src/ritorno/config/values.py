@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from ritorno.dims.behavior import switches_from
 from ritorno.system.errors import ConfigError, brief
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -101,8 +102,10 @@ def get_global_config(
 
 @contextmanager
 def global_config_ctx(config: Config) -> Iterator[None]:
+    """Makes `config` the global one, and puts its `rf_...` switches in force."""
     previous, _global.config = _global.config, config
     try:
-        yield
+        with switches_from(config.typed_dict):
+            yield
     finally:
         _global.config = previous

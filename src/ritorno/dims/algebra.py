@@ -39,8 +39,13 @@ Node = int | Leaf | Expr
 
 
 def add(left: Node, right: Node) -> Node:
-    terms = list(_parts(left, "+"))
-    for term in _parts(right, "+"):
+    terms, more = list(_parts(left, "+")), list(_parts(right, "+"))
+    # A difference is clamped at 0 before more is added to it. So it stays one term, unless that undoes it: `T-1+1`.
+    (last_count, last), (first_count, first) = _count_and_base(terms[-1]), _count_and_base(more[0])
+    undoes = 1 in (len(terms), len(more)) and last == first and last_count * first_count < 0
+    if not (undoes or all(map(_is_negative, terms)) or all(map(_is_negative, more))):
+        terms, more = ([node] if _is_difference(node) else list(_parts(node, "+")) for node in (left, right))
+    for term in more:
         count, base = _count_and_base(term)
         if terms and _count_and_base(terms[-1])[1] == base:
             count += _count_and_base(terms.pop())[0]
@@ -51,7 +56,8 @@ def add(left: Node, right: Node) -> Node:
 
 def negate(node: Node) -> Node:
     """The terms come in reverse, so that they cancel from the inside out."""
-    return _join("+", [multiply(-1, term) for term in reversed(_parts(node, "+"))], neutral=0)
+    terms = [node] if _is_difference(node) else reversed(_parts(node, "+"))
+    return _join("+", [multiply(-1, term) for term in terms], neutral=0)
 
 
 def multiply(left: Node, right: Node) -> Node:
@@ -121,7 +127,7 @@ def shrinks_with(node: Node, leaf: Leaf) -> bool:
     """Whether a larger `leaf` can make the expression smaller."""
     if not isinstance(node, Expr):
         return False
-    if node.op == "*" and _count_and_base(node)[0] < 0:
+    if node.op == "*" and _is_negative(node):
         return leaf in leaves(node)
     if "/" in node.op and leaf in leaves(node.args[1]):
         return True
@@ -131,7 +137,8 @@ def shrinks_with(node: Node, leaf: Leaf) -> bool:
 def describe(node: Node) -> str:
     if not isinstance(node, Expr):
         return str(node) if isinstance(node, int) else node.name or "unnamed"
-    texts = [f"({describe(arg)})" if isinstance(arg, Expr) and node.op != "+" else describe(arg) for arg in node.args]
+    bracketed = [isinstance(arg, Expr) and (node.op != "+" or arg.op == "+") for arg in node.args]
+    texts = [f"({describe(arg)})" if inner else describe(arg) for arg, inner in zip(node.args, bracketed, strict=True)]
     if node.op.startswith("^"):
         return f"ceil({'/'.join(texts)})"
     return node.op.removesuffix("left").join(texts).replace("+-", "-").replace("-1*", "-")
@@ -139,6 +146,14 @@ def describe(node: Node) -> str:
 
 def _is(node: Node, op: str) -> bool:
     return isinstance(node, Expr) and node.op == op
+
+
+def _is_negative(term: Node) -> bool:
+    return _count_and_base(term)[0] <= 0
+
+
+def _is_difference(node: Node) -> bool:
+    return _is(node, "+") and any(map(_is_negative, _parts(node, "+")))
 
 
 def _parts(node: Node, op: str) -> tuple[Node, ...]:

@@ -3,8 +3,9 @@
 Old versions keep their numbers, because checkpoints depend on them. Each flaw warns once when it is first hit.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from ritorno.dims.late_ops import ops
 from ritorno.system.errors import ConfigError
@@ -51,7 +52,7 @@ CHANGES = {
 
 class _Active:
     version = OLDEST
-    switches: Mapping[str, bool] = {}
+    switches: Mapping[str, Any] = {}
 
 
 _active = _Active()
@@ -59,29 +60,43 @@ _active = _Active()
 
 def set_behavior_version(version: int | None, **switches: bool | None) -> None:
     """Choose the version for this process, and any `rf_...` switches. The command line does so from the config."""
-    version = OLDEST if version is None else version
-    if not OLDEST <= version <= NEWEST:
-        raise ConfigError(f"behavior_version is {version}, but must be from {OLDEST} to {NEWEST}.")
     if unknown := switches.keys() - {change.switch for change in CHANGES.values()} - {"rf_dropout_broadcast"}:
         raise ConfigError(f"There is no behaviour switch called {min(unknown)!r}.")
+    set_version(OLDEST if version is None else version)
+    _active.switches = switches
+
+
+def set_version(version: int) -> None:
+    if not OLDEST <= version <= NEWEST:
+        raise ConfigError(f"behavior_version is {version}, but must be from {OLDEST} to {NEWEST}.")
     _active.version = version
-    _active.switches = {name: value for name, value in switches.items() if value is not None}
 
 
-def get_behavior_version() -> int:
+def get_version() -> int:
     return _active.version
+
+
+@contextmanager
+def switches_from(values: Mapping[str, Any]) -> Iterator[None]:
+    """Look switches up in `values` for a while. Later changes to it count, as when a config is still running."""
+    previous, _active.switches = _active.switches, values
+    try:
+        yield
+    finally:
+        _active.switches = previous
 
 
 def switch(name: str) -> bool | None:
     """The value that the user has given to a switch, if any."""
-    return _active.switches.get(name)
+    value = _active.switches.get(name)
+    return None if value is None else bool(value)
 
 
 def is_on(name: str) -> bool:
     """Whether a change applies. Ask only where it makes a difference, since "no" comes with the warning."""
     change = CHANGES[name]
-    if change.switch and change.switch in _active.switches:
-        return _active.switches[change.switch] != change.switch_keeps_flaw
+    if change.switch and (value := switch(change.switch)) is not None:
+        return value != change.switch_keeps_flaw
     if _active.version >= change.version:
         return True
     if not ops.is_compiling():

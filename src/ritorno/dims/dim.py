@@ -311,6 +311,18 @@ def take_lengths(dim: Dim, source: Dim) -> None:
         bind(dim._node, Extent(sizes.copy(), None if sizes.raw_tensor is None else width_of(source)))
 
 
+def fill_in_lengths(dim: Dim, source: Dim) -> None:
+    """Give the lengths of `source` to an op's output dim, unless it has some that still hold.
+
+    Those that an op filled in hold until their source or the batch changes, so one dim can serve every step.
+    """
+    extent = extent_of(dim._node)
+    if extent.lengths is None or any(extent_of(node).lengths is not lengths for node, lengths in extent.origin):
+        take_lengths(dim, source)
+        nodes = [_BATCH, source._node] if source.dimension is None else [_BATCH]
+        extent_of(dim._node).origin = [(node, extent_of(node).lengths) for node in nodes]
+
+
 batch_dim = Dim(None, kind=DimTypes.Batch)
 single_step_dim = Dim(1, name="single-step", kind=DimTypes.Spatial)
 """Passed in place of a time dim, it asks a module for one step: the input has no time axis."""

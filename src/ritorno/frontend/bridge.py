@@ -4,6 +4,8 @@ Each rf module gets a torch mirror, and each rf Parameter then reads its value f
 whatever torch puts there (`to`, `load_state_dict`, `functional_call`, a sharding wrapper) is what the model uses.
 """
 
+import copy
+import weakref
 from typing import Any
 
 import torch
@@ -15,16 +17,20 @@ from ritorno.frontend.nn.parameter import Parameter
 class Mirror(torch.nn.Module):
     """Auxiliary parameters, such as running statistics, become buffers. Torch members are taken in as they are."""
 
-    def __init__(self, rf_module: Module, mirrors: dict[int, "Mirror"]) -> None:
+    def __init__(self, rf_module: Module) -> None:
         super().__init__()
         self.rf_module = rf_module
-        mirrors[id(rf_module)] = self
+
+    def take_in_members(self) -> None:
+        for table in self._parameters, self._buffers, self._modules:
+            for name in table.keys() - vars(self.rf_module).keys():
+                del table[name]
         # The tables are filled directly, since torch would refuse names that its modules use, such as "type".
-        for name, member in vars(rf_module).items():
+        for name, member in vars(self.rf_module).items():
             if isinstance(member, Parameter):
                 member.live_in(self._buffers if member.auxiliary else self._parameters, name)
             elif isinstance(member, Module):
-                self._modules[name] = mirrors[id(member)] if id(member) in mirrors else Mirror(member, mirrors)
+                self._modules[name] = rf_module_to_pt_module(member)
             elif isinstance(member, torch.nn.Module):
                 self._modules[name] = member
             elif isinstance(member, torch.nn.Parameter):
@@ -34,6 +40,12 @@ class Mirror(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.rf_module(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Module:
+        """Like any torch module's, and unlike an rf module's, it keeps the values."""
+        twin = rf_module_to_pt_module(copy.deepcopy(self.rf_module, memo))
+        twin.load_state_dict(self.state_dict())
+        return twin.train(self.training)
 
     def _get_name(self) -> str:
         return type(self.rf_module).__name__
@@ -47,6 +59,12 @@ class Mirror(torch.nn.Module):
         return self
 
 
+# One mirror for each module, since a Parameter lives in one table. A mirror keeps its module, and so the id, alive.
+_mirrors: weakref.WeakValueDictionary[int, Mirror] = weakref.WeakValueDictionary()
+
+
 def rf_module_to_pt_module(rf_module: Module) -> torch.nn.Module:
     """The names and the order of its `state_dict` are those of RETURNN's checkpoints."""
-    return Mirror(rf_module, {})
+    mirror = _mirrors.setdefault(id(rf_module), Mirror(rf_module))
+    mirror.take_in_members()
+    return mirror

@@ -14,6 +14,7 @@ from ritorno.dims.axes import axis_order
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.masking import count_elements
 from ritorno.frontend.ops.reduce import reduce_sum
+from ritorno.frontend.ops.shape import chosen, unpadded_dim
 from ritorno.system.errors import DimError, UserError, did_you_mean
 
 
@@ -123,11 +124,8 @@ class RunCtx:
             expected = self.expected_outputs[name]
             dims = expected.dims if dims is None else dims
         if not isinstance(tensor, Tensor):
-            if dims is None:
-                dims = [batch_dim, *(Dim(size) for size in tensor.shape[1:])][: tensor.ndim]
-            tensor = convert_to_tensor(
-                tensor, dims=dims, sparse_dim=expected.sparse_dim if expected is not None else None
-            )
+            tensor = _output_from_raw(name, tensor, dims, None if expected is None else expected.sparse_dim)
+            dims = tensor.dims
         if dims is None:
             dims = _usual_order(name, tensor)
         axis_order(dims, tensor.dims)  # names a declared dim that the tensor lacks
@@ -149,6 +147,18 @@ def _total(value: Tensor | torch.Tensor | float) -> Any:
     if isinstance(value, Tensor):
         return reduce_sum(value, axis=value.dims).raw_tensor
     return value.sum() if isinstance(value, torch.Tensor) else value
+
+
+def _output_from_raw(name: str, raw: torch.Tensor, dims: Sequence[Dim] | None, sparse_dim: Dim | None) -> Tensor:
+    """A dynamic dim for which no lengths are declared counts as filled to its width."""
+    if dims is None:
+        dims = [batch_dim, *(Dim(size) for size in raw.shape[1:])][: raw.ndim]
+    tensor = convert_to_tensor(raw, dims=dims, sparse_dim=sparse_dim)
+    for dim, width in zip(dims, raw.shape, strict=True):
+        if dim.dyn_size is None and dim.dyn_size_ext is not None and dim.dyn_size_ext.dims:
+            raise DimError(f"The output {name!r} needs the lengths of {dim!r}. Assign its dyn_size_ext.raw_tensor.")
+        chosen(dim, unpadded_dim(width, name))
+    return tensor
 
 
 def _usual_order(name: str, tensor: Tensor) -> list[Dim]:

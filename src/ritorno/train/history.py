@@ -13,6 +13,7 @@ from typing import Any
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import DataError, brief
 from ritorno.system.log import warn_once
+from ritorno.text.files import read_text
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
@@ -81,7 +82,7 @@ def read(path: Path) -> dict[int, Epoch]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise DataError(f"The learning-rate file {path} is over {MAX_BYTES >> 20} MiB. {advice}")
-        epochs = _value(ast.parse(path.read_text(encoding="utf-8-sig").strip() or "{}", mode="eval").body)
+        epochs = _value(ast.parse(read_text(path).strip() or "{}", mode="eval").body)
     except SyntaxError as error:
         raise DataError(f"The learning-rate file {path}, line {error.lineno}: {error.msg}. {advice}") from None
     except (OSError, ValueError, RecursionError, MemoryError) as error:

@@ -22,7 +22,7 @@ def training_start(options: CheckpointOptions) -> tuple[int, Weights | None]:
     if options.load_epoch:
         warn_once("load_epoch has no effect on training, which goes on from the newest checkpoint.")
     prefix = model_prefix(options)
-    if prefix and (epochs := [epoch for epoch in saved_epochs(prefix) if epoch <= options.num_epochs]):
+    if prefix and (epochs := saved_epochs(prefix)):
         if options.load or options.import_model_train_epoch1:
             log.info("This training has checkpoints of its own, which come before load and import_model_train_epoch1.")
         return epochs[-1], read_weights(model_path(prefix, epochs[-1]))
@@ -32,7 +32,13 @@ def training_start(options: CheckpointOptions) -> tuple[int, Weights | None]:
         return 0, read_weights(named_file("import_model_train_epoch1", options.import_model_train_epoch1))
     if options.load:
         path = named_file("load", options.load)
-        return epoch_in_name(path) or 0, read_weights(path)
+        epoch = epoch_in_name(path) or 0
+        if epoch >= options.num_epochs:
+            raise ConfigError(
+                f"With load, training goes on after epoch {epoch} of {path}, but num_epochs is {options.num_epochs}. "
+                "Raise that, or use import_model_train_epoch1 to start at epoch 1."
+            )
+        return epoch, read_weights(path)
     return 0, None
 
 

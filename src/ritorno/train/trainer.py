@@ -89,6 +89,8 @@ class _Trainer:
     def run(self) -> None:
         last = self._training.checkpoints.num_epochs
         if self._epoch and self._training.update.learning_rate_file:
+            if not self._history.has_scores(self._epoch, "train"):
+                warn_once(f"{self._training.update.learning_rate_file} has no scores up to epoch {self._epoch}.")
             self._evaluate()  # what a job that was stopped after saving had left undone
         if self._epoch >= last:
             log.info("Epoch %d is already trained. To go on, raise num_epochs.", self._epoch)
@@ -186,6 +188,7 @@ class _Trainer:
 
     def _call_hook(self, hook: str, dataset_name: str) -> None:
         if hook in self._hooks:
+            rf.init_train_step_run_ctx(train_flag=dataset_name == "train", step=self._step, epoch=self._epoch)
             self._hooks[hook](epoch=self._epoch, step=self._step, model=self._model.module, dataset_name=dataset_name)
 
 

@@ -12,7 +12,7 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.nn.position import LearnedRelativePositionalEncoding, relative_positional_encoding
 from ritorno.frontend.nn.state import State
-from ritorno.frontend.ops.attention import attend
+from ritorno.frontend.ops.attention import attend, attention_dropout_is_shared
 from ritorno.frontend.ops.binary import combine_bc
 from ritorno.frontend.ops.create import range_over_dim, zeros
 from ritorno.frontend.ops.join import concat, cum_concat_step
@@ -46,10 +46,14 @@ class _MultiHead(Module):
         self.key_dim_per_head = key_dim_total.div_left(self.num_heads)
         self.value_dim_per_head = value_dim_total.div_left(self.num_heads)
         self.att_dropout = att_dropout
-        self.att_dropout_broadcast = att_dropout_broadcast
+        is_open = att_dropout > 0 and att_dropout_broadcast is None
+        self.att_dropout_broadcast = attention_dropout_is_shared() if is_open else att_dropout_broadcast
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, *, kv_axis: Dim, **options: Any) -> Tensor:
-        """Attend, join the heads, and project. `options` are those of `attend`."""
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, *, kv_axis: Dim) -> Tensor:
+        """Attend, join the heads, and project."""
+        return self._attention(q, k, v, kv_axis)
+
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor, kv_axis: Dim, **options: Any) -> Tensor:
         heads = attend(
             q,
             k,
@@ -120,7 +124,7 @@ class CausalSelfAttention(SelfAttentionBase):
             result = self.attention(q, k, v, kv_axis=history)
         elif not state or state.accum_axis.dimension == 0:
             history = axis
-            result = self.attention(q, k, v, kv_axis=axis, causal_dim=axis)
+            result = self._attention(q, k, v, axis, causal_dim=axis)
         else:
             k, history = concat((state.k_accum, state.accum_axis), (k, axis))
             v, _ = concat((state.v_accum, state.accum_axis), (v, axis))
@@ -176,7 +180,7 @@ class RelPosSelfAttention(SelfAttentionBase):
         q, k, v = self.forward_qkv(source)
         by_content = q if self.pos_bias_u is None else q + self.pos_bias_u
         by_distance = q if self.pos_bias_v is None else q + self.pos_bias_v
-        return self.attention(by_content, k, v, kv_axis=axis, bias=self._distance_scores(by_distance, axis))
+        return self._attention(by_content, k, v, axis, bias=self._distance_scores(by_distance, axis))
 
     def _distance_scores(self, q: Tensor, axis: Dim) -> Tensor:
         """[other dims, query position, key position]"""
@@ -225,11 +229,16 @@ class CrossAttention(_MultiHead):
         for projection, scale in (self.kv, 0.75), (self.q, 0.5):
             projection.weight.initial = Glorot(scale=scale)
 
-    def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
+    def forward_kv(self, source: Tensor) -> tuple[Tensor, ...]:
         parts = self.key_dim_per_head, self.value_dim_per_head
-        keys, values = self._by_head(self.kv(encoder), self.kv_dim_total, self.kv_dim_per_head, *parts)
+        return self._by_head(self.kv(source), self.kv_dim_total, self.kv_dim_per_head, *parts)
+
+    def forward_query(self, source: Tensor) -> Tensor:
+        return self._by_head(self.q(source), self.key_dim_total, self.key_dim_per_head)[0]
+
+    def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
+        keys, values = self.forward_kv(encoder)
         return State(k=keys, v=values, kv_axis=axis)
 
     def __call__(self, q: Tensor, encoder: State) -> Tensor:
-        (queries,) = self._by_head(self.q(q), self.key_dim_total, self.key_dim_per_head)
-        return self.attention(queries, encoder.k, encoder.v, kv_axis=encoder.kv_axis)
+        return self.attention(self.forward_query(q), **encoder)

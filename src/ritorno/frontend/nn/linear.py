@@ -30,10 +30,8 @@ class Linear(Module):
         else:
             axis = axis_of(dims, self.in_dim)
             dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
-        weight, bias = self.weight, None if self.bias is None else self.bias.raw_tensor
-        # A weight that is tied to an embedding is [out, in].
-        matrix = weight.raw_tensor.t() if weight.dims[1] == self.out_dim else weight.raw_tensor
-        result = F.linear(raw, matrix, bias)
+        bias = self.bias.raw_tensor if self.with_bias and self.bias is not None else None
+        result = F.linear(raw, _in_by_out(self).t(), bias)
         if bias is not None and result.dtype != bias.dtype:
             result = in_output_dtype(result, result.dtype, bias.dtype)
         return wrap(result, (*dims, self.out_dim), self.out_dim)
@@ -50,9 +48,8 @@ class Embedding(Module):
     def __call__(self, source: Tensor) -> Tensor:
         if _require_tensor(self, source).sparse_dim != self.in_dim:
             raise DimError(f"This Embedding takes labels with sparse_dim {self.in_dim!r}, but got {source!r}.")
-        labels, weight = source.raw_tensor, self.weight
-        table = weight.raw_tensor if weight.dims[1] == self.out_dim else weight.raw_tensor.t()
-        vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), table)
+        labels = source.raw_tensor
+        vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), _in_by_out(self))
         return wrap(vectors, (*source.dims, self.out_dim), self.out_dim)
 
 
@@ -66,6 +63,13 @@ def in_output_dtype(result: torch.Tensor, input_dtype: torch.dtype, parameter_dt
 
 def _weight(in_dim: Dim, out_dim: Dim) -> Parameter:
     return Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=Glorot())
+
+
+def _in_by_out(module: Linear | Embedding) -> torch.Tensor:
+    """A weight that is tied to another module's may lie the other way round."""
+    weight = module.weight
+    is_usual = weight.dims[1] is module.out_dim or axis_of(weight.dims, module.in_dim) == 0
+    return weight.raw_tensor if is_usual else weight.raw_tensor.t()
 
 
 def _require_tensor(module: Module, source: Tensor) -> Tensor:

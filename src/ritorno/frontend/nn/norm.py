@@ -16,10 +16,10 @@ from ritorno.frontend.ops.reduce import moments
 from ritorno.frontend.run_ctx import get_run_ctx
 
 
-class LayerNorm(Module):
-    """Zero mean and unit variance over `in_dim`, then a learned scale and bias."""
+class _FeatureNorm(Module):
+    """Neither norm is a subclass of the other, since configs choose weight decay by class."""
 
-    def __init__(self, in_dim: Dim | Sequence[Dim], *, eps: float = 1e-6, with_bias: bool = True) -> None:
+    def __init__(self, in_dim: Dim | Sequence[Dim], eps: float, with_bias: bool) -> None:
         self.in_dim = in_dim
         self.eps = eps
         self.scale = Parameter(as_dims(in_dim), initial=1.0)
@@ -33,14 +33,24 @@ class LayerNorm(Module):
         return x.with_raw(align(in_output_dtype(result, raw.dtype, scale.dtype), order, x.dims))
 
     def _normalize(self, raw: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class LayerNorm(_FeatureNorm):
+    """Zero mean and unit variance over `in_dim`, then a learned scale and bias."""
+
+    def __init__(self, in_dim: Dim | Sequence[Dim], *, eps: float = 1e-6, with_bias: bool = True) -> None:
+        super().__init__(in_dim, eps, with_bias)
+
+    def _normalize(self, raw: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return F.layer_norm(raw, scale.shape, scale, None if self.bias is None else self.bias.raw_tensor, self.eps)
 
 
-class RMSNorm(LayerNorm):
+class RMSNorm(_FeatureNorm):
     """Unit root mean square over `in_dim`, then a learned scale."""
 
     def __init__(self, in_dim: Dim | Sequence[Dim], *, eps: float = 1e-6, with_bias: bool = False) -> None:
-        super().__init__(in_dim, eps=eps, with_bias=with_bias)
+        super().__init__(in_dim, eps, with_bias)
 
     def _normalize(self, raw: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         result = F.rms_norm(raw, scale.shape, scale, self.eps)

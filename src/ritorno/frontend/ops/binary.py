@@ -130,8 +130,9 @@ def where(cond: Any, true_: Any, false_: Any, *, allow_broadcast_all_sources: bo
     """The result has the dtype of the first branch that is a Tensor, and the axis order of the largest input."""
     cond = convert_to_tensor(cond)
     dtype = next((branch.dtype for branch in (true_, false_) if isinstance(branch, Tensor)), None)
-    true_ = convert_to_tensor(true_, dtype=dtype, device=cond.device)
-    false_ = convert_to_tensor(false_, dtype=dtype, device=cond.device)
+    devices = [x.device for x in (cond, true_, false_) if isinstance(x, Tensor) and not x.raw_tensor.is_cpu] or ["cpu"]
+    cond = convert_to_tensor(cond, device=devices[0])
+    true_, false_ = (convert_to_tensor(branch, dtype=dtype, device=devices[0]) for branch in (true_, false_))
     inputs = [true_, false_, cond]
     ranks = [len(x.dims) for x in inputs]
     order = list(inputs[ranks.index(max(ranks))].dims)

@@ -51,7 +51,7 @@ class _Window(NamedTuple):
 def _windows(count: int, size: Any, stride: Ints | None, dilation: Ints | None, padding: Padding) -> list[_Window]:
     sizes = [width_of(item) if isinstance(item, Dim) else item for item in per_axis(size, count)]
     paddings = [item.lower() if isinstance(item, str) else item for item in per_axis(padding, count)]
-    if any(isinstance(item, str) and item not in ("same", "valid") for item in paddings):
+    if not all(isinstance(item, int) or item in ("same", "valid") for item in paddings):
         raise UserError(f'padding is "same", "valid" or a number of frames, not {padding!r}.')
     strides, dilations = per_axis(stride or 1, count), per_axis(dilation or 1, count)
     return [_Window(*values) for values in zip(sizes, strides, dilations, paddings, strict=True)]

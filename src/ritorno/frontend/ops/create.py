@@ -53,6 +53,8 @@ def full(
 ) -> Tensor:
     raw_dtype, device = torch_dtype(dtype or _dtype_of(fill_value)), device or get_default_device()
     if isinstance(fill_value, Tensor):
+        if fill_value.dims:
+            raise UserError(f"fill_value must be a scalar, not {fill_value!r}. Use rf.expand_dim to repeat a Tensor.")
         raw = move(fill_value.raw_tensor, device).to(raw_dtype).expand(shape_of(dims)).clone()
     else:
         raw = torch.full(shape_of(dims), fill_value, dtype=raw_dtype, device=device)
@@ -92,7 +94,7 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
     raw = tensor.raw_tensor.to(torch_dtype(dtype))
     if raw is tensor.raw_tensor:
         return tensor
-    return wrap(raw, tensor.dims, tensor.feature_dim, None if raw.is_floating_point() else tensor.sparse_dim)
+    return wrap(raw, tensor.dims, tensor.feature_dim, tensor.sparse_dim if "int" in dtype else None)
 
 
 def copy_to_device(x: Tensor, device: str | None = None) -> Tensor:

@@ -62,8 +62,8 @@ def dropout(
     source: Tensor, drop_prob: float, *, axis: Dim | Sequence[Dim] | bool | None = None, on_forward: bool = False
 ) -> Tensor:
     """In training, zero elements at random and scale up the rest. With `axis`, all other axes share one mask."""
-    if not 0 <= drop_prob < 1:
-        raise UserError(f"A dropout rate is at least 0 and below 1, not {drop_prob}.")
+    if isinstance(drop_prob, Tensor) or not 0 <= drop_prob < 1:
+        raise UserError(f"A dropout rate is a number, at least 0 and below 1, not {drop_prob}.")
     if drop_prob == 0 or not (on_forward or get_run_ctx().is_train_flag_enabled(func=dropout)):
         return source
     raw = source.raw_tensor

@@ -29,13 +29,14 @@ def reduce(source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bo
     axes = [axis_of(source.dims, dim) for dim in dims]
     if not axes:
         return source
-    raw = source.raw_tensor
+    raw, sparse_dim = source.raw_tensor, source.sparse_dim
+    if mode == "mean" and not (raw.is_floating_point() or raw.is_complex()):
+        raw, sparse_dim = raw.float(), None
     kept = [index for index in range(raw.ndim) if index not in axes]
     mask = frame_mask(source, dims) if use_mask else None
     if mask is not None:
         raw = fill_padding(raw, mask, _within_range(_NEUTRAL[mode], raw.dtype))
 
-    sparse_dim = source.sparse_dim
     if mode.startswith("arg"):
         if len(axes) > 1:
             raise DimError(f"reduce_{mode} takes one axis, not {list(dims)}.")

@@ -9,7 +9,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of
-from ritorno.dims.dim import take_lengths, width_of
+from ritorno.dims.dim import fill_in_lengths, width_of
 from ritorno.dims.tensor import wrap
 from ritorno.system.errors import DimError
 
@@ -113,8 +113,8 @@ def chosen(given: Dim | None, natural: Dim) -> Dim:
     if given is None:
         return natural
     if given.dimension is None:
-        if given.dyn_size is None:
-            take_lengths(given, natural)
+        if given != natural:
+            fill_in_lengths(given, natural)
     elif natural.dimension not in (None, given.dimension):
         raise DimError(f"The result has {natural!r}, so {given!r} cannot stand for it.")
     return given
