@@ -28,6 +28,7 @@ def test_help_answers_without_torch():
         ([], "required: CONFIG"),
         (["train"], "needs a config file"),
         (["trian", "config.py"], "Did you mean 'train'?"),
+        (["config.py", "--device", "cpu"], "++device cpu"),
         (["config.py", "++num_epochs"], "++num_epochs needs the form ++key value"),
     ],
 )
@@ -57,11 +58,12 @@ learn = train_step
 def train_step(**inputs):
     clock.sleep(0.05)
     learn(**inputs)
+    print("word " * 30 + "end")
     rf.ones([]).mark_as_loss("[bold]", as_error=True)
 """)
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "ritorno", "config.py", "++num_epochs", "1"]
-    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "140"}) as job:
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "70"}) as job:
         os.close(theirs)
         screen = b""
         with os.fdopen(ours, "rb", buffering=0) as terminal, pytest.raises((OSError, EOFError)):
@@ -69,12 +71,32 @@ def train_step(**inputs):
                 screen += chunk
             raise EOFError
     assert job.returncode == 0
-    assert re.search(
-        r"Epoch 1 train.*━.*%.*step \d+, ce [\d.]+, .*\[bold\] 1, \d+ seqs/s, 0:00:\d\d left", screen.decode()
-    )
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", screen.decode())
+    assert re.search(r"Epoch 1 train [━╸╺]+ \d+%, step \d+, \d+ seqs/s, 0:00:\d\d left\s+ce .*\[bold\] 1", text)
+    assert "word " * 30 + "end" in text
+
+
+def test_sigusr1_prints_the_stacks_and_sigterm_ends_the_job(project):
+    project.configure("""
+import os, signal
+def epoch_start(*, epoch, **_):
+    os.kill(os.getpid(), signal.SIGUSR1 if epoch == 1 else signal.SIGTERM)
+""")
+    done = run(sys.executable, "-m", "ritorno", "config.py")
+    assert done.returncode == 143
+    assert "in epoch_start" in done.stderr
+    assert done.stderr.endswith("Interrupted by SIGTERM. The same command goes on from the last saved epoch.\n")
+    assert Path("run/model.001.pt").exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_log_on_a_full_disk_is_one_warning(project, cli):
+    output = cli("config.py", "++log", "/dev/full")
+    assert output.count("No space left on device") == 1
+    assert "Epoch 2 dev" in output
 
 
 def test_a_file_gets_plain_progress_lines(project, cli, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_PER_LINE", 0)
-    assert re.search(r"^Epoch 1 train: 100%, step \d+, ce .* seqs/s, 0:00:00 left$", cli("config.py"), re.MULTILINE)
+    assert re.search(r"^Epoch 1 train: 100%, step \d+, \d+ seqs/s, 0:00:00 left, ce ", cli("config.py"), re.MULTILINE)
     assert cli("config.py", "++num_epochs", 3, "++log_verbosity", 1) == ""

@@ -76,6 +76,20 @@ def test_warnings(load, caplog, source, message):
     assert message in caplog.text
 
 
+def test_overrides_that_come_too_late_are_reported(load, caplog):
+    load(
+        "a = 1\nb = config.int('b', 1)\nc = 1\nlearning_rates = [a, b]\nf = lambda: c",
+        a="2",
+        b="2",
+        c="2",
+        learning_rate="3",
+    )
+    assert [message.split(",")[0] for message in caplog.messages] == [
+        "++a has no effect on line 4 of the config",
+        "++learning_rate has no effect",
+    ]
+
+
 @pytest.mark.parametrize(
     "source",
     [

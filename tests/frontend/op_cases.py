@@ -2,7 +2,7 @@
 
 import returnn.frontend as rf
 import torch
-from returnn.tensor import Dim
+from returnn.tensor import Dim, Tensor
 
 from tests.frontend.harness import case
 
@@ -76,6 +76,25 @@ def dim_arithmetic(d):
     same = [(d.F + d.F, 2 * d.F), (d.T + d.U - d.U, d.T), (d.F * d.V // d.V, d.F), (d.T - 1 + 1, d.T)]
     same += [(d.T // 2 // 2, d.T // 4), (d.F + d.V, d.V + d.F), (2 * d.F, d.F * 2), (d.T // 2 * 2, d.T)]
     return dims + [a == b for a, b in same]
+
+
+@case
+def members(d):
+    declared = [Tensor("a", dim=4), Tensor("b", dim=3, sparse=True), Tensor("c", dim_tags=[d.F, d.B, d.T])]
+    names = [
+        "shape",
+        "batch_shape",
+        "ndim",
+        "batch_ndim",
+        "batch_dim_axis",
+        "time_dim_axis",
+        "feature_dim_axis",
+        "dim",
+        "sparse",
+        "dtype",
+    ]
+    facts = [getattr(tensor, name) for tensor in declared for name in names]
+    return [*facts, declared[2].get_time_dim_tag(), declared[2].get_sequence_lengths().tolist()]
 
 
 @case(leaks_padding=True)

@@ -31,11 +31,11 @@ def test_a_learning_rate_file_as_people_save_it(tmp_path, text):
 
 
 def test_other_tools_can_evaluate_what_is_written(tmp_path):
-    rates = history.History(tmp_path / "rates", 1.0, [0.1, np.float64(0.2)])
+    rates = history.History(tmp_path / "rates", 1.0, [np.float64(0.1), 0.2])
     rates.record(1, "dev", {'it\'s "größe"\n': math.nan, "ce": 2.0})
     names = {"EpochData": lambda learningRate, error: (learningRate, error), "nan": "NaN"}
     error = {":meta:ritorno_format": 1, "dev_loss_ce": 2.0, 'dev_loss_it\'s "größe"\n': "NaN"}
-    assert eval((tmp_path / "rates").read_text("ascii"), names) == {1: (0.1, error), 2: (0.2, {})}
+    assert eval((tmp_path / "rates").read_text("ascii"), names) == {1: (0.1, error)}
 
 
 def test_an_epoch_without_a_rate_keeps_the_one_before():

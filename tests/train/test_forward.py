@@ -94,6 +94,8 @@ def test_the_checkpoint_can_be_chosen(project, cli):
         ("allow_random_model_init = False", "There is no checkpoint to forward with"),
         ("forward_data = 'eval'", "forward_data is 'eval', but the config has no `eval`"),
         ("forward_callback = lambda: None", "Make it a subclass of ForwardCallbackIface"),
+        ("forward_callback = lambda seq_tag, outputs: None", "forward_callback is called with no arguments"),
+        ("Collect.process_seq = lambda self, tag, outputs: None", "process_seq is called with the keywords seq_tag"),
         ("model_outputs = {'score': {'dim': 5}}", "model_outputs has no 'scores'. Did you mean 'score'?"),
         ("forward_step = lambda **_: rf.ones([width]).mark_as_output('x')", "needs the batch dim"),
         ("forward_step = lambda **_: None; model_outputs = {'x': {'dim': 5}}", "forward_step did not mark it"),

@@ -161,6 +161,7 @@ def test_starting_from_another_runs_checkpoint(project, cli):
     assert torch.equal(project.checkpoint("model.002.pt")["model"]["embed.weight"], old["embed.weight"])
 
     shutil.rmtree("run")
+    assert "use import_model_train_epoch1" in cli("config.py", "++load", "old/model.002.pt", code=1)
     cli("config.py", "++load", "old/model.002.pt", "++num_epochs", 3)
     assert saved(project) == ["model.003.opt.pt", "model.003.pt"]
 
@@ -175,11 +176,18 @@ def test_models_are_not_overwritten_when_their_optimizer_files_are_gone(project,
     assert Path("run/model.003.pt").exists()
 
 
-def test_the_rates_in_the_file_win_and_that_is_said(project, cli):
+def test_a_changed_rate_applies_unless_the_file_plans_another(project, cli):
     cli("config.py", "++num_epochs", 1)
-    output = cli("config.py", "++learning_rate", 0.5)
-    assert "differ from the config's, and win" in output
-    assert "learning rate 0.02)" in output
+    assert "learning rate 0.005)" in cli("config.py", "++learning_rate", 0.005)
+    rates = Path("run/learning_rates")
+    history.write(rates, history.read(rates) | {3: history.Epoch(0.25)})
+    output = cli("config.py", "++num_epochs", 3)
+    assert "plans the learning rate 0.25 for epoch 3, which wins over the config's 0.02" in output
+    assert "learning rate 0.25)" in output
+
+
+def test_accumulation_that_never_updates_is_reported(project, cli):
+    assert "nothing is learned" in cli("config.py", "++accum_grad_multiple_step", 100)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`ritorno [COMMAND] CONFIG [++key value ...]`. Until a job starts, nothing heavy is imported."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,23 +11,25 @@ from ritorno.report.console import logging_to_console
 from ritorno.system.allocator import tune_allocator
 from ritorno.system.errors import ConfigError, closest
 from ritorno.system.log import log
+from ritorno.system.signals import Terminated, handling_signals
 
 # Each is a module of this package with a function `run(config)`.
 COMMANDS = {
     "train": "train the config's model, or go on from its last checkpoint",
     "forward": "run a trained model over forward_data, and hand the outputs to forward_callback",
 }
-_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code: 0, 1 after an error, 2 for wrong arguments, 130 after Ctrl-C."""
+    """Returns the exit code: 0, 1 after an error, 2 for wrong arguments, 130 after Ctrl-C, 143 after SIGTERM."""
     parser = _parser()
     try:
         words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
     except ConfigError as error:
         parser.error(str(error))
-    arguments = parser.parse_intermixed_args(words)
+    arguments, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        parser.error(f"there is no flag {unknown[0]}. An option of the config is set as in: ++device cpu")
     files = arguments.config
     if files[0] in COMMANDS:
         overrides["task"] = files.pop(0)
@@ -36,14 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
 
     tune_allocator()
-    with logging_to_console():
+    with logging_to_console(), handling_signals():
         try:
             from ritorno.cli.job import run_job
 
             run_job(files, overrides, COMMANDS)
-        except KeyboardInterrupt:
-            log.error("Interrupted. The same command goes on from the last saved epoch.")
-            return _INTERRUPTED
+        except KeyboardInterrupt as stop:
+            cause = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
+            log.error("Interrupted by %s. The same command goes on from the last saved epoch.", cause.name)
+            return 128 + cause
         except Exception as error:
             if arguments.traceback:
                 raise

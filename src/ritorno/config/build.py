@@ -30,6 +30,10 @@ def read_options(config: Config, group: type[Group]) -> Group:
             "\n".join(f"The config needs `{name}`. {OPTIONS[name].metadata['meaning']}" for name in missing)
         )
     check_options(declared, given, "The config")
+    for name, value in given.items():
+        lowest = OPTIONS[name].metadata["at_least"]
+        if lowest is not None and not callable(value) and value < lowest:
+            raise ConfigError(f"{name} is {value}, but must be {lowest} or more.")
     return group(**given)
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ritorno.config.table import IDLE_VALUES, NO_EFFECT, ON_UNLESS_NONE, OPTIONS, REFUSED
@@ -29,6 +29,7 @@ def check_config(config: Config, trees: Sequence[ast.Module]) -> None:
     if problems:
         raise ConfigError("\n".join(problems))
 
+    _report_idle_overrides(config, trees)
     for why in dict.fromkeys(NO_EFFECT.values()):
         if names := [name for name in NO_EFFECT if NO_EFFECT[name] == why and _asks(name, values, used)]:
             warn_once(f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {why}.")
@@ -36,6 +37,31 @@ def check_config(config: Config, trees: Sequence[ast.Module]) -> None:
         is_candidate = not name.startswith("_") and not isinstance(values[name], (types.ModuleType, type))
         if is_candidate and (meant := closest(name, OPTIONS.keys() - values.keys(), _TYPO)):
             warn_once(f"The config sets {name}, which is no option and is not used. Did you mean {meant}?")
+
+
+def _report_idle_overrides(config: Config, trees: Sequence[ast.Module]) -> None:
+    """An override comes too late for what the config computes from its own value of that name."""
+    nodes = [node for tree in trees for node in _run_at_load(tree)]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    asked_for = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    for name in sorted(config.command_line.keys() & assigned - asked_for):
+        if lines := [node.lineno for node in names if node.id == name and isinstance(node.ctx, ast.Load)]:
+            warn_once(
+                f"++{name} has no effect on line {min(lines)} of the config, which uses the config's own value. "
+                f'Have it ask for the override: {name} = config.typed_value("{name}", ...).'
+            )
+    rates = config.typed_value("learning_rates")
+    if "learning_rate" in config.command_line and rates and (not isinstance(rates, dict) or 1 in rates):
+        warn_once("++learning_rate has no effect, since learning_rates gives each epoch's rate.")
+
+
+def _run_at_load(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes outside of functions."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, (ast.FunctionDef, ast.Lambda)):
+            yield child
+            yield from _run_at_load(child)
 
 
 def _asks(name: str, values: dict[str, Any], used: set[str]) -> bool:

@@ -13,6 +13,7 @@ from ritorno.data.order import Order, Ordering
 from ritorno.data.sources.join import JoinedSource
 from ritorno.data.tags import Tags, read_tags, select_listed, tags_from_list
 from ritorno.system.arguments import check_options, parameters
+from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
 from ritorno.text.files import FilePath
@@ -93,7 +94,7 @@ def _build(spec: object, name: str, defaults: Mapping[str, Any], depth: int, *, 
 def _read_spec(spec: object, depth: int) -> tuple[str, dict[str, Any]]:
     """The class's name, and the options."""
     while callable(spec) and depth <= MAX_NESTING:
-        spec, depth = spec(), depth + 1
+        spec, depth = with_keywords(spec, "Its function")(), depth + 1
     if depth > MAX_NESTING:
         raise ConfigError(f"Datasets are nested more than {MAX_NESTING} deep. Does one contain itself?")
     if not isinstance(spec, Mapping) or "class" not in spec:

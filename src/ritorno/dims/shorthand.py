@@ -26,6 +26,8 @@ def default_feature_dim(dims: Sequence[Dim]) -> Dim | None:
 
 def sparse_dim_from(name: str, given: Dim | None, sparse: bool | None, size: int | None, vocab: Any) -> Dim | None:
     if given is not None:
+        if not isinstance(given, Dim):
+            raise DimError(f"Tensor {name!r}: sparse_dim must be a Dim, such as Dim({given!r}).")
         size = given.dimension
     elif not sparse and vocab is None:
         return None

@@ -148,6 +148,19 @@ class Tensor:
         return tuple(dim.dimension for dim in self.dims if not dim.is_batch_dim())
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def batch_dim_axis(self) -> int | None:
+        return self.dims.index(batch_dim) if batch_dim in self.dims else None
+
+    @property
+    def time_dim_axis(self) -> int | None:
+        """That of the first dynamic dim other than the batch."""
+        return next((axis for axis, dim in enumerate(self.dims) if dim.is_dynamic() and dim != batch_dim), None)
+
+    @property
     def feature_dim_axis(self) -> int | None:
         return None if self.feature_dim is None else self.dims.index(self.feature_dim)
 
@@ -160,6 +173,15 @@ class Tensor:
         return self.sparse_dim or self.feature_dim
 
     @property
+    def dim(self) -> int | None:
+        features = self.feature_dim_or_sparse_dim
+        return None if features is None else features.dimension
+
+    @property
+    def sparse(self) -> bool:
+        return self.sparse_dim is not None
+
+    @property
     def vocab(self) -> Any:
         return self.sparse_dim and self.sparse_dim.vocab
 
@@ -167,11 +189,12 @@ class Tensor:
         return axis_of(self.dims, axis)
 
     def get_time_dim_tag(self) -> Dim:
-        """The first dynamic dim other than the batch."""
-        for dim in self.dims:
-            if dim.is_dynamic() and not dim.is_batch_dim():
-                return dim
-        raise DimError(f"{self!r} has no time dim.")
+        if self.time_dim_axis is None:
+            raise DimError(f"{self!r} has no time dim.")
+        return self.dims[self.time_dim_axis]
+
+    def get_sequence_lengths(self) -> Any:
+        return self.get_time_dim_tag().get_size_tensor().raw_tensor
 
     def remaining_dims(self, remove: Dim | Sequence[Dim] | None = None) -> list[Dim]:
         dims = list(self.dims)

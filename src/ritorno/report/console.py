@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 
 from ritorno.system.errors import ConfigError
-from ritorno.system.log import forget_warnings, log
+from ritorno.system.log import forget_warnings, log, warn_once
 
 _LEVELS = logging.ERROR, logging.WARNING, logging.INFO, logging.INFO, logging.DEBUG, logging.DEBUG
 
@@ -28,6 +28,17 @@ class _Console(logging.Handler):
         encoding = getattr(stream, "encoding", None) or "utf-8"
         with suppress(OSError):  # a closed pipe or a full log disk is no reason to end a training
             print(self.format(record).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+class _LogFile(logging.FileHandler):
+    """A full disk is said once, and does not fail the job."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        warn_once(f"Cannot write the log {self.baseFilename}: {sys.exception()}. The job goes on.")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 @contextmanager
@@ -61,8 +72,8 @@ def configure_log(
         if name != "stdout":
             path = Path(string.Template(name).safe_substitute(date=time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime())))
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                _add(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+                path.expanduser().parent.mkdir(parents=True, exist_ok=True)
+                _add(_LogFile(path.expanduser(), encoding="utf-8", errors="backslashreplace"))
             except OSError as error:
                 raise ConfigError(f"Cannot write the log {path}: {error.strerror}.") from None
 

@@ -18,7 +18,7 @@ _SECONDS_PER_LINE = 20.0
 class _Throttled:
     """Counts every batch, but reads the scores only when it is time to show them."""
 
-    def __init__(self, interval: float, show: Callable[[float, str], None]) -> None:
+    def __init__(self, interval: float, show: Callable[[float, str, str], None]) -> None:
         self._interval = interval
         self._show = show
         self._began = self._shown = time.monotonic()
@@ -32,31 +32,34 @@ class _Throttled:
             self._shown, elapsed = now, now - self._began
             minutes, seconds = divmod(round(elapsed * (1 - done) / done), 60)
             clock = f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
-            parts = (
-                f"step {self._steps}",
-                format_scores(read_scores()),
-                f"{self._seqs / elapsed:.0f} seqs/s",
-                f"{clock} left",
-            )
-            self._show(done, ", ".join(filter(None, parts)))
+            pace = f"step {self._steps}, {self._seqs / elapsed:.0f} seqs/s, {clock} left"
+            self._show(done, pace, format_scores(read_scores()))
 
 
 @contextmanager
 def watch(title: str) -> Iterator[Meter]:
     """Shows one pass over a dataset. The scores are the means so far."""
-    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb" or not log.isEnabledFor(logging.INFO):
-        yield _Throttled(_SECONDS_PER_LINE, lambda done, text: log.info("%s: %.0f%%, %s", title, 100 * done, text))
-        return
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn  # a batch job is spared the import
 
-    title_column, text_column = (
-        TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[text]}")
-    )
-    columns = title_column, BarColumn(bar_width=None), TaskProgressColumn(), text_column
-    with Progress(
-        *columns, auto_refresh=False, transient=True, expand=True, redirect_stderr=sys.stderr.isatty()
-    ) as bar:
-        task = bar.add_task(title, total=1.0, text="")
-        yield _Throttled(
-            _SECONDS_PER_REDRAW, lambda done, text: bar.update(task, completed=done, text=text, refresh=True)
-        )
+    def write_line(done: float, pace: str, scores: str) -> None:
+        log.info("%s", ", ".join(filter(None, [f"{title}: {done:.0%}", pace, scores])))
+
+    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb" or not log.isEnabledFor(logging.INFO):
+        yield _Throttled(_SECONDS_PER_LINE, write_line)
+        return
+
+    from rich.console import Console, Group  # a batch job is spared these imports
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def redraw(done: float, pace: str, scores: str) -> None:
+        """The scores get a line of their own, and on a narrow screen the bar is the first to shrink."""
+        left, right = Text(f"{title} "), Text(f" {done:.0%}, {pace}")
+        line = Table.grid()
+        line.add_row(left, ProgressBar(1, done, width=max(console.width - len(left) - len(right), 1)), right)
+        live.update(Group(line, Text(scores, overflow="fold", no_wrap=False)), refresh=True)
+
+    console = Console(soft_wrap=True)  # so that what the user prints meanwhile gets no line breaks
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()) as live:
+        yield _Throttled(_SECONDS_PER_REDRAW, redraw)

@@ -32,6 +32,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     _sync_folder(path.parent)
 
 
+def require_writable(path: Path) -> None:
+    """Fail now, and not after hours of work, if `path` cannot be written."""
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if not nearest.is_dir():
+        raise DataError(f"Cannot write {path}: {nearest} is a file, not a folder. Choose another path.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise DataError(f"Cannot write {path}: the folder {nearest} is not writable. Choose another path.")
+
+
 def _sync_folder(folder: Path) -> None:
     """Make a rename survive a power cut, where the file system offers that."""
     try:

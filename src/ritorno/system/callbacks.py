@@ -1,6 +1,5 @@
 """Calls into the user's functions."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,8 @@ def with_keywords(function: Callable[..., Any], name: str, *offered: str) -> Cal
     try:
         signature.bind(**dict.fromkeys(taken))
     except TypeError as error:
-        raise ConfigError(f"{name} is called with the keywords {', '.join(offered)}, but: {error}.") from None
+        arguments = f"the keywords {', '.join(offered)}" if offered else "no arguments"
+        raise ConfigError(f"{name} is called with {arguments}, but: {error}.") from None
     if takes_all:
         return function
-    return functools.wraps(function)(lambda **keywords: function(**{key: keywords[key] for key in taken}))
+    return lambda **keywords: function(**{key: keywords[key] for key in taken})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from ritorno.system.atomic import require_writable
 from ritorno.system.errors import DataError, UserError
 from ritorno.system.log import warn_once
 
@@ -14,6 +15,7 @@ from ritorno.system.log import warn_once
 @contextmanager
 def sole_writer(prefix: Path) -> Iterator[None]:
     """Refuse a second process on the files named `prefix`. The kernel holds the lock, so a killed job leaves none."""
+    require_writable(prefix)
     # Without kernel locks, filelock would fall back to a marker file, which a killed job would leave in the way.
     lock = filelock.FileLock(prefix.with_name(f".{prefix.name}.lock"), blocking=False, fallback_to_soft=False)
     with ExitStack() as stack:

@@ -4,6 +4,6 @@ import dataclasses
 from typing import Any
 
 
-def option(meaning: str, default: Any = dataclasses.MISSING) -> Any:
+def option(meaning: str, default: Any = dataclasses.MISSING, *, at_least: int | None = None) -> Any:
     """Without a default, the option is required."""
-    return dataclasses.field(default=default, metadata={"meaning": meaning})
+    return dataclasses.field(default=default, metadata={"meaning": meaning, "at_least": at_least})

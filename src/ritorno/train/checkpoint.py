@@ -63,7 +63,7 @@ def epoch_in_name(path: Path) -> int | None:
 
 def named_file(option: str, value: str | PathLike[str]) -> Path:
     """The checkpoint that an option names, with or without its ".pt"."""
-    path = Path(value)
+    path = Path(value).expanduser()
     for candidate in path.with_name(f"{path.name}.pt"), path:
         if candidate.is_file():
             return candidate

@@ -15,6 +15,8 @@ from ritorno.frontend.ops.masking import move
 from ritorno.system.errors import ConfigError, DataError, DimError, did_you_mean
 from ritorno.system.log import warn_once
 
+_KEYS_OF_RETURNNS_LOADER = {"seq_idx", "num_seqs", "epoch", "complete_frac"}
+
 
 def declare(name: str, declarations: Mapping[str, Any] | TensorDict) -> TensorDict:
     """The templates that the option `name` declares."""
@@ -37,6 +39,8 @@ class Feed:
         for key, template in templates.data.items():
             if key == "seq_tag" or not (with_targets or template.available_for_inference):
                 continue
+            if key in _KEYS_OF_RETURNNS_LOADER - dataset.spec.keys():
+                raise ConfigError(f"extern_data has {key!r}, which Ritorno does not supply yet. There is 'seq_tag'.")
             if key in dataset.spec:
                 _check_fit(key, template, dataset)
                 self._templates[key] = template
@@ -52,6 +56,10 @@ class Feed:
                 f"extern_data names none of the {dataset.name} dataset's keys: {', '.join(dataset.spec)}."
             )
         self.batch_dim = next(iter(self._templates.values())).dims[0]
+        for key, template in self._templates.items():
+            first, *others = template.dims
+            if first != self.batch_dim or first.is_static() or any(dim.is_batch_dim() for dim in others):
+                raise ConfigError(f"extern_data declares {key!r} as {template!r}, but batch_dim must come first.")
 
     def __call__(self, batch: Batch) -> TensorDict:
         """Gives each dynamic dim a new Extent, which frees all that the last step derived from the old one."""

@@ -1,6 +1,7 @@
 """Forwarding: run the model over a dataset, and hand each sequence's outputs to a callback."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -48,11 +49,11 @@ def forward(forwarding: Forwarding, watch: Watch) -> None:
             "If get_model loads its own weights, set allow_random_model_init = True."
         )
     feed = model.feed(forwarding.data.dataset, with_targets=False)
-    callback = _callback(options.forward_callback)
+    begin, process_seq, finish = _callback_methods(options.forward_callback)
 
     count, began = 0, time.monotonic()
     with model.mode(training=False):
-        callback.init(model=model.module)
+        begin(model=model.module)
         with watch("Forward") as meter, closing(forwarding.data.batches(epoch)) as batches:
             for batch in batches:
                 if expected is not None:
@@ -66,18 +67,22 @@ def forward(forwarding: Forwarding, watch: Watch) -> None:
                 }
                 for index, tag in enumerate(batch.tags.tolist()):
                     own = TensorDict({name: tensors[index] for name, tensors in by_sequence.items()})
-                    callback.process_seq(seq_tag=tag, outputs=own)
+                    process_seq(seq_tag=tag, outputs=own)
                 count += len(batch.tags)
                 meter.advance(len(batch.tags), batch.progress, dict)
         log.info("Forwarded %d sequences in %.1f s", count, time.monotonic() - began)
-        callback.finish()
+        finish()
 
 
-def _callback(spec: Any) -> Any:
-    callback = spec() if callable(spec) else spec
+def _callback_methods(spec: Any) -> tuple[Callable[..., Any], ...]:
+    callback = with_keywords(spec, "forward_callback")() if callable(spec) else spec
     if not all(hasattr(callback, method) for method in ("init", "process_seq", "finish")):
         raise ConfigError(f"forward_callback gives {brief(callback)}. Make it a subclass of ForwardCallbackIface.")
-    return callback
+    return (
+        with_keywords(callback.init, "forward_callback's init", "model"),
+        with_keywords(callback.process_seq, "forward_callback's process_seq", "seq_tag", "outputs"),
+        with_keywords(callback.finish, "forward_callback's finish"),
+    )
 
 
 def _unbatch(name: str, output: Tensor, batch_dim: Dim, count: int) -> list[Tensor]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ritorno.system.atomic import atomic_write
+from ritorno.system.atomic import atomic_write, require_writable
 from ritorno.system.errors import DataError, brief
 from ritorno.system.log import warn_once
 from ritorno.text.files import read_text
@@ -29,24 +29,28 @@ class Epoch:
 
 
 class History:
-    """Rates in the file win over those of the config, so that an edit of the file takes effect."""
+    """An epoch's rate is the config's, unless the file already has one for it and no scores: that is a plan."""
 
     def __init__(
         self, path: Path | None, default_rate: float, rates: Sequence[float] | Mapping[int, float] | None
     ) -> None:
         self._path = path
-        self._default_rate = float(default_rate)
-        by_epoch = rates.items() if isinstance(rates, Mapping) else enumerate(() if rates is None else rates, 1)
-        self._planned = {int(epoch): float(rate) for epoch, rate in by_epoch}
-        self.epochs = {epoch: Epoch(rate) for epoch, rate in self._planned.items()}
-        if path is not None and path.exists():
-            self.epochs |= read(path)
+        by_epoch = rates.items() if isinstance(rates, Mapping) else enumerate(rates or (), 1)
+        self._rates = {0: default_rate, **dict(by_epoch)}
+        self.epochs = read(path) if path is not None and path.exists() else {}
+        if path is not None:
+            require_writable(path)
 
     def start(self, epoch: int) -> float:
         """The rate of an epoch that is about to be trained. Scores of an earlier try at it are dropped."""
-        rate = self._rate_from({number: entry.learning_rate for number, entry in self.epochs.items()}, epoch)
-        if not math.isclose(rate, self._rate_from(self._planned, epoch)):
-            warn_once(f"The learning rates in {self._path} differ from the config's, and win. Edit them there.")
+        rate = float(self._rates[max(number for number in self._rates if number <= epoch)])
+        entry = self.epochs.get(epoch)
+        if entry and not math.isclose(entry.learning_rate, rate) and not self.has_scores(epoch, "train"):
+            warn_once(
+                f"The file {self._path} plans the learning rate {entry.learning_rate:g} for epoch {epoch}, which wins "
+                f"over the config's {rate:g}. To use the config's, delete the epochs without scores from that file."
+            )
+            rate = entry.learning_rate
         self.epochs[epoch] = Epoch(rate)
         return rate
 
@@ -61,10 +65,6 @@ class History:
         values.update({f":meta:{name}": fact for name, fact in facts.items()}, **{_FORMAT_KEY: FORMAT})
         if self._path is not None:
             write(self._path, self.epochs)
-
-    def _rate_from(self, rates: Mapping[int, float], epoch: int) -> float:
-        known = [number for number in rates if number <= epoch]
-        return rates[max(known)] if known else self._default_rate
 
 
 def write(path: Path, epochs: Mapping[int, Epoch]) -> None:

@@ -42,6 +42,7 @@ class Optimizer:
             self.torch_optimizer: torch.optim.Optimizer = cls(groups, lr=1.0, **arguments)
         except (ValueError, TypeError) as error:
             raise ConfigError(f"optimizer: {cls.__name__} refuses {brief(arguments)}: {error}") from None
+        with_keywords(self.torch_optimizer.step, f"optimizer: {cls.__name__}.step")  # LBFGS wants a closure
         names = {parameter: name for name, parameter in module.named_parameters()}
         self.parameters = [parameter for group in self.torch_optimizer.param_groups for parameter in group["params"]]
         self._names = [names[parameter] for parameter in self.parameters]

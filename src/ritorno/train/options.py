@@ -32,8 +32,8 @@ class CheckpointOptions:
     """Checkpoints"""
 
     model: File | None = option("Checkpoints are `<model>.001.pt` and so on. Without it, nothing is saved.", None)
-    num_epochs: int = option("The last epoch. With `partition_epoch`, an epoch is one part of the data.", 5)
-    save_interval: int = option("Save every so many epochs, and the last.", 1)
+    num_epochs: int = option("The last epoch. With `partition_epoch`, an epoch is one part of the data.", 5, at_least=1)
+    save_interval: int = option("Save every so many epochs, and the last.", 1, at_least=1)
     load: File | None = option("The checkpoint to forward with, or to train on from while `model` has none.", None)
     load_epoch: int | None = option("The epoch of `model` to forward with. By default the last.", None)
     import_model_train_epoch1: File | None = option("A checkpoint whose weights start epoch 1.", None)
@@ -50,7 +50,7 @@ class UpdateOptions:
     learning_rates: Sequence[float] | Mapping[int, float] | None = option(
         "Rates from epoch 1 on, or by epoch. An epoch without one keeps the rate before it.", None
     )
-    learning_rate_file: File | None = option("Where each epoch's rate and scores are kept. Its rates win.", None)
+    learning_rate_file: File | None = option("Where each epoch's rate and scores are kept.", None)
     dynamic_learning_rate: Function | None = option(
         "Returns each step's rate. Keywords: `global_train_step`, `epoch`, `epoch_continuous`, `learning_rate`.", None
     )
@@ -58,9 +58,10 @@ class UpdateOptions:
         "Sum the gradients of so many batches for each update. "
         "A function gets `global_train_step`, `epoch` and `epoch_continuous`.",
         1,
+        at_least=0,
     )
-    gradient_clip: float = option("Clip each element of the gradient to this size. 0 is off.", 0.0)
-    gradient_clip_global_norm: float = option("Scale the whole gradient down to this norm. 0 is off.", 0.0)
+    gradient_clip: float = option("Clip each element of the gradient to this size. 0 is off.", 0.0, at_least=0)
+    gradient_clip_global_norm: float = option("Scale the whole gradient down to this norm. 0 is off.", 0.0, at_least=0)
     grad_scaler: Mapping[str, Any] | None = option(
         "Arguments of `torch.amp.GradScaler`, which is on for float16.", None
     )

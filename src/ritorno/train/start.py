@@ -12,13 +12,11 @@ from ritorno.train.options import CheckpointOptions
 def model_prefix(options: CheckpointOptions) -> Path | None:
     if options.model and (os.fspath(options.model).endswith(os.sep) or not Path(options.model).name):
         raise ConfigError(f"model is {str(options.model)!r}, a folder. Add the start of a file name, such as epoch.")
-    return Path(options.model) if options.model else None
+    return Path(options.model).expanduser() if options.model else None
 
 
 def training_start(options: CheckpointOptions) -> tuple[int, Weights | None]:
     """The number of epochs that are done, and the weights after them. The job's own checkpoints come first."""
-    if options.save_interval < 1:
-        raise ConfigError(f"save_interval is {options.save_interval}, but must be 1 or more.")
     if options.load_epoch:
         warn_once("load_epoch has no effect on training, which goes on from the newest checkpoint.")
     prefix = model_prefix(options)
@@ -46,6 +44,8 @@ def forward_start(options: CheckpointOptions) -> tuple[int, Weights | None]:
     """The epoch and the weights to forward with: `load`, or else `load_epoch`, or else the last epoch."""
     if options.load:
         weights = read_weights(named_file("load", options.load))
+        if options.load_epoch and options.load_epoch != weights.epoch:
+            warn_once(f"load_epoch has no effect on the weights, since `load` is set: they are {weights.path}.")
         return options.load_epoch or epoch_in_name(weights.path) or weights.epoch or 1, weights
     prefix = model_prefix(options)
     epochs = saved_epochs(prefix)

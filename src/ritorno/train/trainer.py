@@ -65,7 +65,7 @@ class _Trainer:
             if hook
         }
         self._history = History(
-            Path(update.learning_rate_file) if update.learning_rate_file else None,
+            Path(update.learning_rate_file).expanduser() if update.learning_rate_file else None,
             update.learning_rate,
             update.learning_rates,
         )
@@ -108,6 +108,7 @@ class _Trainer:
         facts |= {"device": str(self._model.device), "torch": str(torch.__version__), "ritorno": __version__}
         scores = self._pass("train")
         steps, seconds = self._step - first_step, time.monotonic() - began
+        self._updater.end_epoch(steps)
         summary = f"{steps} steps in {seconds:.1f} s, learning rate {rate:.3g}"
         log.info("Epoch %d train: %s (%s)", self._epoch, format_scores(scores), summary)
         self._history.record(

@@ -8,6 +8,7 @@ import torch
 
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
+from ritorno.system.log import warn_once
 from ritorno.train.model import Model
 from ritorno.train.optimizer import Optimizer
 from ritorno.train.options import UpdateOptions
@@ -38,6 +39,12 @@ class Updater:
         self._epoch_rate, self._pending = learning_rate, 0
         self.optimizer.torch_optimizer.zero_grad()
         self._set_rate(global_train_step=step, epoch=epoch, epoch_continuous=epoch - 1)
+
+    def end_epoch(self, num_steps: int) -> None:
+        if self._pending == num_steps:
+            warn_once(
+                f"An epoch has only {num_steps} batches, too few for accum_grad_multiple_step: nothing is learned."
+            )
 
     def step(self, loss: torch.Tensor, *, epoch: int, step: int, done: float) -> None:
         """`done` is the share of the epoch that is through with this batch."""

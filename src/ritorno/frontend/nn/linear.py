@@ -62,6 +62,8 @@ def in_output_dtype(result: torch.Tensor, input_dtype: torch.dtype, parameter_dt
 
 
 def _weight(in_dim: Dim, out_dim: Dim) -> Parameter:
+    if not (isinstance(in_dim, Dim) and isinstance(out_dim, Dim)):
+        raise DimError(f"in_dim and out_dim are Dims, such as Dim(80, name='mel'), not {in_dim!r} and {out_dim!r}.")
     return Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=Glorot())
 
 
