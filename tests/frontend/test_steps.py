@@ -43,6 +43,18 @@ def test_empty_and_tiny_sequences_give_finite_gradients(samples, positions):
     assert all(p.raw_tensor.isfinite().all() for p in model.parameters())
 
 
+def test_a_step_in_bfloat16_stays_close_to_float32():
+    model, losses = Recogniser(), []
+    for enabled in False, True:
+        rf.set_random_seed(1)
+        rf.init_train_step_run_ctx(train_flag=True)
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            losses.append(model.mark_losses(*speech_batch([4000, 2500, 900], [3, 2, 1])))
+        losses[-1].backward()
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.05)
+    assert all(p.raw_tensor.grad.isfinite().all() for p in model.parameters() if not p.auxiliary)
+
+
 def test_a_sequence_is_encoded_alike_alone_and_in_a_batch():
     model = Recogniser()
     audio, _ = speech_batch([2300, 5000], [1, 1])

@@ -1,6 +1,7 @@
 """Reading checkpoints and learning-rate files, sound and otherwise."""
 
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +98,14 @@ def test_a_bad_checkpoint_is_named_and_left_alone(project, cli, name, damage, me
     before = Path("run", name).read_bytes()
     assert f"run/{name} {message}" in cli("config.py", code=1)
     assert Path("run", name).read_bytes() == before
+
+
+def test_a_run_that_was_stored_in_format_1_goes_on(project, cli):
+    """The files in format_1/ are never written anew: they stand for what users have stored."""
+    shutil.copytree(Path(__file__).with_name("format_1"), "run")
+    stored = history.read(Path("run/learning_rates"))[1]
+    assert "Warning" not in cli("config.py")
+    epochs, optimizer = history.read(Path("run/learning_rates")), project.checkpoint("model.002.opt.pt")
+    assert epochs[1] == stored
+    assert epochs[2].values["dev_loss_ce"] < stored.values["dev_loss_ce"]
+    assert optimizer["optimizer"]["state"][0]["step"] == optimizer["step"] > project.checkpoint("model.001.pt")["step"]

@@ -109,7 +109,8 @@ class _Trainer:
         scores = self._pass("train")
         steps, seconds = self._step - first_step, time.monotonic() - began
         self._updater.end_epoch(steps)
-        summary = f"{steps} steps in {seconds:.1f} s, learning rate {rate:.3g}"
+        rates = " to ".join(dict.fromkeys(f"{value:.3g}" for value in (rate, self._updater.learning_rate)))
+        summary = f"{steps} steps in {seconds:.1f} s, learning rate {rates}"
         log.info("Epoch %d train: %s (%s)", self._epoch, format_scores(scores), summary)
         self._history.record(
             self._epoch,

@@ -61,7 +61,7 @@ def ctc_loss(
 
     batch = union(logits.remaining_dims([input_spatial_dim, classes]), targets.remaining_dims(targets_spatial_dim))
     scores = logits.copy_compatible_to_dims_raw([*batch, input_spatial_dim, classes])
-    labels = targets.copy_compatible_to_dims_raw([*batch, targets_spatial_dim])
+    labels = targets.copy_compatible_to_dims_raw([*batch, targets_spatial_dim]).long()
     shape = torch.Size(max(sizes) for sizes in zip(scores.shape[:-2], labels.shape[:-1], strict=True))
 
     def flat(raw: torch.Tensor) -> torch.Tensor:
