@@ -54,6 +54,14 @@ def overridden_attention_methods(d):
 
 
 @case
+def parameters_and_lists(d):
+    total = rf.Parameter([d.F, d.B], auxiliary=True, initial=2.0)
+    total.assign_add(rf.reduce_sum(d.x, axis=d.T))
+    layers = d.module(rf.Sequential(rf.Linear(d.F, d.V)).extend([rf.tanh, rf.Linear(d.V, d.F)]))
+    return total, layers(d.x), len(layers)
+
+
+@case
 def norms(d):
     moved = d.x.copy_transpose([d.B, d.F, d.T])
     layers = [rf.LayerNorm(d.F), rf.LayerNorm(d.F, with_bias=False, eps=0.1), rf.RMSNorm(d.F, with_bias=True)]

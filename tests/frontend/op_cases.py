@@ -94,6 +94,7 @@ def members(d):
         "dtype",
     ]
     facts = [getattr(tensor, name) for tensor in declared for name in names]
+    facts += [d.x.get_axis_from_description(d.T), d.x.dims_set == {d.F, d.T, d.B}]
     return [*facts, declared[2].get_time_dim_tag(), declared[2].get_sequence_lengths().tolist()]
 
 

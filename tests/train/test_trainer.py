@@ -186,6 +186,13 @@ def test_a_changed_rate_applies_unless_the_file_plans_another(project, cli):
     assert "learning rate 0.25)" in output
 
 
+def test_a_schedule_that_overshoots_zero_costs_no_epoch(project, cli):
+    project.configure("dynamic_learning_rate = lambda *, epoch_continuous: 0.01 * (0.999 - epoch_continuous)")
+    assert "Warning" not in cli("config.py", "++num_epochs", 1)
+    assert "has fallen below 0" in cli("config.py")
+    assert Path("run/model.002.pt").exists()
+
+
 def test_accumulation_that_never_updates_is_reported(project, cli):
     assert "nothing is learned" in cli("config.py", "++accum_grad_multiple_step", 100)
 

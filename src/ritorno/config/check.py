@@ -56,12 +56,14 @@ def _report_idle_overrides(config: Config, trees: Sequence[ast.Module]) -> None:
         warn_once("++learning_rate has no effect, since learning_rates gives each epoch's rate.")
 
 
-def _run_at_load(node: ast.AST) -> Iterator[ast.AST]:
+def _run_at_load(tree: ast.AST) -> Iterator[ast.AST]:
     """The nodes outside of functions."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, (ast.FunctionDef, ast.Lambda)):
-            yield child
-            yield from _run_at_load(child)
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        if not isinstance(node, (ast.FunctionDef, ast.Lambda)):
+            waiting += ast.iter_child_nodes(node)
 
 
 def _asks(name: str, values: dict[str, Any], used: set[str]) -> bool:

@@ -46,7 +46,9 @@ class UpdateOptions:
     optimizer: Mapping[str, Any] | Function = option(
         'A class of `torch.optim` or your own, with its arguments: `{"class": "adamw", "weight_decay": 0.01}`.'
     )
-    learning_rate: float = option("The rate of all epochs, or of those before the first in `learning_rates`.", 1.0)
+    learning_rate: float = option(
+        "The rate of all epochs, or of those before the first in `learning_rates`.", 1.0, at_least=0
+    )
     learning_rates: Sequence[float] | Mapping[int, float] | None = option(
         "Rates from epoch 1 on, or by epoch. An epoch without one keeps the rate before it.", None
     )

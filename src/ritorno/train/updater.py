@@ -1,6 +1,5 @@
 """From a batch's loss to new weights: accumulation, loss scaling, clipping and the step's learning rate."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +59,8 @@ class Updater:
 
     def _update(self) -> None:
         optimizer, options = self.optimizer.torch_optimizer, self._options
+        if self.learning_rate < 0:  # no error, since a schedule that ends at 0 may overshoot by a hair
+            warn_once("The learning rate has fallen below 0, so updates now raise the loss. Check the schedule.")
         if options.gradient_clip or options.gradient_clip_global_norm:
             self._scaler.unscale_(optimizer)
         if options.gradient_clip:
@@ -73,9 +74,7 @@ class Updater:
 
     def _set_rate(self, **moment: float) -> None:
         rate = self._schedule(learning_rate=self._epoch_rate, **moment) if self._schedule else self._epoch_rate
-        if not hasattr(rate, "__float__") or not 0 <= float(rate) < math.inf:
-            raise ConfigError(
-                f"The learning rate of step {moment['global_train_step']} is {brief(rate)}. It must be 0 or more."
-            )
+        if not hasattr(rate, "__float__"):
+            raise ConfigError(f"dynamic_learning_rate returned {brief(rate)}, but must return a number.")
         self.learning_rate = float(rate)
         self.optimizer.set_learning_rate(self.learning_rate)
