@@ -19,7 +19,7 @@ test: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --ignore tests/parity
+	$(BIN)/pytest --numprocesses 2 --ignore tests/parity
 
 parity: $(VENV)/has-dev .returnn/has-$(RETURNN)
 	$(BIN)/pytest tests/parity
@@ -29,6 +29,7 @@ benchmark: $(VENV)/has-dev .returnn/has-$(RETURNN)
 
 docs: $(VENV)/has-dev
 	$(BIN)/python -m ritorno.config.reference > docs/options.md
+	$(BIN)/python -m ritorno.compat.reference > docs/api.md
 
 format: $(VENV)/has-dev
 	$(BIN)/ruff check --fix-only .

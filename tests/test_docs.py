@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ritorno
-from ritorno.compat.names import MODULES, SAME_MODULES
+from ritorno.compat.reference import api_page
 from ritorno.config.reference import options_page
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -19,13 +19,8 @@ def test_the_options_page_is_current():
     assert (ROOT / "docs/options.md").read_text() == options_page(), "run `make docs`"
 
 
-def test_the_api_page_lists_exactly_the_public_names():
-    listed = {}
-    for label, names in re.findall(r"^\| (.*?) \| (`.*) \|$", (ROOT / "docs/api.md").read_text(), re.MULTILINE):
-        module = label.strip("`") if "`" in label else "ritorno.frontend"
-        listed.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
-    modules = ["ritorno", "ritorno.compat", *SAME_MODULES.values(), *(name for name in MODULES if MODULES[name])]
-    assert listed == {name: set(importlib.import_module(name).__all__) for name in modules}
+def test_the_api_page_is_current():
+    assert (ROOT / "docs/api.md").read_text() == api_page(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,19 +3,26 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ritorno.data.audio import AudioReader
+from ritorno.config.source_options import (
+    Cleaners,
+    Files,
+    LateFile,
+    VocabularySpec,
+    called,
+    read_cleaners,
+    read_paths,
+    read_vocabulary,
+)
 from ritorno.data.encoding import TextEncoder
 from ritorno.data.order import Curriculum
 from ritorno.data.source import Source
 from ritorno.data.sources.corpus import CorpusSource
 from ritorno.data.sources.hdf import HdfSource
 from ritorno.data.sources.lines import LineIndex
-from ritorno.data.sources.ogg_zip import Archive, OggZipSource
 from ritorno.data.tags import ListedTags, read_tags
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, DataError, brief
@@ -26,76 +33,11 @@ from ritorno.text.label_files import read_labels
 from ritorno.text.literals import read_dict
 from ritorno.text.symbols import Spelling, SymbolTable
 
-Files = FilePath | Sequence[FilePath]
-LateFile = FilePath | Callable[[], FilePath] | None
-Cleaner = str | Callable[[str], str]
-Cleaners = Cleaner | Sequence[Cleaner] | None
-VocabularySpec = Mapping[str, Any] | Vocabulary | None
-
 _END, _UNKNOWN = "[END]", "[UNKNOWN]"
 
 
 def hdf(*, files: Files) -> Source:
-    return HdfSource(_paths("files", files))
-
-
-def ogg_zip(
-    *,
-    path: Files,
-    audio: Mapping[str, Any] | None,
-    targets: VocabularySpec,
-    targets_post_process: Cleaners = None,
-    content_name: str | Sequence[str] | None = None,
-    resolve_symlink_for_name: bool = False,
-    zip_audio_files_have_name_as_prefix: bool = True,
-    segment_file: FilePath | None = None,
-    fixed_random_subset: float | None = None,
-    fixed_random_subset_seed: int = 42,
-) -> Source:
-    if not 0 <= (fixed_random_subset or 0) < sys.maxsize or not 0 <= fixed_random_subset_seed < 2**32:
-        raise ConfigError("fixed_random_subset must be a count or a share, and its seed lie between 0 and 2**32 - 1.")
-    if targets is None and targets_post_process:
-        warn_once("targets_post_process has no effect without targets.")
-    archives = _archives(
-        _paths("path", path), content_name, resolve_symlink_for_name, zip_audio_files_have_name_as_prefix
-    )
-    return OggZipSource(
-        archives,
-        None if audio is None else _audio_reader(audio),
-        None if targets is None else TextEncoder(_vocabulary(targets), cleaners=_cleaners(targets_post_process)),
-        segment_file=segment_file,
-        subset=fixed_random_subset,
-        subset_seed=fixed_random_subset_seed,
-    )
-
-
-def _archives(paths: list[str], given: str | Sequence[str] | None, resolve: bool, prefixed: bool) -> list[Archive]:
-    names = [given] * len(paths) if given is None or isinstance(given, str) else given
-    if len(names) != len(paths):
-        raise ConfigError(f"content_name has {len(names)} names, but path has {len(paths)} files.")
-    zips, listings = [], {}
-    for path, name in zip(paths, names, strict=True):
-        file_name = (Path(path).resolve() if resolve else Path(path)).name
-        if Path(path).is_dir():
-            zips.append((str(Path(path).parent), file_name, True))
-        elif file_name.endswith(".txt.gz"):
-            listings[name or file_name.removesuffix(".txt.gz")] = path
-        else:
-            zips.append((path, name or Path(file_name).stem, False))
-    if strays := listings.keys() - {name for _, name, _ in zips}:
-        raise ConfigError(f"path has {listings[min(strays)]}, but no {min(strays)}.zip whose list it could replace.")
-    return [
-        Archive(path, name, f"{name}/" if prefixed else "", listings.get(name), unpacked)
-        for path, name, unpacked in zips
-    ]
-
-
-def _audio_reader(audio: Mapping[str, Any]) -> AudioReader:
-    options = dict(audio)
-    for option in ("with_delta", "random_permute", "raw_ogg_opts"):
-        if options.pop(option, None):
-            raise ConfigError(f"RETURNN's audio option {option!r} is not supported yet.")
-    return call_with_options(AudioReader, options, "audio")
+    return HdfSource(read_paths("files", files))
 
 
 def curricula(epoch_wise_filter: Mapping[Any, Mapping[str, Any]]) -> tuple[Curriculum, ...]:
@@ -145,9 +87,9 @@ def corpus(
         space = word_end_symbol if word_end_symbol and not word_based else None
         postfix = [symbol for symbol in (space, seq_end_symbol) if symbol is not None]
         options = {"word_based": word_based, "postfix": postfix, **(parse_orth_opts or {})}
-        replacements = _replacements(_called(orth_replace_map_file), word_based) if orth_replace_map_file else {}
+        replacements = _replacements(called(orth_replace_map_file), word_based) if orth_replace_map_file else {}
         vocab: Vocabulary = SymbolTable(
-            os.fspath(symbols_path := _called(symbols_file)),
+            os.fspath(symbols_path := called(symbols_file)),
             read_labels(symbols_path, with_ids=not orth_symbols_file),
             call_with_options(Spelling, options, "parse_orth_opts"),
             replacements | ({" ": [space]} if space else {}),
@@ -155,7 +97,7 @@ def corpus(
             stand_in=([] if unknown_symbol is None else [unknown_symbol]) if auto_replace_unknown_symbol else None,
         )
     else:
-        vocab = _vocabulary(orth_vocab)
+        vocab = read_vocabulary(orth_vocab)
         unused = {
             "orth_replace_map_file": orth_replace_map_file,
             "word_based": word_based,
@@ -175,9 +117,9 @@ def corpus(
         )
     if seq_list_file and tag_prefix:
         warn_once("LmDataset's option 'tag_prefix' has no effect with seq_list_file.")
-    encoder = TextEncoder(vocab, _id_dtype(dtype, vocab), _cleaners(orth_post_process), not error_on_invalid_seq)
-    files = [LineIndex(path, skip_blank=skip_empty_lines) for path in _paths("corpus_file", _called(corpus_file))]
-    lists = [read_tags(path) for path in _paths("seq_list_file", seq_list_file)] if seq_list_file else []
+    encoder = TextEncoder(vocab, _id_dtype(dtype, vocab), read_cleaners(orth_post_process), not error_on_invalid_seq)
+    files = [LineIndex(path, skip_blank=skip_empty_lines) for path in read_paths("corpus_file", called(corpus_file))]
+    lists = [read_tags(path) for path in read_paths("seq_list_file", seq_list_file)] if seq_list_file else []
     if len(lists) > 1 and (counts := list(map(len, lists))) != (lines := list(map(len, files))):
         raise DataError(f"The files of seq_list_file have {counts} tags, but those of corpus_file have {lines} lines.")
     tags = ListedTags.joined(lists) if lists else tag_prefix or "line-"
@@ -202,41 +144,3 @@ def _id_dtype(dtype: Any, vocab: Vocabulary) -> str:
     except (TypeError, ValueError):
         pass
     raise ConfigError(f"dtype must be an integer type that holds the id {largest}, like 'int32', not {brief(dtype)}.")
-
-
-def _collapse_whitespace(text: str) -> str:
-    return " ".join(text.split())
-
-
-_NAMED_CLEANERS: dict[str, list[Callable[[str], str]]] = {
-    "lowercase": [str.lower],
-    "collapse_whitespace": [_collapse_whitespace],
-    "basic_cleaners": [str.lower, _collapse_whitespace],
-}
-
-
-def _cleaners(spec: Cleaners) -> list[Callable[[str], str]]:
-    cleaners: list[Callable[[str], str]] = []
-    for cleaner in [] if not spec else [spec] if isinstance(spec, str) or callable(spec) else spec:
-        if isinstance(cleaner, str) and cleaner not in _NAMED_CLEANERS:
-            raise ConfigError(
-                f"The text post-processor {brief(cleaner)} is not supported yet. "
-                f"Give a function, or one of {', '.join(_NAMED_CLEANERS)}."
-            )
-        cleaners += _NAMED_CLEANERS[cleaner] if isinstance(cleaner, str) else [cleaner]
-    return cleaners
-
-
-def _vocabulary(spec: Any) -> Vocabulary:
-    return spec if isinstance(spec, Vocabulary) else Vocabulary.create_vocab(**spec)
-
-
-def _called(value: Any) -> Any:
-    return value() if callable(value) and not isinstance(value, os.PathLike) else value
-
-
-def _paths(option: str, files: Any) -> list[str]:
-    listed = files if isinstance(files, list | tuple) else [files]
-    if not listed or not all(isinstance(file, FilePath) for file in listed):
-        raise ConfigError(f"{option} must be a path or a list of paths, not {brief(files)}.")
-    return [os.fspath(file) for file in listed]

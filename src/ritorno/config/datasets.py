@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ritorno.config import audio_sources
 from ritorno.config import dataset_sources as sources
 from ritorno.data.dataset import Dataset, naming_dataset
 from ritorno.data.order import Order, Ordering
@@ -103,7 +104,7 @@ def _read_spec(spec: object, depth: int) -> tuple[str, dict[str, Any]]:
     kind = options.pop("class")
     if not isinstance(kind, str):
         raise ConfigError(f"'class' must be a name, not {brief(kind)}. Your own dataset classes are not supported yet.")
-    if kind in _UNSUPPORTED_CLASSES.split():
+    if kind not in _CLASSES and kind in _UNSUPPORTED_CLASSES.split():
         raise ConfigError(f"RETURNN's {kind} is not supported yet. There are {', '.join(_CLASSES)}.")
     if kind not in _CLASSES:
         raise ConfigError(f"There is no dataset class {brief(kind)}. {did_you_mean(kind, _CLASSES)}")
@@ -264,5 +265,5 @@ _CLASSES: dict[str, Callable[..., Any]] = {
     "HDFDataset": sources.hdf,
     "LmDataset": sources.corpus,
     "MetaDataset": _meta,
-    "OggZipDataset": sources.ogg_zip,
+    **audio_sources.CLASSES,
 }

@@ -5,9 +5,10 @@ import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal
+from typing import Literal
 
-from ritorno.data.batching import Limit
+from ritorno.config.loaders import DataOptions
+from ritorno.config.switches import Switches
 from ritorno.dims import behavior
 from ritorno.system.options import option
 from ritorno.train.options import CheckpointOptions, ForwardOptions, ModelOptions, TrainOptions, UpdateOptions
@@ -30,44 +31,6 @@ class JobOptions:
     log_verbosity: int | Sequence[int] = option("0 logs errors, 1 also warnings, 2 or 3 progress, 4 or 5 details.", 3)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """Data and batches"""
-
-    train: Any = option("The training data: a [dataset dict](datasets.md), or a function that returns one.", None)
-    dev: Any = option("Scored after each epoch. It is sorted by length unless it sets a `seq_ordering`.", None)
-    eval: Any = option("A second set like `dev`.", None)
-    eval_datasets: Mapping[str, Any] | None = option("More sets to score, by name.", None)
-    forward_data: Any = option('The data to forward: a dataset, or `"train"`, `"dev"` or `"eval"`.', "eval")
-    batch_size: Limit = option("The most frames in a batch, padding included. A dict gives a limit by data key.", None)
-    batch_size_train: Limit = option("Replaces `batch_size` in training.", None)
-    batch_size_dev: Limit = option("Replaces `batch_size` in scoring and forwarding.", None)
-    max_seqs: int | float | None = option("The most sequences in a batch.", None)
-    max_seq_length: Limit = option("Drop longer sequences, also from dev sets.", None)
-    min_seq_length: Limit = option("Drop shorter sequences, also from dev sets.", None)
-    batching: str | None = option("The `seq_ordering` of `train`, if it sets none.", None)
-    torch_dataloader_opts: Mapping[str, Any] | None = option(
-        "Its `num_workers` is the number of threads that read ahead. It never changes the batches.", None
-    )
-    sort_dataset: bool = option("Forward the longest sequences first.", True)
-    allow_skipping_seqs_in_forward: bool = option("Let the length limits drop sequences when forwarding.", False)
-
-
-def _switch(change: behavior.Change) -> tuple[str, Any, Any]:
-    meaning = f"If `{change.switch_keeps_flaw}`, {change.flaw}, as before version {change.version}."
-    return str(change.switch), bool | None, option(meaning, None)
-
-
-Switches = dataclasses.make_dataclass(
-    "Switches",
-    [
-        *(_switch(change) for change in behavior.CHANGES.values() if change.switch),
-        ("rf_dropout_broadcast", bool | None, option("If `False`, layers draw a dropout mask for each frame.", None)),
-    ],
-    namespace={"__doc__": "Switches that override `behavior_version`"},
-    frozen=True,
-)
-
 GROUPS = JobOptions, ModelOptions, DataOptions, TrainOptions, UpdateOptions, CheckpointOptions, ForwardOptions, Switches
 OPTIONS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
 
@@ -78,7 +41,7 @@ def takes(name: str, kind: type) -> bool:
 
 
 def _each(reasons: Mapping[str, str]) -> dict[str, str]:
-    return {name: reason for reason, names in reasons.items() for name in names.split()}
+    return {name: reason for reason, names in reasons.items() for name in names.split() if name not in OPTIONS}
 
 
 # RETURNN's other options. Those that would change the result are refused, and the others are reported once.

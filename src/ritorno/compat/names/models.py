@@ -1,4 +1,4 @@
-"""Which `returnn.*` modules there are, and what each holds. Nothing is imported before it is asked for."""
+"""RETURNN's names for dims, tensors and models."""
 
 _FRONTEND = "ritorno.frontend"
 
@@ -21,16 +21,7 @@ SAME_MODULES = {
 
 _BEHAVIOR = {"ritorno.compat.behavior_version": "BehaviorVersion"}
 
-# For each other module: where its names are, and those names.
 MODULES: dict[str, dict[str, str]] = {
-    "returnn": {"ritorno": "__version__"},
-    "returnn.config": {"ritorno.config.values": "Config get_global_config global_config_ctx"},
-    "returnn.datasets": {},
-    "returnn.datasets.util": {},
-    "returnn.datasets.util.vocabulary": {
-        "ritorno.text": "BytePairEncoding CharacterTargets SentencePieces Utf8ByteTargets Vocabulary"
-    },
-    "returnn.forward_iface": {"ritorno.train.callback": "ForwardCallbackIface"},
     "returnn.frontend.attention": {
         _FRONTEND: """CausalSelfAttention CrossAttention LearnedRelativePositionalEncoding RelPosSelfAttention
             SelfAttention SelfAttentionBase dot_attention relative_positional_encoding sinusoidal_positional_encoding"""
@@ -40,8 +31,6 @@ MODULES: dict[str, dict[str, str]] = {
     "returnn.tensor.dim": {"ritorno.dims": "Dim batch_dim single_step_dim"},
     "returnn.tensor.tensor": {"ritorno.dims": "Tensor"},
     "returnn.tensor.tensor_dict": {"ritorno.dims": "TensorDict"},
-    "returnn.torch": {},
-    "returnn.torch.frontend": {},
     "returnn.torch.frontend.bridge": {"ritorno.frontend.bridge": "rf_module_to_pt_module"},
     "returnn.util": _BEHAVIOR,
     "returnn.util.basic": {**_BEHAVIOR, "ritorno.frontend.nn.build": "NotSpecified"},

@@ -1,0 +1,15 @@
+"""Which `returnn.*` modules there are, and what each holds. Nothing is imported before it is asked for."""
+
+from ritorno.compat.names import data, files, models, training
+from ritorno.compat.names.models import SAME_MODULES
+
+__all__ = ["MODULES", "SAME_MODULES"]
+
+# For each module that is not Ritorno's own under a second name: where its names are, and those names.
+MODULES: dict[str, dict[str, str]] = {"returnn": {"ritorno": "__version__"}}
+
+for _topic in (data, files, models, training):
+    for _module, _homes in _topic.MODULES.items():
+        MODULES.setdefault(_module, {}).update(_homes)
+        while (_module := _module.rpartition(".")[0]) and _module not in SAME_MODULES:
+            MODULES.setdefault(_module, {})

@@ -1,0 +1,3 @@
+"""RETURNN's names for datasets and batching."""
+
+MODULES: dict[str, dict[str, str]] = {}

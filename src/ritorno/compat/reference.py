@@ -1,0 +1,46 @@
+"""Prints the manual's list of public names: `python -m ritorno.compat.reference > docs/api.md`."""
+
+import importlib
+from collections.abc import Iterable
+
+from ritorno.compat import activate
+from ritorno.compat.names import MODULES, SAME_MODULES
+
+_INTRO = """\
+# The public interface
+
+<!-- Written by `make docs` from each module's `__all__` and the tables in src/ritorno/compat/names/. -->
+
+These names, the [command line](training.md#the-command-line), the [options](options.md) and the
+[dataset dicts](datasets.md) are public: a program that uses them keeps working in later releases. Of a class, the
+public members are those without a leading `_` that RETURNN's class has too. Anything else may change.
+
+## Ritorno's names
+
+`import ritorno.frontend as rf` gives RETURNN's `rf`, with its signatures.
+`rf.set_behavior_version(version, **switches)` is Ritorno's own, for scripts that run without a config.
+"""
+
+_RETURNNS = """
+## RETURNN's names
+
+After `ritorno.compat.activate()`, `returnn.frontend` and its sub-modules are the modules above. There are also:
+"""
+
+
+def api_page() -> str:
+    activate()
+    own = _table(["ritorno", "ritorno.compat", *SAME_MODULES.values()])
+    return "\n".join([_INTRO, *own, _RETURNNS, *_table(name for name in MODULES if MODULES[name]), ""])
+
+
+def _table(modules: Iterable[str]) -> list[str]:
+    rows = ["| Module | Names |", "|---|---|"]
+    for module in sorted(set(modules)):
+        names = sorted(importlib.import_module(module).__all__)
+        rows.append(f"| `{module}` | {', '.join(f'`{name}`' for name in names)} |")
+    return rows
+
+
+if __name__ == "__main__":
+    print(api_page(), end="")

@@ -1,0 +1,53 @@
+"""The kinds of options that several datasets share: files, vocabularies and text post-processors."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ritorno.system.errors import ConfigError, brief
+from ritorno.text import Vocabulary
+from ritorno.text.files import FilePath
+
+Files = FilePath | Sequence[FilePath]
+LateFile = FilePath | Callable[[], FilePath] | None
+Cleaner = str | Callable[[str], str]
+Cleaners = Cleaner | Sequence[Cleaner] | None
+VocabularySpec = Mapping[str, Any] | Vocabulary | None
+
+
+def _collapse_whitespace(text: str) -> str:
+    return " ".join(text.split())
+
+
+_NAMED_CLEANERS: dict[str, list[Callable[[str], str]]] = {
+    "lowercase": [str.lower],
+    "collapse_whitespace": [_collapse_whitespace],
+    "basic_cleaners": [str.lower, _collapse_whitespace],
+}
+
+
+def read_cleaners(spec: Cleaners) -> list[Callable[[str], str]]:
+    cleaners: list[Callable[[str], str]] = []
+    for cleaner in [] if not spec else [spec] if isinstance(spec, str) or callable(spec) else spec:
+        if isinstance(cleaner, str) and cleaner not in _NAMED_CLEANERS:
+            raise ConfigError(
+                f"The text post-processor {brief(cleaner)} is not supported yet. "
+                f"Give a function, or one of {', '.join(_NAMED_CLEANERS)}."
+            )
+        cleaners += _NAMED_CLEANERS[cleaner] if isinstance(cleaner, str) else [cleaner]
+    return cleaners
+
+
+def read_vocabulary(spec: Any) -> Vocabulary:
+    return spec if isinstance(spec, Vocabulary) else Vocabulary.create_vocab(**spec)
+
+
+def called(value: Any) -> Any:
+    return value() if callable(value) and not isinstance(value, os.PathLike) else value
+
+
+def read_paths(option: str, files: Any) -> list[str]:
+    listed = files if isinstance(files, list | tuple) else [files]
+    if not listed or not all(isinstance(file, FilePath) for file in listed):
+        raise ConfigError(f"{option} must be a path or a list of paths, not {brief(files)}.")
+    return [os.fspath(file) for file in listed]

@@ -1,0 +1,23 @@
+"""The config options that override what `behavior_version` decides."""
+
+import dataclasses
+from typing import Any
+
+from ritorno.dims import behavior
+from ritorno.system.options import option
+
+
+def _switch(change: behavior.Change) -> tuple[str, Any, Any]:
+    meaning = f"If `{change.switch_keeps_flaw}`, {change.flaw}, as before version {change.version}."
+    return str(change.switch), bool | None, option(meaning, None)
+
+
+Switches = dataclasses.make_dataclass(
+    "Switches",
+    [
+        *(_switch(change) for change in behavior.CHANGES.values() if change.switch),
+        ("rf_dropout_broadcast", bool | None, option("If `False`, layers draw a dropout mask for each frame.", None)),
+    ],
+    namespace={"__doc__": "Switches that override `behavior_version`"},
+    frozen=True,
+)
