@@ -122,3 +122,18 @@ def test_an_epoch_without_data_says_what_removed_it(examples, tmp_path):
     first = corpora.write_lines(tmp_path / "first", ["seq-0"])
     with pytest.raises(DataError, match="epoch 2: all 20 sequences were dropped: 20 by seq_list_filter_file"):
         batches({**examples["hdf"], "partition_epoch": 2, "seq_list_filter_file": first}, epoch=2)
+
+
+def test_the_fingerprint_follows_data_order_and_batching_but_not_workers(examples):
+    def fingerprint(epoch=1, num_workers=0, max_seqs=3, **options):
+        dataset = build_dataset({**examples["hdf"], "seq_ordering": "random", **options}, name="train")
+        return Loader(dataset, BatchOptions(max_seqs=max_seqs), num_workers=num_workers).fingerprint(epoch)
+
+    assert fingerprint() == fingerprint(num_workers=2)
+    others = [fingerprint(2), fingerprint(max_seqs=4), fingerprint(files=examples["hdf"]["files"][::-1])]
+    assert len({fingerprint(), *others}) == 4
+
+
+def test_a_part_of_a_batch_is_the_batch_of_those_sequences(examples):
+    whole, halves = batches(examples["meta"], max_seqs=6)[0], batches(examples["meta"], max_seqs=3)
+    assert [plain(whole.take(rows))[:3] for rows in (slice(3), slice(3, 6))] == [plain(half)[:3] for half in halves[:2]]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import NamedTuple
 
@@ -35,9 +35,12 @@ class BatchOptions:
 
 @dataclass(frozen=True)
 class Cursor:
-    """A place between two batches. The batcher forgets everything there, so it is all that a restart needs."""
+    """A place between two batches. The batcher forgets everything there, so it is all that a restart needs.
 
-    epoch: int
+    Checkpoints store its fields, so they are builtins and each has a default.
+    """
+
+    epoch: int = 1
     position: int = 0
     """In the epoch's plan."""
 
@@ -53,6 +56,14 @@ class Batch:
     """Where the next batch starts."""
     progress: float
     """The share of the epoch that is done after this batch."""
+
+    def take(self, rows: slice) -> "Batch":
+        """Some of the sequences, with no more padding than they need. Cursor and progress stay the whole batch's."""
+        lengths = {key: values[rows] for key, values in self.lengths.items()}
+        arrays = {key: array[rows] for key, array in self.arrays.items()}
+        for key, values in lengths.items():
+            arrays[key] = np.ascontiguousarray(arrays[key][:, : values.max(initial=0)])
+        return replace(self, arrays=arrays, lengths=lengths, tags=self.tags[rows])
 
 
 class Piece(NamedTuple):

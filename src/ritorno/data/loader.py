@@ -1,5 +1,6 @@
 """An epoch's batches: plan it, read it block by block, cut and pad."""
 
+import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -53,6 +54,17 @@ class Loader:
                 # RETURNN's schedules see the progress in single precision.
                 yield Batch(*collate(pieces), tags, Cursor(epoch, done), progress=float(np.float32(done / size)))
         self._account(epoch, plan, batcher)
+
+    def fingerprint(self, epoch: int) -> str:
+        """Changes with the data, order or batching of `epoch`, so that a cursor is not used where it means nothing."""
+        indices = self.dataset.plan(epoch).indices
+        sample = self.dataset.source.tags.take(indices[:: len(indices) // 1000 + 1])
+        digest = hashlib.sha256(np.ascontiguousarray(indices, np.int64).data)
+        digest.update(repr((sample.tolist(), list(self.dataset.spec), self.options)).encode())
+        return digest.hexdigest()[:16]
+
+    def close(self) -> None:
+        """Free what outlives an epoch. The loader can be used again."""
 
     def _account(self, epoch: int, plan: Plan, batcher: Batcher) -> None:
         """Say where the epoch's sequences went, if not all into batches."""
