@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ritorno.system.errors import ConfigError, brief
+from ritorno.system.file_cache import CachedFile, cf
 from ritorno.text import Vocabulary
 from ritorno.text.files import FilePath
 
@@ -46,8 +47,9 @@ def called(value: Any) -> Any:
     return value() if callable(value) and not isinstance(value, os.PathLike) else value
 
 
-def read_paths(option: str, files: Any) -> list[str]:
+def read_paths(option: str, files: Any, *, use_cache_manager: bool = False) -> list[str]:
+    """A CachedFile among them gives the path of its copy."""
     listed = files if isinstance(files, list | tuple) else [files]
     if not listed or not all(isinstance(file, FilePath) for file in listed):
         raise ConfigError(f"{option} must be a path or a list of paths, not {brief(files)}.")
-    return [os.fspath(file) for file in listed]
+    return [cf(file) if use_cache_manager and not isinstance(file, CachedFile) else os.fspath(file) for file in listed]

@@ -4,4 +4,6 @@ MODULES: dict[str, dict[str, str]] = {
     "returnn.datasets.util.vocabulary": {
         "ritorno.text": "BytePairEncoding CharacterTargets SentencePieces Utf8ByteTargets Vocabulary"
     },
+    "returnn.util.basic": {"ritorno.system.file_cache": "cf", "ritorno.system.lock_file": "LockFile"},
+    "returnn.util.file_cache": {"ritorno.system.file_cache": "CachedFile FileCache get_instance"},
 }
