@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from ritorno.text import Vocabulary
+from ritorno.text.cleaners import parse_cleaners
 from tests.data import corpora
 from tests.data.corpora import LETTERS, WORDS, write, write_lines, write_vocab
+from tests.text.subwords import shares, subwords, write_tokenizer
 
 TEXTS = [*corpora.sentences(20), "", " the  cat ", "aaa aaaa e zebra", "$name { newest cat } lowest $ cat $x cat { cat"]
 
@@ -26,6 +28,11 @@ def describe_in_returnn(options):
     from returnn.datasets.util import vocabulary
 
     return describe(vocabulary.Vocabulary, options)
+
+
+def sampling(folder, breadth_prob, **options):
+    labels = write_vocab(folder / "v", ["UNK", *subwords(options.get("label_postfix_merge_symbol") or "@@", "▁")])
+    return {"class": "SamplingBytePairEncoding", "vocab_file": labels, "breadth_prob": breadth_prob, **options}
 
 
 CASES = {
@@ -61,10 +68,69 @@ CASES = {
         "model_file": corpora.write_sentence_pieces(folder),
         "add_eos": True,
     },
+    "longest subwords": lambda folder: sampling(folder, 0.0),
+    "shortest subwords": lambda folder: sampling(folder, 1.0, seq_postfix=[0]),
+    "longest after a prefix": lambda folder: sampling(folder, 0.0, word_prefix_symbol="▁"),
+    "shortest after a prefix": lambda folder: sampling(folder, 1.0, word_prefix_symbol="▁"),
+    "another merge symbol": lambda folder: sampling(folder, 0.0, label_postfix_merge_symbol="+"),
+    "no merge symbol": lambda folder: sampling(folder, 0.5, label_postfix_merge_symbol=None),
+    "hugging face": lambda folder: {
+        "class": "HuggingFaceTokenizer",
+        "huggingface_repo_dir": write_tokenizer(folder),
+        "map_bos_to_eos": True,
+        "text_preprocessing": str.strip,
+    },
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_vocabulary(returnn, tmp_path, case):
     options = CASES[case](tmp_path)
-    assert describe(Vocabulary, options) == returnn.call(describe_in_returnn, options)
+    theirs = returnn.call(describe_in_returnn, options)
+    if case == "hugging face":
+        theirs["look-ups"][0] = None  # RETURNN ignores the given default.
+    assert describe(Vocabulary, options) == theirs
+
+
+def draw_in_returnn(options, word):
+    from returnn.datasets.util import vocabulary
+
+    return shares(vocabulary.Vocabulary.create_vocab(**options), word)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda folder: sampling(folder, 0.3),
+        lambda folder: sampling(folder, 0.3, word_prefix_symbol="▁"),
+        lambda folder: {
+            "class": "HuggingFaceTokenizer",
+            "huggingface_repo_dir": write_tokenizer(folder),
+            "bpe_dropout": 0.3,
+        },
+    ],
+)
+def test_segmentations_are_as_likely(returnn, tmp_path, options):
+    options = options(tmp_path)
+    ours, theirs = (
+        shares(Vocabulary.create_vocab(**options), "newest"),
+        returnn.call(draw_in_returnn, options, "newest"),
+    )
+    assert len(theirs) > 4
+    assert max(abs(ours[ids] - theirs[ids]) for ids in ours | theirs) < 0.015
+
+
+def clean_in_returnn(name, text):
+    from returnn.datasets.lm import get_post_processor_function
+
+    return get_post_processor_function(name)(text)
+
+
+@pytest.mark.parametrize(
+    "name", ["basic_cleaners", "lowercase_keep_special", "get_remove_chars(',-')", "get_replace('A', 'b c'),lowercase"]
+)
+def test_named_cleaners(returnn, name):
+    cleaned = text = " A [NOISE]  Cat,-\t<UNK>S [Ä B] x[Y] "
+    for cleaner in parse_cleaners(name):
+        cleaned = cleaner(cleaned)
+    assert cleaned == returnn.call(clean_in_returnn, name, text)

@@ -64,8 +64,8 @@ def test_each_parameter_is_returnns_in_its_place_with_its_default(ritorno, retur
 def subclass_pairs(names):
     classes = {
         name: member
-        for module in map(importlib.import_module, names)
-        for name in names[module.__name__.replace("ritorno.", "returnn.")]
+        for module, members in zip(map(importlib.import_module, names), names.values(), strict=True)
+        for name in members
         if isinstance(member := getattr(module, name, None), type)
     }
     return {(name, base) for name in classes for base in classes if issubclass(classes[name], classes[base])}

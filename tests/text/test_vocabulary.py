@@ -91,7 +91,8 @@ def test_missing_labels_are_key_errors_with_plain_messages():
     ("options", "message"),
     [
         ({"class": "CharacterTarget"}, "Did you mean 'CharacterTargets'"),
-        ({"class": "SamplingBytePairEncoding"}, "not supported yet"),
+        ({"class": "SamplingBytePairEncoding", "vocab_file": "v"}, "needs the option 'breadth_prob'"),
+        ({"class": "HuggingFaceTokenizer"}, "needs either"),
         ({"class": "CharacterTargets", "eos_lable": "a"}, "Did you mean 'eos_label'"),
         ({"bpe_file": "codes"}, "BytePairEncoding needs the option 'vocab_file'"),
         ({}, "needs the option 'vocab_file' or 'labels'"),

@@ -7,6 +7,7 @@ from typing import Any
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.file_cache import CachedFile, cf
 from ritorno.text import Vocabulary
+from ritorno.text.cleaners import parse_cleaners
 from ritorno.text.files import FilePath
 
 Files = FilePath | Sequence[FilePath]
@@ -16,27 +17,9 @@ Cleaners = Cleaner | Sequence[Cleaner] | None
 VocabularySpec = Mapping[str, Any] | Vocabulary | None
 
 
-def _collapse_whitespace(text: str) -> str:
-    return " ".join(text.split())
-
-
-_NAMED_CLEANERS: dict[str, list[Callable[[str], str]]] = {
-    "lowercase": [str.lower],
-    "collapse_whitespace": [_collapse_whitespace],
-    "basic_cleaners": [str.lower, _collapse_whitespace],
-}
-
-
 def read_cleaners(spec: Cleaners) -> list[Callable[[str], str]]:
-    cleaners: list[Callable[[str], str]] = []
-    for cleaner in [] if not spec else [spec] if isinstance(spec, str) or callable(spec) else spec:
-        if isinstance(cleaner, str) and cleaner not in _NAMED_CLEANERS:
-            raise ConfigError(
-                f"The text post-processor {brief(cleaner)} is not supported yet. "
-                f"Give a function, or one of {', '.join(_NAMED_CLEANERS)}."
-            )
-        cleaners += _NAMED_CLEANERS[cleaner] if isinstance(cleaner, str) else [cleaner]
-    return cleaners
+    given = [] if not spec else [spec] if isinstance(spec, str) or callable(spec) else spec
+    return [cleaner for item in given for cleaner in (parse_cleaners(item) if isinstance(item, str) else [item])]
 
 
 def read_vocabulary(spec: Any) -> Vocabulary:

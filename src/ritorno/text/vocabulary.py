@@ -21,7 +21,6 @@ from ritorno.text.literals import read_dict
 Label = str | int
 """A label, or its id."""
 
-_UNSUPPORTED_CLASSES = ("SamplingBytePairEncoding", "HuggingFaceTokenizer")
 _SPECIAL_OPTIONS = ("unknown_label", "bos_label", "eos_label", "pad_label", "control_symbols", "user_defined_symbols")
 
 
@@ -50,8 +49,6 @@ class Vocabulary:
         """The vocabulary that a config's dict describes: its "class", and that class's options."""
         classes: dict[str, type[Vocabulary]] = {"Vocabulary": Vocabulary, **Vocabulary._classes}
         name = opts.pop("class", "BytePairEncoding" if "bpe_file" in opts else cls)
-        if name in _UNSUPPORTED_CLASSES:
-            raise ConfigError(f"RETURNN's vocabulary class {name} is not supported yet.")
         chosen: Any = name if isinstance(name, type) else classes.get(str(name))
         if chosen is None:
             raise ConfigError(f"There is no vocabulary class {brief(name)}. {did_you_mean(str(name), classes)}")

@@ -2,8 +2,12 @@
 
 MODULES: dict[str, dict[str, str]] = {
     "returnn.datasets.util.vocabulary": {
-        "ritorno.text": "BytePairEncoding CharacterTargets SentencePieces Utf8ByteTargets Vocabulary"
+        "ritorno.text": """
+            BytePairEncoding CharacterTargets HuggingFaceTokenizer SamplingBytePairEncoding SentencePieces
+            Utf8ByteTargets Vocabulary
+        """
     },
+    "returnn.GeneratingDataset": {"ritorno.text": "BytePairEncoding CharacterTargets Vocabulary"},
     "returnn.util.basic": {"ritorno.system.file_cache": "cf", "ritorno.system.lock_file": "LockFile"},
     "returnn.util.file_cache": {"ritorno.system.file_cache": "CachedFile FileCache get_instance"},
 }

@@ -1,0 +1,59 @@
+"""The text post-processors that a config can give by name."""
+
+import ast
+import re
+from collections.abc import Callable
+from functools import partial
+
+from ritorno.system.errors import ConfigError, brief
+
+Cleaner = Callable[[str], str]
+
+
+def _collapse_whitespace(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _lowercase_keep_special(text: str) -> str:
+    """Words that start with a mark such as [NOISE] or <UNK> stay."""
+    return re.sub(r"\S+", lambda word: word[0] if re.match(r"\[.*]|<.*>", word[0]) else word[0].lower(), text)
+
+
+def _remove(characters: str, text: str) -> str:
+    return _collapse_whitespace(text.translate(dict.fromkeys(map(ord, characters), " ")))
+
+
+def _replace(old: str, new: str, text: str) -> str:
+    return text.replace(old, new)
+
+
+_NAMED: dict[str, list[Cleaner]] = {
+    "lowercase": [str.lower],
+    "lowercase_keep_special": [_lowercase_keep_special],
+    "collapse_whitespace": [_collapse_whitespace],
+    "basic_cleaners": [str.lower, _collapse_whitespace],
+}
+
+
+def parse_cleaners(text: str) -> list[Cleaner]:
+    """From a name, a call such as `get_replace('-', ' ')`, or several with commas between. Nothing is evaluated."""
+    try:
+        return _from_syntax(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError):
+        raise ConfigError(
+            f"The text post-processor {brief(text)} is not supported. Give a function, or one of "
+            f"{', '.join(_NAMED)}, get_remove_chars('CHARACTERS'), get_replace('OLD', 'NEW')."
+        ) from None
+
+
+def _from_syntax(node: ast.expr) -> list[Cleaner]:
+    match node:
+        case ast.Tuple(parts) | ast.List(parts):
+            return [cleaner for part in parts for cleaner in _from_syntax(part)]
+        case ast.Name(name) | ast.Constant(str(name)) if name in _NAMED:
+            return _NAMED[name]
+        case ast.Call(ast.Name("get_remove_chars"), [ast.Constant(str(characters))], []):
+            return [partial(_remove, characters)]
+        case ast.Call(ast.Name("get_replace"), [ast.Constant(str(old)), ast.Constant(str(new))], []):
+            return [partial(_replace, old, new)]
+    raise ValueError

@@ -1,0 +1,79 @@
+"""Subwords drawn at random from the ways in which a vocabulary can spell a word."""
+
+import random
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any
+
+from ritorno.system.errors import ConfigError, brief
+from ritorno.text.files import FilePath
+from ritorno.text.vocabulary import UnknownLabelError, Vocabulary
+
+_MAX_REMEMBERED_WORDS = 200_000
+
+_Lattice = dict[int, list[tuple[str, int]]]
+"""For a place in a word: the labels from there on that lead to its end, shortest first, each with the next place."""
+
+
+class SamplingBytePairEncoding(Vocabulary):
+    """Wherever a subword could end or go on, it ends with `breadth_prob`. So 0 takes the longest ones.
+
+    Subwords are joined by "@@", or by `label_postfix_merge_symbol`, or else words start with `word_prefix_symbol`.
+    """
+
+    def __init__(
+        self,
+        vocab_file: FilePath | None,
+        breadth_prob: float,
+        seq_postfix: Sequence[int] | None = None,
+        label_postfix_merge_symbol: str | EllipsisType | None = ...,
+        word_prefix_symbol: str | EllipsisType | None = ...,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(vocab_file, seq_postfix=seq_postfix, **kwargs)
+        if not 0 <= breadth_prob <= 1:
+            raise ConfigError(f"breadth_prob must lie between 0 and 1, not {breadth_prob}.")
+        if label_postfix_merge_symbol is ... and word_prefix_symbol is ...:
+            label_postfix_merge_symbol = "@@"
+        self._joint = label_postfix_merge_symbol if isinstance(label_postfix_merge_symbol, str) else ""
+        self._prefix = word_prefix_symbol if isinstance(word_prefix_symbol, str) else ""
+        if self._joint and self._prefix:
+            raise ConfigError("label_postfix_merge_symbol and word_prefix_symbol exclude each other. Set only one.")
+        if not any(label.startswith(self._prefix) for label in self._labels):
+            raise ConfigError(f"word_prefix_symbol is {self._prefix!r}, but no label of {self._title} starts with it.")
+        self._breadth_prob = breadth_prob
+        self._usable = set(self._labels)
+        self._longest = max(map(len, self._labels))
+        self._random = random.Random(0)
+        self._remembered: dict[str, _Lattice] = {}
+
+    def set_random_seed(self, seed: int) -> None:
+        self._random.seed(int(seed))
+
+    def _split(self, sentence: str) -> Sequence[str]:
+        return [label for word in sentence.split() for label in self._draw(word)]
+
+    def _draw(self, word: str) -> list[str]:
+        lattice = self._remembered.get(word) or self._lattice(word)
+        if 0 not in lattice:
+            if self.unknown_label is None:
+                raise UnknownLabelError(f"The labels of {self._title} cannot spell {brief(word)}. Set unknown_label.")
+            return [self.unknown_label]
+        labels, place = [], 0
+        while choices := lattice[place]:
+            label, place = next((c for c in choices[:-1] if self._random.random() < self._breadth_prob), choices[-1])
+            labels.append(label)
+        return labels
+
+    def _lattice(self, word: str) -> _Lattice:
+        text = self._prefix + word
+        lattice: _Lattice = {len(text): []}
+        for start in reversed(range(len(text)) if self._joint or self._prefix else [0]):
+            for end in range(max(start + 1, len(self._prefix)), min(start + self._longest, len(text)) + 1):
+                label = text[start:end] + (self._joint if end < len(text) else "")
+                seems_continued = self._joint and end == len(text) and label.endswith(self._joint)
+                if end in lattice and label in self._usable and not seems_continued:
+                    lattice.setdefault(start, []).append((label, end))
+        if len(self._remembered) < _MAX_REMEMBERED_WORDS:
+            self._remembered[word] = lattice
+        return lattice

@@ -1,0 +1,286 @@
+import errno
+import gc
+import multiprocessing
+import os
+import pickle
+import resource
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from benchmarks.file_cache_soak import faults, small_disk, soak
+from ritorno.config.values import Config
+from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.file_cache import CachedFile, FileCache, cf, configure, get_instance
+from ritorno.system.file_cache.entry import Entry
+from ritorno.system.lock_file import LockFile
+from tests.data.corpora import sequences
+
+SIZE, DAY = 1000, 24 * 60 * 60
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@pytest.fixture
+def files(tmp_path):
+    for name in "abcde":
+        (tmp_path / name).write_text(name * SIZE)
+    return [str(tmp_path / name) for name in "abcde"]
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """With room for three files. It is also the configured one."""
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
+    monkeypatch.setattr(shutil, "disk_usage", small_disk(3 * SIZE))
+    configure({"cache_directory": tmp_path / "cache"})
+    return get_instance()
+
+
+def cached(cache):
+    return "".join(sorted(Path(listing.source).name for listing in cache.entries() if listing.whole))
+
+
+def leave(cache, file, days_ago):
+    """Make a copy that nobody uses."""
+    cache.release_files(path := cache.get_file(file))
+    os.utime(Path(path).parents[1], (time.time() - days_ago * DAY,) * 2)
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_one_copy_is_made_however_many_ask(cache, files, caplog):
+    caplog.set_level("INFO", "ritorno")
+    with ThreadPoolExecutor(8) as threads:
+        (path,) = set(threads.map(lambda _: get_instance().get_file(files[0]), range(8)))
+    assert (Path(path).name, Path(path).read_text()) == ("a", "a" * SIZE)
+    assert path.startswith(cache.cache_directory)
+    assert caplog.text.count("copying") == 1
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("x" * SIZE, 1), ("x" * SIZE, -1), ("x", 0)])
+def test_any_change_makes_a_new_copy_and_spares_the_one_in_use(cache, files, text, seconds):
+    old, time_ns = cache.get_file(files[0]), Path(files[0]).stat().st_mtime_ns
+    Path(files[0]).write_text(text)
+    os.utime(files[0], ns=(time_ns + seconds * 10**9,) * 2)
+    assert [Path(path).read_text() for path in (old, cache.get_file(files[0]))] == ["a" * SIZE, text]
+
+
+def test_a_source_that_changes_during_the_copy_is_copied_again(cache, files, monkeypatch):
+    def copy_and_change(*arguments):
+        copy(*arguments)
+        monkeypatch.setattr(shutil, "copyfileobj", copy)
+        Path(files[0]).write_text("new")
+
+    copy = shutil.copyfileobj
+    monkeypatch.setattr(shutil, "copyfileobj", copy_and_change)
+    assert (path := cache.get_file(files[0])) != files[0]
+    assert Path(path).read_text() == "new"
+
+
+def test_without_room_the_source_is_read(cache, files, caplog):
+    held = [cache.get_file(file) for file in [*files[:3], files[0]]]
+    assert cache.get_file(files[3]) == files[3]
+    assert f"{files[3]} is read where it is" in caplog.text
+    assert "1000 bytes are needed, and only 0 bytes are free" in caplog.text
+    cache.release_files([*held[:2], files[3]])  # "a" was taken twice
+    assert get_instance().get_file(files[3]) != files[3]
+    assert cached(cache) == "acd"
+
+
+def test_nothing_is_evicted_in_vain(cache, files):
+    leave(cache, files[0], 0)
+    Path(files[1]).write_text("b" * 4 * SIZE)
+    assert (cache.get_file(files[1]), cached(cache)) == (files[1], "a")
+    with pytest.raises(DataError, match="are needed"):
+        cache.cleanup(need_at_least_free_space_size=4 * SIZE)
+
+
+@pytest.mark.parametrize(
+    ("options", "needed", "left"),
+    [
+        ({}, 0, "bc"),
+        ({"cleanup_disk_usage_wanted_free_ratio": 0}, 0, "abc"),
+        ({"cleanup_disk_usage_wanted_free_ratio": 0, "cleanup_files_always_older_than_days": 1}, 0, "c"),
+        ({"cleanup_disk_usage_wanted_free_ratio": 1}, 0, "c"),
+        ({"cleanup_disk_usage_wanted_free_ratio": 1, "cleanup_files_wanted_older_than_days": 0}, 0, ""),
+        ({"cleanup_disk_usage_wanted_multiplier": 1}, SIZE, "bc"),
+        ({}, SIZE, "c"),
+        ({"cleanup_files_wanted_older_than_days": 9}, SIZE, "bc"),
+    ],
+)
+def test_old_files_go_by_age_and_by_wanted_space(cache, files, options, needed, left):
+    filler = FileCache(cache_directory=cache.cache_directory, cleanup_files_wanted_older_than_days=99)
+    for file, days_ago in zip(files, (5, 2, 0.5), strict=False):
+        leave(filler, file, days_ago)
+    result = FileCache(cache_directory=cache.cache_directory, **options).cleanup(need_at_least_free_space_size=needed)
+    assert (cached(cache), result.freed) == (left, (3 - len(left)) * SIZE)
+    assert len(list(Path(cache.cache_directory).rglob("*.lock"))) == 3
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_file_taken_after_the_cleaner_listed_it_stays(cache, files, monkeypatch, released):
+    def take_first(entry, unused_since):
+        path = cache.get_file(files[0])
+        cache.release_files([path] * released)
+        return evict(entry, unused_since)
+
+    leave(cache, files[0], 99)
+    evict = Entry.evict
+    monkeypatch.setattr(Entry, "evict", take_first)
+    assert (get_instance().cleanup().freed, cached(cache)) == (0, "a")
+
+
+def test_files_are_released_with_their_cache(cache, files):
+    other = get_instance()
+    other.get_file(files[0])
+    twin = pickle.loads(pickle.dumps(other))
+    assert cache.entries()[0].entry.is_in_use()
+    del other
+    gc.collect()
+    assert not twin.entries()[0].entry.is_in_use()
+
+
+def test_files_in_use_stay_fresh_and_come_back_if_removed(cache, files, monkeypatch, caplog):
+    monkeypatch.setattr("ritorno.system.file_cache.cache._TOUCH_SECONDS", 0.01)
+    copy = Path(cache.get_file(files[0]))
+    everything = [copy, *copy.parents[:2], *copy.parents[2].glob("*.lock")]
+    for path in everything:
+        os.utime(path, (0, 0))
+    until(lambda: all(path.stat().st_mtime > 0 for path in everything))
+    Path(cache.cache_directory).rename(f"{cache.cache_directory}.gone")
+    until(copy.exists)
+    assert cache.entries()[0].entry.is_in_use()
+    assert copy.read_text() == "a" * SIZE
+    assert "was removed while in use" in caplog.text
+
+
+def copy_for_ever(directory, file, started):
+    shutil.copyfileobj = lambda *_: (started.set(), time.sleep(600))
+    FileCache(cache_directory=directory).get_file(file)
+
+
+def test_room_is_reserved_during_a_copy_and_a_killed_copier_is_taken_over(cache, files):
+    started = SPAWN.Event()
+    copiers = [SPAWN.Process(target=copy_for_ever, args=(cache.cache_directory, f, started)) for f in files[:2]]
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            for copier in copiers:
+                copier.start()
+                assert started.wait(60)
+                started.clear()
+            assert [cache.get_file(file) == file for file in files[2:4]] == [False, True]
+            waiting = thread.submit(cache.get_file, files[0])
+        finally:
+            for copier in filter(lambda copier: copier.pid, copiers):
+                copier.kill()
+                copier.join()
+        assert Path(waiting.result(10)).read_text() == "a" * SIZE
+    cache.cleanup()
+    assert (cached(cache), len(cache.entries())) == ("ac", 2)
+
+
+def test_processes_share_a_small_cache_under_random_kills(tmp_path):
+    counts = soak(tmp_path, processes=4, requests=100)
+    assert not faults(counts)
+    assert counts["cached"] > 30 and counts["kills"] > 0
+
+
+def test_what_cannot_be_cached(cache, files, tmp_path, caplog, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(FileNotFoundError, match=r"^Cannot read absent: No such file"):
+        cache.get_file("absent")
+    assert cache.get_file(tmp_path) == str(tmp_path)
+    assert FileCache(cache_directory=files[1]).get_file(files[0]) == files[0]
+    monkeypatch.setattr(shutil, "copyfileobj", fail)
+    assert cache.get_file(files[2]) == files[2]
+    assert caplog.text.count("read where it is") == 3
+    assert not list(tmp_path.rglob("draft"))
+
+
+def test_copies_do_not_use_up_the_file_descriptors(cache, files, monkeypatch, caplog):
+    def refuse(*_):
+        raise ValueError
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 4))
+    monkeypatch.setattr(resource, "setrlimit", refuse)
+    assert [cache.get_file(file) == file for file in files[:3]] == [False, False, True]
+    assert "ulimit -n" in caplog.text
+
+
+def test_cached_files_in_a_config(cache, files):
+    plain = {"x": [1]}
+    found, paths = cache.handle_cached_files_in_config({1: (CachedFile(files[0]), files[1]), "plain": plain})
+    assert (found, cached(cache)) == ({1: (paths[0], files[1]), "plain": plain}, "a")
+    spec = {"class": "LmDataset", "corpus_file": CachedFile(files[1]), "orth_vocab": {"class": "Utf8ByteTargets"}}
+    assert (sequences(spec), cached(cache)) == ({"line-0": [ord("b")] * SIZE}, "ab")
+
+
+def test_cf_caches_on_a_clusters_node_only(cache, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "laptop")
+    assert cf(files[0]) == files[0]
+    os.environ["SLURM_JOB_ID"] = "1"
+    assert cf(files[0]).startswith(cache.cache_directory)
+    (tmp_path / "cf").write_text(f"#!/bin/sh\necho {files[4]}\n")
+    (tmp_path / "cf").chmod(0o755)
+    assert cf(files[0]) == files[4]
+
+
+def test_where_the_options_come_from(cache):
+    os.environ.update(TMPDIR="/scratch", USER="ada")
+    assert get_instance(Config()).cache_directory == "/scratch/ada/returnn/file_cache"
+    config = Config({"file_cache_opts": {"cache_directory": "/${USER}_$$"}})
+    assert get_instance(config).cache_directory == "/ada_$"
+    os.environ["RETURNN_FILE_CACHE_OPTS"] = '{"cache_directory": "/ssd"}'
+    assert get_instance(config).cache_directory == get_instance().cache_directory == "/ssd"
+    os.environ["RETURNN_FILE_CACHE_OPTS"] = "{'num_tries': 1}"
+    with pytest.raises(ConfigError, match="must hold a JSON dict"):
+        get_instance()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_dir": "x"}, "Did you mean 'cache_directory'"),
+        ({"cache_directory": "$NO_SUCH/x"}, "the variable 'NO_SUCH' is not set"),
+        ({"cleanup_disk_usage_wanted_free_ratio": 20}, "must be between 0 and 1, not 20"),
+        ({"num_tries": 0}, "must be 1 or more"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ConfigError, match=message):
+        configure(options)
+
+
+def test_a_lock_has_one_holder(tmp_path):
+    def count():
+        for _ in range(200):
+            with LockFile(tmp_path / "new"):
+                seen = len(turns)
+                time.sleep(0)
+                turns.append(seen)
+
+    turns = []
+    threads = [threading.Thread(target=count) for _ in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    assert turns == list(range(800))
+
+
+def test_try_lock_never_waits_and_a_stale_file_is_no_lock(tmp_path):
+    (tmp_path / "lock_file").touch()
+    first, second = LockFile(tmp_path, lock_timeout=0), LockFile(tmp_path, lock_timeout=0)
+    assert [second.is_locked(), first.try_lock(), second.try_lock(), second.is_locked()] == [False, True, False, True]
+    first.unlock()
+    assert not second.is_locked() and not list(tmp_path.iterdir())

@@ -1,0 +1,98 @@
+import json
+import pickle
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ritorno.system.errors import ConfigError, DataError
+from ritorno.text import HuggingFaceTokenizer, SamplingBytePairEncoding
+from ritorno.text.cleaners import parse_cleaners
+from tests.data.corpora import sentences
+from tests.text.subwords import shares, write_tokenizer
+
+TEXT = " ".join(sentences(10))
+
+
+def sampler(labels, breadth_prob=0.5, **options):
+    return SamplingBytePairEncoding(None, breadth_prob, labels=labels, **{"unknown_label": None, **options})
+
+
+def spellings(word, labels):
+    """By brute force."""
+    heads = [word[:end] + "@@" for end in range(1, len(word))]
+    longer = [(head, *rest) for head in heads if head in labels for rest in spellings(word[len(head) - 2 :], labels)]
+    return longer + [(word,)] * (word in labels)
+
+
+@given(st.text("ab", min_size=1, max_size=4), st.sets(st.from_regex(r"[ab]{1,3}(@@)?", fullmatch=True), min_size=8))
+def test_every_spelling_is_drawn_and_no_other(word, labels):
+    vocab = sampler(["?", *sorted(labels)], unknown_label="?")
+    drawn = {tuple(vocab.labels[index] for index in ids) for ids in shares(vocab, word, 200)}
+    assert drawn == set(spellings(word, labels) or [("?",)])
+
+
+def test_a_long_word_that_cannot_be_spelt_is_refused_at_once():
+    with pytest.raises(DataError, match="cannot spell 'aaa"):
+        sampler(["a@@", "aa@@", "a"]).get_seq("a" * 5000 + "b")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"breadth_prob": 10}, "between 0 and 1, not 10"),
+        ({"word_prefix_symbol": "_"}, "no label of the vocabulary starts with it"),
+        ({"word_prefix_symbol": "a", "label_postfix_merge_symbol": "@@"}, "exclude each other"),
+    ],
+)
+def test_bad_sampling_options(options, message):
+    with pytest.raises(ConfigError, match=message):
+        sampler(["a"], **options)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return write_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.mark.parametrize("kind", ["sampling", "dropout"])
+def test_draws_follow_the_seed_in_any_process(tokenizer, kind):
+    if kind == "sampling":
+        vocab, text = sampler(["a", "a@@", "aa", "aa@@"]), "aaaaaaa " * 9
+    else:
+        vocab, text = HuggingFaceTokenizer(huggingface_repo_dir=tokenizer, bpe_dropout=0.3), TEXT
+    draws = []
+    for copy, seed in ((vocab, 1), (vocab, 2), (pickle.loads(pickle.dumps(vocab)), 1)):
+        copy.set_random_seed(seed)
+        draws.append(copy.get_seq(text))
+    assert draws[0] == draws[2] != draws[1]
+    assert vocab.get_seq_labels(draws[1]).replace("@@ ", "") == text.strip()
+
+
+def test_dropout_that_never_strikes_gives_the_librarys_ids(tokenizer):
+    vocab = HuggingFaceTokenizer(huggingface_repo_dir=tokenizer, bpe_dropout=1e-12, add_special_tokens=["<noise>"])
+    text = f"{TEXT} zebra <noise> tatata newestnewest"
+    assert vocab.get_seq(text) == vocab.tokenizer(text)["input_ids"]
+    assert vocab.label_to_id("<noise>") == vocab.num_labels - 1
+
+
+def test_bad_tokenizers_are_named_and_their_code_is_not_run(tmp_path, monkeypatch):
+    with pytest.raises(DataError, match="absent, which is no folder"):
+        HuggingFaceTokenizer(huggingface_repo_dir=tmp_path / "absent")
+    with pytest.raises(DataError, match="Cannot load the tokenizer"):
+        HuggingFaceTokenizer(huggingface_repo_dir=tmp_path)
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    with pytest.raises(DataError, match="brings its own code, which is not run"):
+        HuggingFaceTokenizer(huggingface_repo_dir=tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ConfigError, match=r"pip install 'ritorno\[huggingface\]'"):
+        HuggingFaceTokenizer(huggingface_repo_dir=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["english_cleaners", "print('x')", "get_replace('a')", "lower case"])
+def test_unknown_cleaners_are_refused(name):
+    with pytest.raises(ConfigError, match="Give a function"):
+        parse_cleaners(name)
