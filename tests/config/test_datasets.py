@@ -26,8 +26,8 @@ def controlled(examples, **options):
     ("kind", "options", "message"),
     [
         ("hdf", {"class": "HdfDataset"}, "no dataset class 'HdfDataset'. Did you mean 'HDFDataset'?"),
-        ("hdf", {"class": "CombinedDataset"}, "RETURNN's CombinedDataset is not supported yet."),
-        ("hdf", {"class": dict}, "Your own dataset classes are not supported yet."),
+        ("hdf", {"class": "TimitDataset"}, "RETURNN's TimitDataset is not supported."),
+        ("hdf", {"class": dict}, "'class' must be a name or a subclass of Dataset"),
         ("hdf", {"partition_epoc": 2}, "no option 'partition_epoc'. Did you mean 'partition_epoch'?"),
         ("hdf", {"partition_epoch": "2"}, "'partition_epoch' must be an integer or None, not '2'."),
         ("hdf", {"partition_epoch": -2}, "partition_epoch must lie between"),
@@ -35,18 +35,17 @@ def controlled(examples, **options):
         ("hdf", {"files": [1]}, "'files' must be a path or a list (each item a path), not [1]."),
         ("hdf", {"files": []}, "files must be a path or a list of paths, not []."),
         ("hdf", {"seq_ordering": "laplase:.10"}, "Did you mean 'laplace'?"),
-        ("hdf", {"window": 3}, "option 'window' is not supported yet."),
+        ("hdf", {"window": 3}, "option 'window' is not supported."),
         ("hdf", {"epoch_wise_filter": {}}, "no option 'epoch_wise_filter'"),
         ("hdf", {"class": "OggZipDataset"}, "OggZipDataset has no option 'files'"),
         ("ogg", {"audio": {}}, "features 'mfcc' are not supported yet."),
         ("ogg", {"audio": {"features": "raw", "with_delta": 1}}, "'with_delta' is not supported yet."),
         ("ogg", {"audio": {"features": "raw", "premphasis": 0.9}}, "Did you mean 'preemphasis'?"),
         ("ogg", {"audio": {"features": "raw", "sample_rate": 0}}, "'sample_rate' must be 1 or more"),
-        ("ogg", {"targets_post_process": "english_cleaners"}, "'english_cleaners' is not supported yet."),
         ("ogg", {"epoch_wise_filter": {3: {}}}, "keys must be (first epoch, last epoch), not 3."),
         ("ogg", {"epoch_wise_filter": {(1, 2): {"max_mean_length": 1}}}, "Did you mean 'max_mean_len'?"),
         ("ogg", {"fixed_random_subset": 0.001}, "leaves none of the 40 sequences"),
-        ("lm", {"phone_info": {"lexicon_file": "x"}}, "'phone_info' is not supported yet."),
+        ("lm", {"phone_info": {"lexicon_file": "x"}}, "'phone_info' is not supported."),
         ("lm", {"orth_vocab": None}, "needs exactly one of"),
         ("lm", {"dtype": "float32"}, "dtype must be an integer type that holds the id 9"),
         ("meta", {"data_map": {"data": ("feature", "data")}}, "no part 'feature'. Did you mean 'features'?"),
@@ -82,10 +81,10 @@ def test_options_without_effect_are_reported_once(examples, caplog):
     order(controlled(examples, seq_ordering="random"), seq_ordering="sorted")
     assert not caplog.text
     for _ in range(2):
-        order({**examples["lm"], "use_cache_manager": True, "word_based": True})
+        order({**examples["lm"], "estimated_num_seqs": 5, "word_based": True})
         order({**controlled(examples), "partition_epoch": 2})
         order({**controlled(examples, seq_ordering="random"), "seq_order_control_dataset": "speech"})
-    options = ["use_cache_manager", "word_based", "partition_epoch", "seq_ordering"]
+    options = ["estimated_num_seqs", "word_based", "partition_epoch", "seq_ordering"]
     assert all(name in text and "no effect" in text for name, text in zip(options, caplog.messages, strict=True))
 
 

@@ -1,10 +1,16 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ritorno.data.batching import Batcher, BatchOptions
-from ritorno.data.block import Block, Ragged, pad
+from ritorno.data.account import Account
+from ritorno.data.batchers import greedy, one_by_one
+from ritorno.data.batching import BatchOptions, Cursor
+from ritorno.data.block import Ragged, pad
+from ritorno.data.piece import Piece
+from ritorno.data.sieve import Sieve
 from ritorno.data.source import Field
 from ritorno.data.tags import ListedTags, NumberedTags
 from ritorno.system.errors import ConfigError
@@ -14,13 +20,13 @@ limit = st.integers(1, 25)
 limits = st.none() | limit | st.dictionaries(st.sampled_from("ab"), limit)
 
 
-def cut(lengths, options, block_size=3):
-    table = np.array(lengths, int).reshape(-1, 2)
-    blocks = [
-        (rows, Block({key: Ragged.packed(np.zeros(0), table[rows, column]) for column, key in enumerate("ab")}))
-        for rows in np.split(np.arange(len(table)), range(block_size, len(table), block_size))
-    ]
-    return [[row for piece in pieces for row in piece.positions] for pieces in Batcher(options, SPEC).cut(blocks)]
+def cut(lengths, options, block_size=3, batcher=greedy):
+    table, account = np.array(lengths, int).reshape(-1, 2), Account(Cursor())
+    columns = {key: Ragged.packed(np.zeros(0), table[:, column]) for column, key in enumerate("ab")}
+    rows = np.arange(len(table))
+    whole, sieve = Piece(rows, rows.astype(str), columns, rows / 100), Sieve(options, SPEC, account)
+    pieces = [sieve(whole.take(slice(start, start + block_size))) for start in range(0, len(rows), block_size)]
+    return [[row for piece in batch for row in piece.positions] for batch in batcher(pieces, options, SPEC, 1, account)]
 
 
 def cut_one_by_one(lengths, options):
@@ -47,7 +53,8 @@ def cut_one_by_one(lengths, options):
     st.integers(1, 12),
 )
 def test_the_cuts_are_those_of_a_plain_loop_whatever_the_blocks(lengths, options, block_size):
-    assert cut(lengths, options, block_size) == cut_one_by_one(lengths, options)
+    expected = cut_one_by_one(lengths, options)
+    assert cut(lengths, options, block_size) == cut(lengths, options, block_size, one_by_one) == expected
 
 
 @pytest.mark.parametrize("value", [None, 0, -1, float("inf"), 2**63 - 1])
@@ -60,10 +67,9 @@ def test_a_limit_for_an_unknown_key_is_reported(caplog):
     assert "batch_size for 'texts' has no effect" in caplog.text
 
 
-@pytest.mark.parametrize(("value", "message"), [("100", "must be a number, not '100'"), (len, "not supported yet")])
-def test_bad_limits(value, message):
-    with pytest.raises(ConfigError, match=message):
-        Batcher(BatchOptions(batch_size=value), SPEC)
+def test_a_limit_that_is_no_number():
+    with pytest.raises(ConfigError, match="must be a number, not '100'"):
+        cut([(1, 1)], BatchOptions(batch_size="100"))
 
 
 @pytest.mark.parametrize("frame_shape", [(), (2,), (50, 4)])  # Short and long sequences are copied in different ways.
@@ -84,6 +90,12 @@ def test_finding_tags_agrees_with_a_dict(own, wanted):
     index_of, tags = {tag: index for index, tag in enumerate(own)}, ListedTags.of(own, "file")
     assert tags.find(ListedTags.of(wanted, "file")).tolist() == [index_of.get(tag, -1) for tag in wanted]
     assert tags.take(np.arange(len(own))).tolist() == own
+
+
+@given(st.lists(st.text("ab", max_size=2)), st.lists(st.text("abc", max_size=2)))
+def test_tags_with_the_same_hash_are_told_apart(own, wanted):
+    with mock.patch("ritorno.data.tags._hashes", lambda encoded: np.char.str_len(encoded)):
+        test_finding_tags_agrees_with_a_dict.hypothesis.inner_test(own, wanted)
 
 
 def test_numbered_tags_act_like_listed_ones():

@@ -53,7 +53,7 @@ def test_an_unknown_word_is_an_error_with_its_line_or_is_skipped(tmp_path, caplo
         batches(spec)
     with caplog.at_level(logging.INFO, "ritorno"):
         assert list(sequences({**spec, "error_on_invalid_seq": False})) == ["line-0", "line-1", "line-3"]
-    assert "dropped 1 of 4 sequences: 1 with unknown symbols" in caplog.text
+    assert "used 3 of 4 sequences, and dropped 1 with unknown symbols" in caplog.text
 
 
 @pytest.mark.parametrize(

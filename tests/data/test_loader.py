@@ -16,54 +16,6 @@ def add_noise(*, audio, random_state, **_):
     return audio[random_state.randint(40) :] + random_state.randn()
 
 
-@pytest.fixture(scope="module", params=["hdf", "ogg", "lm", "meta", "augmented", "sampled"])
-def spec(request, examples, tmp_path_factory):
-    if request.param == "augmented":
-        return {**examples["ogg"], "audio": {"features": "raw", "pre_process": add_noise}}
-    if request.param == "sampled":
-        model = corpora.write_sentence_pieces(tmp_path_factory.mktemp("pieces"))
-        return {
-            **examples["lm"],
-            "orth_vocab": {"class": "SentencePieces", "model_file": model, "enable_sampling": True},
-        }
-    return examples[request.param]
-
-
-def make_loader(spec, block_size, num_workers):
-    dataset = build_dataset({**spec, "seq_ordering": "laplace:3", "partition_epoch": 2}, name="train")
-    dataset.source.block_size = block_size
-    options = BatchOptions(batch_size={"data": 1500, "classes": 40}, max_seqs=3, min_seq_length=3)
-    return Loader(dataset, options, num_workers=num_workers)
-
-
-def test_a_new_loader_resumes_at_any_cursor(spec):
-    whole = list(make_loader(spec, 100, 0).batches(3))
-    assert len(whole) > 3
-    for done, cursor in enumerate([Cursor(3), *(batch.cursor for batch in whole)]):
-        rest = list(make_loader(spec, 4, 2).batches(3, cursor))
-        assert [(plain(batch), batch.cursor) for batch in rest] == [
-            (plain(batch), batch.cursor) for batch in whole[done:]
-        ]
-
-
-def test_batches_depend_on_neither_threads_nor_blocks(spec):
-    runs = [list(map(plain, make_loader(spec, *how).batches(2))) for how in [(100, 0), (1, 4), (7, 1), (2, None)]]
-    assert runs[1:] == runs[:-1]
-
-
-def test_batches_match_the_spec_and_belong_to_the_receiver(spec):
-    loader = make_loader(spec, 100, 0)
-    before = list(map(plain, loader.batches(1)))
-    for batch in loader.batches(1):
-        assert list(batch.arrays) == list(loader.dataset.spec)
-        for key, field in loader.dataset.spec.items():
-            array = batch.arrays[key]
-            assert array.shape == (len(batch.tags), *(size or batch.lengths[key].max() for size in field.shape))
-            assert ("string" if array.dtype.kind == "U" else array.dtype.name) == field.dtype
-            array[...] = 0
-    assert list(map(plain, loader.batches(1))) == before
-
-
 def test_augmentation_differs_between_epochs_unless_the_seed_is_fixed(examples):
     spec = {**examples["ogg"], "audio": {"features": "raw", "pre_process": add_noise}}
     assert corpora.sequences(spec, epoch=1) != corpora.sequences(spec, epoch=2)
@@ -73,7 +25,7 @@ def test_augmentation_differs_between_epochs_unless_the_seed_is_fixed(examples):
 
 def test_closing_stops_the_threads(examples):
     before = set(threading.enumerate())
-    running = make_loader(examples["ogg"], 1, 3).batches(1)
+    running = Loader(build_dataset(examples["ogg"], name="train"), BatchOptions(max_seqs=1)).batches(1)
     next(running)
     assert set(threading.enumerate()) - before
     running.close()
@@ -86,7 +38,7 @@ def test_an_error_in_a_thread_comes_at_its_turn(examples):
 
     dataset = build_dataset({**examples["ogg"], "audio": {"features": "raw", "post_process": fail_late}}, name="train")
     dataset.source.block_size = 1
-    running = Loader(dataset, BatchOptions(max_seqs=1), num_workers=3).batches(1)
+    running = Loader(dataset, BatchOptions(max_seqs=1)).batches(1)
     assert [next(running).tags[0] for _ in range(5)] == corpora.tags(5, start=10)
     with pytest.raises(ZeroDivisionError):
         next(running)
@@ -106,7 +58,7 @@ def test_the_log_accounts_for_every_sequence(tmp_path, caplog):
         found = batches(spec, batch_size=4, min_seq_length=2, max_seq_length=5)
     assert [batch.progress for batch in found] == pytest.approx([3 / 7, 4 / 7, 5 / 7, 6 / 7])
     assert caplog.messages == [
-        "Dataset 'train', epoch 1: dropped 4 of 8 sequences: 1 by seq_list_filter_file, "
+        "Dataset 'train', epoch 1: used 4 of 8 sequences, and dropped 1 by seq_list_filter_file, "
         "2 with 'data' shorter than min_seq_length (2), 1 with 'data' longer than max_seq_length (5).",
         "Dataset 'train', epoch 1: 1 sequences exceed batch_size, and each got its own batch.",
     ]
@@ -117,7 +69,7 @@ def test_an_epoch_without_data_says_what_removed_it(examples, tmp_path):
         DataError, match=r"all 40 sequences were dropped: 40 with 'data' longer than max_seq_length \(2\)"
     ):
         batches(examples["ogg"], max_seq_length=2)
-    with pytest.raises(DataError, match="40 sequences are too few for partition_epoch=50"):
+    with pytest.raises(DataError, match=r"epoch 45 is empty\. Are there fewer sequences than partition_epoch"):
         batches({**examples["hdf"], "partition_epoch": 50}, epoch=45)
     first = corpora.write_lines(tmp_path / "first", ["seq-0"])
     with pytest.raises(DataError, match="epoch 2: all 20 sequences were dropped: 20 by seq_list_filter_file"):

@@ -1,7 +1,6 @@
 """The options of the datasets that read files, and the Source that each builds."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ from ritorno.config.source_options import (
     read_vocabulary,
 )
 from ritorno.data.encoding import TextEncoder
-from ritorno.data.order import Curriculum
 from ritorno.data.source import Source
 from ritorno.data.sources.corpus import CorpusSource
 from ritorno.data.sources.hdf import HdfSource
@@ -36,26 +34,8 @@ from ritorno.text.symbols import Spelling, SymbolTable
 _END, _UNKNOWN = "[END]", "[UNKNOWN]"
 
 
-def hdf(*, files: Files) -> Source:
-    return HdfSource(read_paths("files", files))
-
-
-def curricula(epoch_wise_filter: Mapping[Any, Mapping[str, Any]]) -> tuple[Curriculum, ...]:
-    def read_stage(*, max_mean_len: float | None = None) -> float | None:
-        return max_mean_len
-
-    stages = []
-    for epochs, options in epoch_wise_filter.items():
-        match epochs:
-            case (int() | None as first, int() | None as last):
-                span = range(first or 1, sys.maxsize if last in (None, -1) else (last or 0) + 1)
-            case _:
-                span = range(0)
-        if not span:
-            raise ConfigError(f"epoch_wise_filter's keys must be (first epoch, last epoch), not {brief(epochs)}.")
-        if max_mean_len := call_with_options(read_stage, options, "epoch_wise_filter"):
-            stages.append(Curriculum(span, max_mean_len))
-    return tuple(sorted(stages, key=lambda stage: (stage.epochs.start, stage.epochs.stop)))
+def hdf(*, files: Files, use_cache_manager: bool = False) -> Source:
+    return HdfSource(read_paths("files", files, use_cache_manager=use_cache_manager))
 
 
 def corpus(
@@ -79,6 +59,7 @@ def corpus(
     add_delayed_seq_data: bool = False,
     delayed_seq_data_start_symbol: str = "[START]",
     dtype: Any = None,
+    use_cache_manager: bool = False,
 ) -> Source:
     symbols_file = orth_symbols_file or orth_symbols_map_file
     if sum(map(bool, (orth_vocab, orth_symbols_file, orth_symbols_map_file))) != 1:
@@ -118,7 +99,8 @@ def corpus(
     if seq_list_file and tag_prefix:
         warn_once("LmDataset's option 'tag_prefix' has no effect with seq_list_file.")
     encoder = TextEncoder(vocab, _id_dtype(dtype, vocab), read_cleaners(orth_post_process), not error_on_invalid_seq)
-    files = [LineIndex(path, skip_blank=skip_empty_lines) for path in read_paths("corpus_file", called(corpus_file))]
+    paths = read_paths("corpus_file", called(corpus_file), use_cache_manager=use_cache_manager)
+    files = [LineIndex(path, skip_blank=skip_empty_lines) for path in paths]
     lists = [read_tags(path) for path in read_paths("seq_list_file", seq_list_file)] if seq_list_file else []
     if len(lists) > 1 and (counts := list(map(len, lists))) != (lines := list(map(len, files))):
         raise DataError(f"The files of seq_list_file have {counts} tags, but those of corpus_file have {lines} lines.")
@@ -144,3 +126,6 @@ def _id_dtype(dtype: Any, vocab: Vocabulary) -> str:
     except (TypeError, ValueError):
         pass
     raise ConfigError(f"dtype must be an integer type that holds the id {largest}, like 'int32', not {brief(dtype)}.")
+
+
+CLASSES: dict[str, Callable[..., Source]] = {"HDFDataset": hdf, "LmDataset": corpus}

@@ -1,12 +1,14 @@
 """A config's options for data and batches, and the loaders that they describe."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ritorno.config.batch_options import read_batching, read_chunking, read_shuffling
 from ritorno.config.datasets import build_dataset
-from ritorno.data.batching import BatchOptions, Limit
+from ritorno.config.shipping import job_shipping
+from ritorno.data.batching import BatchOptions, Limit, bound
 from ritorno.data.dataset import Dataset
 from ritorno.data.loader import Loader
 from ritorno.system.errors import ConfigError
@@ -23,15 +25,27 @@ class DataOptions:
     eval: Any = option("A second set like `dev`.", None)
     eval_datasets: Mapping[str, Any] | None = option("More sets to score, by name.", None)
     forward_data: Any = option('The data to forward: a dataset, or `"train"`, `"dev"` or `"eval"`.', "eval")
-    batch_size: Limit = option("The most frames in a batch, padding included. A dict gives a limit by data key.", None)
-    batch_size_train: Limit = option("Replaces `batch_size` in training.", None)
-    batch_size_dev: Limit = option("Replaces `batch_size` in scoring and forwarding.", None)
-    max_seqs: int | float | None = option("The most sequences in a batch.", None)
+    batch_size: Limit | Callable[..., Any] = option(
+        "The most frames in a batch, padding included. A dict gives a limit by data key.", None
+    )
+    batch_size_train: Limit | Callable[..., Any] = option("Replaces `batch_size` in training.", None)
+    batch_size_dev: Limit | Callable[..., Any] = option("Replaces `batch_size` in scoring and forwarding.", None)
+    max_seqs: int | float | Callable[..., Any] | None = option("The most sequences in a batch.", None)
     max_seq_length: Limit = option("Drop longer sequences, also from dev sets.", None)
     min_seq_length: Limit = option("Drop shorter sequences, also from dev sets.", None)
     batching: str | None = option("The `seq_ordering` of `train`, if it sets none.", None)
+    chunking: Any = option("Cut sequences into [chunks](datasets.md#batches) of `(size, step)` frames.", None)
+    min_chunk_size: Limit = option("Leave out shorter chunks.", None)
+    torch_batching: Mapping[str, Any] | Callable[..., Any] | None = option(
+        "[Buckets or a function](datasets.md#batches), in place of `batch_size` and `max_seqs`.", None
+    )
+    online_shuffle_batches: int | Mapping[str, Any] | None = option(
+        "Shuffle this many training batches at a time.", None
+    )
+    dataset_random_seed_offset: int | None = option("The default of each dataset's `random_seed_offset`.", None)
     torch_dataloader_opts: Mapping[str, Any] | None = option(
-        "Its `num_workers` is the number of threads that read ahead. It never changes the batches.", None
+        "Its `num_workers` is the number of [processes that read](datasets.md#workers). It never changes the batches.",
+        None,
     )
     sort_dataset: bool = option("Forward the longest sequences first.", True)
     allow_skipping_seqs_in_forward: bool = option("Let the length limits drop sequences when forwarding.", False)
@@ -48,7 +62,7 @@ def evaluation_loaders(data: DataOptions) -> dict[str, Loader]:
             raise ConfigError(
                 'eval_datasets has a set called "train", whose scores would be mixed up. Call it "devtrain".'
             )
-        evaluation[name] = build_dataset(spec, name=name)
+        evaluation[name] = _build(data, spec, name)
     return {name: _loader(data, dataset, training=False) for name, dataset in evaluation.items()}
 
 
@@ -58,7 +72,7 @@ def forward_loader(data: DataOptions) -> Loader:
         data = dataclasses.replace(data, max_seq_length=None, min_seq_length=None)
     spec = data.forward_data
     if not isinstance(spec, str):
-        dataset = build_dataset(spec, name="forward_data")
+        dataset = _build(data, spec, "forward_data")
     elif spec in ("train", "dev", "eval"):
         if not getattr(data, spec):
             raise ConfigError(f"There is nothing to forward: forward_data is {spec!r}, but the config has no `{spec}`.")
@@ -66,7 +80,9 @@ def forward_loader(data: DataOptions) -> Loader:
     else:
         raise ConfigError(f'forward_data is {spec!r}, but must be a dataset, or "train", "dev" or "eval".')
     dataset = dataset.longest_first() if data.sort_dataset else dataset
-    return _loader(data, dataset, training=False)
+    if read_chunking(data.chunking, None):
+        warn_once("chunking also applies when forwarding, as in RETURNN: each chunk gives an output.")
+    return _loader(data, dataset, training=False, skip_empty=False)
 
 
 def _named_dataset(data: DataOptions, name: str) -> Dataset:
@@ -76,20 +92,41 @@ def _named_dataset(data: DataOptions, name: str) -> Dataset:
     if name == "train" and ordering and callable(data.train):
         warn_once("batching has no effect where `train` is a function, as in RETURNN. Set seq_ordering in its dict.")
         ordering = None
-    return build_dataset(getattr(data, name), name=name, defaults={"seq_ordering": ordering} if ordering else {})
+    return _build(data, getattr(data, name), name, seq_ordering=ordering)
 
 
-def _loader(data: DataOptions, dataset: Dataset, *, training: bool) -> Loader:
-    batch_size = (data.batch_size_train if training else data.batch_size_dev) or data.batch_size
-    max_seqs = int(data.max_seqs) if data.max_seqs and 0 < data.max_seqs < float("inf") else None
-    if batch_size is None and max_seqs is None:
-        raise ConfigError("The config needs `batch_size` (frames in a batch) or `max_seqs` (sequences in a batch).")
+def _build(data: DataOptions, spec: object, name: str, seq_ordering: str | None = None) -> Dataset:
+    defaults = {"seq_ordering": seq_ordering, "random_seed_offset": data.dataset_random_seed_offset}
+    return build_dataset(spec, name=name, defaults={option: value for option, value in defaults.items() if value})
+
+
+def _loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_empty: bool = True) -> Loader:
+    options = BatchOptions(
+        min_seq_length=data.min_seq_length,
+        max_seq_length=data.max_seq_length,
+        chunking=read_chunking(data.chunking, data.min_chunk_size),
+        skip_empty=skip_empty,
+        **_batch_limits(data, training),
+        **read_shuffling(data.online_shuffle_batches if training and data.online_shuffle_batches else 0),
+    )
     settings: dict[str, Any] = dict(data.torch_dataloader_opts or {})
     workers = settings.pop("num_workers", None)
     if not (workers is None or (isinstance(workers, int) and workers >= 0)):
         raise ConfigError(f"num_workers in torch_dataloader_opts must be 0 or more, not {workers!r}.")
     if settings:
         warn_once(f"Of torch_dataloader_opts, only num_workers has an effect, and not {', '.join(settings)}.")
-    return Loader(
-        dataset, BatchOptions(batch_size, max_seqs, data.min_seq_length, data.max_seq_length), num_workers=workers
-    )
+    if workers is not None:
+        workers = max(workers, dataset.num_workers)
+    return Loader(dataset, options, num_workers=workers, shipping=job_shipping())
+
+
+def _batch_limits(data: DataOptions, training: bool) -> dict[str, Any]:
+    batch_size = (data.batch_size_train if training else data.batch_size_dev) or data.batch_size
+    max_seqs = data.max_seqs if callable(data.max_seqs) else int(bound("max_seqs", data.max_seqs) or 0) or None
+    if data.torch_batching is not None:
+        if isinstance(data.torch_batching, Mapping) and (batch_size or max_seqs):  # A function may look them up.
+            warn_once("batch_size and max_seqs have no effect beside torch_batching.")
+        return read_batching(data.torch_batching, training)
+    if batch_size is None and max_seqs is None:
+        raise ConfigError("The config needs `batch_size` (frames in a batch) or `max_seqs` (sequences in a batch).")
+    return {"batch_size": batch_size, "max_seqs": max_seqs}

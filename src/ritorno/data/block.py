@@ -45,6 +45,17 @@ class Ragged:
         encoded = [string.encode() for string in strings]
         return cls.packed(np.frombuffer(b"".join(encoded), np.uint8), [len(item) for item in encoded])
 
+    @classmethod
+    def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """The parts' sequences in one new array that holds nothing else."""
+        lengths, like = np.concatenate([part.lengths for part in parts]), parts[0].values
+        whole = cls.packed(np.empty((lengths.sum(), *like.shape[1:]), like.dtype), lengths)
+        row = 0
+        for part in parts:
+            part.copy_into(whole.values, whole.starts[row : row + len(part.lengths)])
+            row += len(part.lengths)
+        return whole
+
     def strings(self) -> list[str]:
         """The inverse of `of_strings`."""
         return [sequence.tobytes().decode() for sequence in self.arrays()]
@@ -79,6 +90,8 @@ class Block:
     columns: dict[str, Column]
     invalid: np.ndarray | None = None
     """True for the rows that hold no data, because the source was told to skip what it cannot read."""
+    reason: str = "with unknown symbols (error_on_invalid_seq=False)"
+    """What the epoch's account says of those rows."""
 
 
 def pad(pieces: Sequence[Ragged], dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:

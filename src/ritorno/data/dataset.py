@@ -1,40 +1,123 @@
-"""A dataset is a source, and the order in which epochs go through it."""
+"""A dataset says which sequences each epoch has. The simplest is a source and an order."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from ritorno.data.order import Order, Plan, plan
+import numpy as np
+
+from ritorno.data.block import Ragged
+from ritorno.data.epoch import Epoch, Selection
+from ritorno.data.order import Order, Plan, mixed_seed, plan
 from ritorno.data.source import Field, Source
-from ritorno.system.errors import DataError, UserError
+from ritorno.data.tags import Tags
+from ritorno.system.errors import ConfigError, DataError, UserError, did_you_mean
 
-__all__ = ["Dataset", "Field", "naming_dataset"]
+ENDLESS = 2**62
+"""The length of a source that makes up sequences for ever."""
 
 
-@dataclass(frozen=True, eq=False)
-class Dataset:
-    name: str
-    source: Source
-    order: Order = field(default_factory=Order)
-    sortable: bool = True
-    """Whether `longest_first` takes effect."""
+class Dataset(ABC):
+    """Most have a list of sequences, from which a plan chooses by index. Only those can be joined by tag."""
 
-    @property
-    def spec(self) -> Mapping[str, Field]:
-        return self.source.spec
+    def __init__(self, name: str, spec: Mapping[str, Field], parts: Iterable["Dataset"] = ()) -> None:
+        parts = list(parts)
+        self.name, self.spec = name, spec
+        self.num_workers: int = max((part.num_workers for part in parts), default=0)
+        """How many processes its options ask for."""
+        self.is_empty: bool = bool(parts) and all(part.is_empty for part in parts)
 
-    def longest_first(self) -> "Dataset":
-        """The order for a forward pass: little padding, and a lack of memory shows at once."""
-        return replace(self, order=replace(self.order, seq_ordering="sorted_reverse")) if self.sortable else self
+    @abstractmethod
+    def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
+        """The sequences of `epoch`, which counts from 1: its own, or the chosen ones among `tags(epoch)`."""
 
-    def require_data(self) -> None:
-        if not len(self.source):
-            raise DataError(f"Dataset {self.name!r} is empty: its files hold no sequences.")
+    def tags(self, epoch: int) -> Tags:
+        raise self.no_list()
 
     def plan(self, epoch: int) -> Plan:
-        self.require_data()
+        """The epoch's own sequences, as indices into `tags(epoch)`."""
+        raise self.no_list()
+
+    def find(self, epoch: int, wanted: Tags) -> np.ndarray | None:
+        """The index of each wanted tag, or -1. None if each is in its own place."""
+        own = self.tags(epoch)
+        return None if own.same_as(wanted) else own.find(wanted)
+
+    def lengths(self, epoch: int, key: str) -> np.ndarray:
+        """The true length of each of `tags(epoch)`, for which everything may have to be read."""
+        pieces = self.only([key]).open(epoch, Plan(np.arange(len(self.tags(epoch))))).pieces()
+        columns = ((piece.columns[key], len(piece)) for piece in pieces)
+        return np.concatenate([each.lengths if isinstance(each, Ragged) else np.ones(n, int) for each, n in columns])
+
+    def only(self, keys: Collection[str]) -> "Dataset":
+        """A dataset that has at least these keys, and may spare itself reading others."""
+        return self
+
+    def longest_first(self) -> "Dataset":
+        """The order for a forward pass, if it can be had: little padding, and a lack of memory shows at once."""
+        return self
+
+    def no_list(self) -> UserError:
+        return ConfigError(f"Dataset {self.name!r} has no list of its sequences, so they cannot be chosen by tag.")
+
+
+class OrderedDataset(Dataset):
+    """One with an order of its own."""
+
+    order: Order
+
+    def longest_first(self) -> Dataset:
+        twin = copy.copy(self)
+        twin.order = replace(self.order, seq_ordering="sorted_reverse")
+        return twin
+
+
+class SourceDataset(OrderedDataset):
+    def __init__(self, name: str, source: Source, order: Order) -> None:
+        super().__init__(name, source.spec)
+        self.source, self.order, self.is_empty = source, order, not len(source)
+
+    def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
+        source = self.source.for_epoch(epoch, self.order.seed(epoch))
+        return Selection(source, chosen or (None if len(source) == ENDLESS else self.plan(epoch)))
+
+    def tags(self, epoch: int) -> Tags:
+        if len(self.source) == ENDLESS:
+            raise self.no_list()
+        return self.source.tags
+
+    def plan(self, epoch: int) -> Plan:
         with naming_dataset(self.name):
-            return plan(len(self.source), self.source.sort_keys, self.order, epoch)
+            if (indices := self.source.own_order(epoch)) is not None:
+                return Plan(indices, mixed_seed(self.order.seed(epoch), epoch))
+            if self.is_empty:
+                return Plan(np.empty(0, np.int64))
+            return plan(len(self.tags(epoch)), self.source.sort_keys, self.order, epoch)
+
+    def lengths(self, epoch: int, key: str) -> np.ndarray:
+        return self.source.for_epoch(epoch, self.order.seed(epoch)).lengths(key)
+
+    def only(self, keys: Collection[str]) -> Dataset:
+        twin = copy.copy(self)
+        twin.source = self.source.only(keys)
+        twin.spec = twin.source.spec
+        return twin
+
+
+def require_data(dataset: Dataset) -> Dataset:
+    if dataset.is_empty:
+        raise DataError(f"Dataset {dataset.name!r} is empty: it holds no sequences.")
+    return dataset
+
+
+def require_key(dataset: Dataset, key: str, named_by: str) -> str:
+    if key not in dataset.spec:
+        raise ConfigError(
+            f"{named_by} needs a key from {dataset.name!r}, which has no key {key!r}. {did_you_mean(key, dataset.spec)}"
+        )
+    return key
 
 
 @contextmanager

@@ -1,103 +1,88 @@
-"""An epoch's batches: plan it, read it block by block, cut and pad."""
+"""An epoch's batches: open it, read it ahead, sieve, cut and pad."""
 
-import hashlib
-import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from typing import TypeVar
+import dataclasses
+from collections.abc import Generator, Iterator
+from itertools import chain, islice
 
 import numpy as np
 
-from ritorno.data.batching import Batch, Batcher, BatchOptions, Cursor, collate
-from ritorno.data.block import Block
+from ritorno.data.account import Account
+from ritorno.data.batchers import cut
+from ritorno.data.batching import CHUNK_BITS, Batch, BatchOptions, Cursor, places
 from ritorno.data.dataset import Dataset, naming_dataset
-from ritorno.data.order import Plan
+from ritorno.data.epoch import Epoch, digest_of
+from ritorno.data.piece import Piece
+from ritorno.data.prefetch import Prefetcher, Shipping
+from ritorno.data.sieve import Sieve
 from ritorno.system.errors import DataError
-from ritorno.system.log import log
-
-T = TypeVar("T")
-
-_BLOCKS_AHEAD = 32  # Enough for several large batches.
 
 
 class Loader:
-    """`num_workers` threads read ahead, by default as many as the source can use. Batches never depend on it."""
+    """`num_workers` processes read ahead. By default the dataset decides. Batches never depend on it."""
 
-    def __init__(self, dataset: Dataset, options: BatchOptions, *, num_workers: int | None = None) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        options: BatchOptions,
+        *,
+        num_workers: int | None = None,
+        shipping: Shipping | None = None,
+    ) -> None:
         self.dataset, self.options = dataset, options
-        self.num_workers = min(dataset.source.num_readers, os.cpu_count() or 1) if num_workers is None else num_workers
+        num_workers = (dataset.num_workers or None) if num_workers is None else num_workers
+        self._prefetcher = Prefetcher(num_workers, shipping or Shipping())
+        self._opened: dict[int, Epoch] = {}
+        """What `fingerprint` has planned for `batches`."""
 
-    def batches(self, epoch: int, start: Cursor | None = None) -> Generator[Batch, None, None]:
-        """The batches of `epoch`, or those from a batch's cursor on. Closing the generator stops the threads."""
-        name, source = self.dataset.name, self.dataset.source
-        plan = self.dataset.plan(epoch)
-        size, start = len(plan.indices), start or Cursor(epoch)
-        if start.epoch != epoch or not 0 <= start.position <= size:
-            raise DataError(
-                f"Dataset {name!r} cannot resume at sequence {start.position} of epoch {start.epoch}: "
-                f"this is epoch {epoch}, with {size} sequences. Have its files or options changed?"
-            )
+    def batches(
+        self, epoch: int, start: Cursor | None = None, *, shard: int = 0, num_shards: int = 1
+    ) -> Generator[Batch, None, None]:
+        """The batches of `epoch`, or those from a batch's cursor on. Closing the generator stops the reading.
 
-        def read(first: int) -> tuple[np.ndarray, Block]:
-            positions = np.arange(first, min(first + source.block_size, size))
-            with naming_dataset(name):
-                return positions, source.read(plan.indices[positions], plan.seeds(positions))
-
-        batcher = Batcher(self.options, source.spec)
-        with closing(_read_ahead(read, range(start.position, size, source.block_size), self.num_workers)) as blocks:
-            for pieces in batcher.cut(blocks):
-                positions = np.concatenate([piece.positions for piece in pieces])
-                done = int(positions[-1]) + 1
-                tags = source.tags.take(plan.indices[positions])
-                # RETURNN's schedules see the progress in single precision.
-                yield Batch(*collate(pieces), tags, Cursor(epoch, done), progress=float(np.float32(done / size)))
-        self._account(epoch, plan, batcher)
+        With shards, the batches are dealt out in rounds, and each has the cursor and progress after its round.
+        """
+        name, start = self.dataset.name, start or Cursor(epoch)
+        with naming_dataset(name):
+            opened, account = self._opened.pop(epoch, None) or self.dataset.open(epoch), Account(start)
+            if start.epoch != epoch or start.position > (start.position if opened.size is None else opened.size):
+                raise DataError(
+                    f"Dataset {name!r} cannot resume at sequence {start.position} of epoch {start.epoch}: "
+                    f"this is epoch {epoch}, with {opened.size} sequences. Have its files or options changed?"
+                )
+            with self._prefetcher.reading(opened) as ahead:
+                pieces = _undone(opened, ahead, start, Sieve(self.options, opened.spec, account))
+                cuts = cut(pieces, self.options, opened, start, account)
+                while dealt := list(islice(cuts, num_shards)):
+                    if shard < len(dealt):
+                        yield Batch.padded(dealt[-1]._replace(pieces=dealt[shard].pieces))
+            account.report(f"Dataset {name!r}, epoch {epoch}", opened.removed)
 
     def fingerprint(self, epoch: int) -> str:
         """Changes with the data, order or batching of `epoch`, so that a cursor is not used where it means nothing."""
-        indices = self.dataset.plan(epoch).indices
-        sample = self.dataset.source.tags.take(indices[:: len(indices) // 1000 + 1])
-        digest = hashlib.sha256(np.ascontiguousarray(indices, np.int64).data)
-        digest.update(repr((sample.tolist(), list(self.dataset.spec), self.options)).encode())
-        return digest.hexdigest()[:16]
+        with naming_dataset(self.dataset.name):
+            self._opened = {epoch: self._opened.get(epoch) or self.dataset.open(epoch)}
+        return digest_of(self._opened[epoch].digest(), list(self.dataset.spec), _settings(self.options))
 
     def close(self) -> None:
-        """Free what outlives an epoch. The loader can be used again."""
-
-    def _account(self, epoch: int, plan: Plan, batcher: Batcher) -> None:
-        """Say where the epoch's sequences went, if not all into batches."""
-        subject = f"Dataset {self.dataset.name!r}, epoch {epoch}"
-        dropped = {f"by {option}": count for option, count in plan.removed.items()} | batcher.dropped
-        reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
-        total = len(plan.indices) + sum(plan.removed.values())
-        if not total:
-            raise DataError(
-                f"{subject} is empty: {len(self.dataset.source)} sequences are too few "
-                f"for partition_epoch={self.dataset.order.partition_epoch} and its seq_ordering. Lower it."
-            )
-        if sum(dropped.values()) == total:
-            raise DataError(f"{subject}: all {total} sequences were dropped: {reasons}. Loosen that limit.")
-        if dropped:
-            log.info("%s: dropped %d of %d sequences: %s.", subject, sum(dropped.values()), total, reasons)
-        if batcher.num_oversized:
-            log.info("%s: %d sequences exceed batch_size, and each got its own batch.", subject, batcher.num_oversized)
+        """Stop the worker processes. The loader can be used again."""
+        self._prefetcher.close()
+        self._opened = {}
 
 
-def _read_ahead(read: Callable[[int], T], items: Iterable[int], num_threads: int) -> Generator[T, None, None]:
-    """`map(read, items)`, with the next results made in the background. An error, too, comes at its turn."""
-    if num_threads < 1:
-        yield from map(read, items)
-        return
-    pending: deque[Future[T]] = deque()
-    threads = ThreadPoolExecutor(num_threads, thread_name_prefix="ritorno-reader")
-    try:
-        for item in items:
-            pending.append(threads.submit(read, item))
-            if len(pending) > max(_BLOCKS_AHEAD, num_threads):
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        threads.shutdown(cancel_futures=True)
+def _settings(value: object) -> object:
+    """Options in a form that stays the same from run to run, and when a release adds others."""
+    if dataclasses.is_dataclass(value):
+        return {name: _settings(setting) for name, setting in sorted(vars(value).items()) if setting}
+    return getattr(value, "__qualname__", "function") if callable(value) else value
+
+
+def _undone(epoch: Epoch, ahead: Epoch, start: Cursor, sieve: Sieve) -> Iterator[Piece]:
+    """The sequences and chunks that no batch before `start` has had."""
+    waiting = np.array(start.waiting, np.int64)
+    earlier = np.setdiff1d(waiting >> CHUNK_BITS, [start.position])
+    first = [(epoch if epoch.seekable else ahead).read(earlier)] if len(earlier) else []
+    for piece in map(sieve, chain(first, ahead.pieces(start.position))):
+        if len(piece) and piece.positions[0] <= start.position and (start.chunk or len(waiting)):
+            own = places(piece)
+            piece = piece.take((own >= (start.position << CHUNK_BITS | start.chunk)) | np.isin(own, waiting))
+        yield piece

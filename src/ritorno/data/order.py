@@ -1,8 +1,8 @@
 """Which sequences an epoch holds, and in which order: a pure function of sizes, options and the epoch."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -42,12 +42,12 @@ class Ordering:
     """For how many full epochs one random order is kept."""
 
     @classmethod
-    def parse(cls, text: object) -> "Ordering":
+    def parse(cls, text: object, also_known: tuple[str, ...] = ()) -> "Ordering":
         if not isinstance(text, str):
             raise ConfigError(f"The seq_ordering function must return a string, not {brief(text)}.")
         method = text.partition(":")[0]
         if method not in _FORMS:
-            raise ConfigError(f"There is no seq_ordering {brief(text)}. {did_you_mean(method, _FORMS)}")
+            raise ConfigError(f"There is no seq_ordering {brief(text)}. {did_you_mean(method, [*_FORMS, *also_known])}")
         form, example = _FORMS[method]
         if not (match := re.fullmatch(method + form, text)):
             numbers = ", with whole numbers from 1 to 9999999" if example else ""
@@ -124,14 +124,24 @@ class Order:
     def seed(self, epoch: int, epochs_kept: int = 1) -> int:
         if self.fixed_random_seed is not None:
             return self.fixed_random_seed
-        return ((epoch - 1) // self.partition_epoch // epochs_kept + 1 + self.random_seed_offset) % 2**32
+        return ((self.full_epoch(epoch) - 1) // epochs_kept + 1 + self.random_seed_offset) % 2**32
+
+    def full_epoch(self, epoch: int) -> int:
+        """The number of the pass over the data that `epoch` is a part of."""
+        return (epoch - 1) // self.partition_epoch + 1
+
+    def share(self, indices: np.ndarray, part: int, num_shards: int = 1) -> np.ndarray:
+        """One sub-epoch's and shard's part of a full epoch's indices."""
+        each, extra = divmod(len(indices), self.partition_epoch * num_shards)
+        start = part * each + min(part, extra)
+        return np.tile(indices[start : start + each + (part < extra)], self.repeat_epoch)
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     indices: np.ndarray
-    first_seed: int
-    removed: dict[str, int]
+    first_seed: int = 0
+    removed: Mapping[str, int] = field(default_factory=dict)
     """How many of the epoch's sequences each option took out."""
 
     def seeds(self, positions: np.ndarray) -> np.ndarray:
@@ -144,13 +154,12 @@ def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int, *, shard: int
     ordering = Ordering.parse(chosen(epoch=epoch) if callable(chosen) else chosen)
     seed = order.seed(epoch, ordering.epochs)
     indices = ordering.arrange(size, lambda: sort_keys() if order.sort_keys is None else order.sort_keys, seed)
+    left_out = {"seq_ordering": size - len(indices)}
     if order.groups is not None:
         indices = indices[np.sort(np.unique(order.groups[indices], return_index=True)[1])]
-
+        left_out["unique_seq_tags"] = size - len(indices) - left_out["seq_ordering"]
     part = (epoch - 1) % order.partition_epoch * num_shards + shard
-    each, extra = divmod(len(indices), order.partition_epoch * num_shards)
-    start = part * each + min(part, extra)
-    indices = np.tile(indices[start : start + each + (part < extra)], order.repeat_epoch)
+    indices = order.share(indices, part, num_shards)
 
     counts = {"": len(indices)}
     if order.allowed is not None:
@@ -161,4 +170,11 @@ def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int, *, shard: int
             indices = curriculum.apply(indices, sort_keys())
             counts["epoch_wise_filter"] = len(indices)
     removed = {option: before - after for (_, before), (option, after) in pairwise(counts.items()) if before > after}
-    return Plan(indices, int(np.random.SeedSequence([order.seed(epoch), part]).generate_state(1)[0]), removed)
+    if part == 0:  # What the full epoch lacks is counted once.
+        removed |= {option: count for option, count in left_out.items() if count}
+    return Plan(indices, mixed_seed(order.seed(epoch), part), removed)
+
+
+def mixed_seed(*numbers: int) -> int:
+    """A seed that is far from those of similar numbers."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])

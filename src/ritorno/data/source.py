@@ -1,11 +1,12 @@
 """What every random-access store of sequences offers."""
 
+import copy
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -37,8 +38,27 @@ class Field:
     def of_labels(cls, vocab: Vocabulary, dtype: str) -> "Field":
         return cls(dtype, (None,), vocab.num_labels, vocab)
 
+    @classmethod
+    def like(cls, array: np.ndarray, num_classes: int | None = None) -> "Field":
+        """The field of which `array` is a sequence. Only integers can have classes."""
+        dtype = "string" if array.dtype.kind in "USO" else array.dtype.name
+        shape = (None, *array.shape[1:]) if array.ndim else ()
+        return cls(dtype, shape, num_classes or None if array.dtype.kind in "iu" else None)
 
-class Source(ABC):
+    def blank(self) -> np.ndarray:
+        """A sequence without frames, or a zero where there is no time axis."""
+        shape = [0, *(size or 0 for size in self.shape[1:])] if self.shape else []
+        return np.zeros(shape, self.dtype if self.dtype != "string" else object if shape else str)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} [{', '.join('time' if size is None else str(size) for size in self.shape)}]"
+
+
+class Resident:
+    """Travels to a worker process once, and stays there for as long as it lives here."""
+
+
+class Source(Resident, ABC):
     """Sequences by index. It knows nothing of epochs, and several threads may read at once."""
 
     spec: Mapping[str, Field]
@@ -47,6 +67,10 @@ class Source(ABC):
     """How many sequences to read at a time."""
     num_readers: int = 0
     """How many threads can usefully read ahead. None are needed where reading is cheap."""
+    runs_python: bool = False
+    """Whether reading is a Python loop, which only another process can run beside the model."""
+    holds: object = None
+    """What must live as long as the source does, such as the claim on its files' copies in the cache."""
 
     def __len__(self) -> int:
         return len(self.tags)
@@ -58,6 +82,20 @@ class Source(ABC):
     @abstractmethod
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         """The sequences at `indices`, which is not empty. All that is random in one follows from its seed."""
+
+    def only(self, keys: Collection[str]) -> "Source":
+        """The same sequences, of which `read` need give no other keys than these."""
+        narrow = copy.copy(self)
+        narrow.spec = {key: field for key, field in self.spec.items() if key in keys}
+        return narrow
+
+    def for_epoch(self, epoch: int, seed: int) -> "Source":
+        """For sources that make up other sequences in each epoch."""
+        return self
+
+    def own_order(self, epoch: int) -> np.ndarray | None:
+        """The indices of an epoch, for sources that dictate them."""
+        return None
 
     def lengths(self, key: str) -> np.ndarray:
         """The true length of each sequence. Sources that don't store it have to read everything."""
@@ -72,6 +110,20 @@ class Source(ABC):
 def block_size_for(total_bytes: float, num_seqs: int) -> int:
     """Enough sequences to spread the cost of a read, and few enough to hold many blocks in memory."""
     return int(np.clip(_BLOCK_BYTES * num_seqs / max(total_bytes, 1), 1, _MAX_BLOCK_SIZE))
+
+
+class PerProcess(Resident, Generic[T]):
+    """An object that each process makes for itself, since it may hold what cannot be pickled."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+
+    @cached_property
+    def value(self) -> T:
+        return self._make()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self._make,)
 
 
 class OpenFiles(Generic[T]):

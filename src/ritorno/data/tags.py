@@ -13,6 +13,7 @@ from ritorno.text.files import FilePath, read_text
 from ritorno.text.literals import is_pickle, read_pickle
 
 MAX_TAG_BYTES = 4096  # Each tag takes the room of the longest.
+_TAGS_IN_CACHE = 2**13
 
 
 class Tags(ABC):
@@ -42,9 +43,35 @@ class Tags(ABC):
         if not len(self):
             return np.full(len(wanted), -1)
         own, others = self.encoded(), wanted.encoded()
-        order = np.argsort(own, kind="stable")
-        found = order[np.searchsorted(own[order], others, side="right") - 1]
-        return np.where(own[found] == others, found, -1)
+        found, hit = _find_numbers(_hashes(own), _hashes(others))
+        if len(unsure := np.flatnonzero(hit & (own[found] != others))):  # Other tags have the same hash.
+            index_of = {tag: index for index, tag in enumerate(own.tolist())}
+            found[unsure] = [index_of.get(tag, -1) for tag in others[unsure].tolist()]
+        return np.where(hit, found, -1)
+
+
+def _hashes(encoded: np.ndarray) -> np.ndarray:
+    """A number for each tag, whatever the array's width. Numbers sort many times faster than strings."""
+    num_words = -(-encoded.itemsize // 8)
+    factors = np.random.RandomState(0).randint(0, 2**64, num_words, np.uint64) | np.uint64(1)
+    hashes = np.empty(len(encoded), np.uint64)
+    for start in range(0, len(encoded), _TAGS_IN_CACHE):
+        words = encoded[start : start + _TAGS_IN_CACHE].astype(f"S{num_words * 8}").view(np.uint64)
+        words = words.reshape(-1, num_words) * factors
+        hashes[start : start + len(words)] = (words ^ (words >> np.uint64(29))) @ factors
+    return hashes
+
+
+def _find_numbers(own: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The last index in `own` of each wanted number, and whether there is one."""
+    order, wanted_order = np.argsort(own), np.argsort(wanted)  # A search for sorted numbers stays in the cache.
+    own, wanted = own[order], wanted[wanted_order]
+    firsts = np.flatnonzero(np.append(True, own[1:] != own[:-1]))
+    own, lasts = own[firsts], np.maximum.reduceat(order, firsts)
+    places = np.minimum(np.searchsorted(own, wanted), len(own) - 1)
+    found, hit = np.empty(len(wanted), np.int64), np.empty(len(wanted), bool)
+    found[wanted_order], hit[wanted_order] = lasts[places], own[places] == wanted
+    return found, hit
 
 
 class ListedTags(Tags):
@@ -72,8 +99,9 @@ class ListedTags(Tags):
 class NumberedTags(Tags):
     """A prefix and the sequence's index. `gaps` holds the index that follows each line left out of the count."""
 
-    def __init__(self, prefix: str, count: int, gaps: np.ndarray) -> None:
-        self.prefix, self._count, self.gaps = prefix, count, gaps
+    def __init__(self, prefix: str, count: int, gaps: np.ndarray | None = None) -> None:
+        self.prefix, self._count = prefix, count
+        self.gaps = np.empty(0, np.int64) if gaps is None else gaps
 
     def __len__(self) -> int:
         return self._count
@@ -86,6 +114,12 @@ class NumberedTags(Tags):
         if isinstance(other, NumberedTags):
             return (self.prefix, len(self)) == (other.prefix, len(other))
         return super().same_as(other)
+
+    def find(self, wanted: Tags) -> np.ndarray:
+        if isinstance(wanted, NumberedTags) and wanted.prefix == self.prefix:
+            numbers = np.arange(len(wanted))
+            return np.where(numbers < len(self), numbers, -1)
+        return super().find(wanted)
 
 
 def read_tags(path: FilePath) -> Tags:

@@ -8,6 +8,7 @@ import torch
 
 from ritorno.data.batching import Batch
 from ritorno.data.dataset import Dataset
+from ritorno.data.source import Field
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.dims.dim import set_lengths
 from ritorno.dims.tensor import wrap
@@ -15,7 +16,7 @@ from ritorno.frontend.ops.masking import move
 from ritorno.system.errors import ConfigError, DataError, DimError, did_you_mean
 from ritorno.system.log import warn_once
 
-_KEYS_OF_RETURNNS_LOADER = {"seq_idx", "num_seqs", "epoch", "complete_frac"}
+_KEYS_OF_RETURNNS_LOADER = {"num_seqs", "epoch", "complete_frac"}
 
 
 def declare(name: str, declarations: Mapping[str, Any] | TensorDict) -> TensorDict:
@@ -36,13 +37,14 @@ class Feed:
         self._dataset = dataset.name
         self._device = device
         self._templates: dict[str, Tensor] = {}
+        spec = {"seq_idx": Field("int64", ()), **dataset.spec}
         for key, template in templates.data.items():
             if key == "seq_tag" or not (with_targets or template.available_for_inference):
                 continue
             if key in _KEYS_OF_RETURNNS_LOADER - dataset.spec.keys():
-                raise ConfigError(f"extern_data has {key!r}, which Ritorno does not supply yet. There is 'seq_tag'.")
-            if key in dataset.spec:
-                _check_fit(key, template, dataset)
+                raise ConfigError(f"extern_data has {key!r}, which Ritorno does not supply. There is 'seq_idx'.")
+            if key in spec:
+                _check_fit(key, template, spec[key], dataset.name)
                 self._templates[key] = template
                 continue
             problem = (
@@ -67,8 +69,8 @@ class Feed:
         bound: dict[Dim, str] = {}
         extern_data = TensorDict()
         for key, template in self._templates.items():
-            array = batch.arrays[key]
-            self._check_values(key, template, batch)
+            array = batch.arrays.get(key, batch.positions)
+            self._check_values(key, template, array, batch)
             for axis, dim in enumerate(template.dims[1:], 1):
                 if axis > 1 or key not in batch.lengths:
                     self._bind_width(dim, array.shape[axis])
@@ -89,9 +91,8 @@ class Feed:
         if dim.is_dynamic():
             set_lengths(dim, wrap(torch.full((), width, dtype=torch.int32), ()), width)
 
-    def _check_values(self, key: str, template: Tensor, batch: Batch) -> None:
+    def _check_values(self, key: str, template: Tensor, array: np.ndarray, batch: Batch) -> None:
         """On a GPU, a bad label would end in a device-side assert that names nothing."""
-        array = batch.arrays[key]
         if any(size not in (None, actual) for size, actual in zip(template.batch_shape, array.shape, strict=True)):
             raise DataError(
                 f"extern_data declares {key!r} as {template!r}, but the {self._dataset} batch that starts with "
@@ -106,19 +107,16 @@ class Feed:
             )
 
 
-def _check_fit(key: str, template: Tensor, dataset: Dataset) -> None:
-    field = dataset.spec[key]
+def _check_fit(key: str, template: Tensor, field: Field, dataset: str) -> None:
     declared = template.batch_shape[1:]
     if len(template.dims) != len(field.shape) + 1 or any(
         None not in pair and pair[0] != pair[1] for pair in zip(declared, field.shape, strict=True)
     ):
         actual = ", ".join(["batch", *("time" if size is None else str(size) for size in field.shape)])
         raise ConfigError(
-            f"extern_data declares {key!r} as {template!r}, but in the {dataset.name} dataset it is "
+            f"extern_data declares {key!r} as {template!r}, but in the {dataset} dataset it is "
             f"[{actual}], {field.dtype}. Change the declaration to fit."
         )
     classes = template.sparse_dim and template.sparse_dim.dimension
     if classes and field.num_classes and classes != field.num_classes:
-        warn_once(
-            f"extern_data gives {key!r} {classes} classes, but the {dataset.name} dataset has {field.num_classes}."
-        )
+        warn_once(f"extern_data gives {key!r} {classes} classes, but the {dataset} dataset has {field.num_classes}.")

@@ -17,6 +17,8 @@ _MAX_BLOCK_SIZE = 1024  # Encoding is slow enough for a larger block to hold up 
 class CorpusSource(Source):
     """The key "data" holds a line's ids. With `delay_with`, "delayed" holds that id and then all but the last."""
 
+    runs_python = True
+
     def __init__(
         self,
         files: Sequence[LineIndex],

@@ -5,10 +5,10 @@ each: first the inputs, then the targets by name. `seqTags` names the sequences.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 
@@ -58,11 +58,30 @@ class HdfSource(Source):
         self._offsets = {
             key: np.cumsum(np.concatenate([[0], *(layout[key].lengths for layout in layouts)])) for key in self.spec
         }
+        self._in_memory: dict[str, np.ndarray] = {}
+        self._measure()
+
+    def _measure(self) -> None:
         sizes = {key: int(self._offsets[key][-1]) * _frame_bytes(field) for key, field in self.spec.items()}
         self._small_keys = {key for key, size in sizes.items() if size < MAX_BYTES_IN_MEMORY}
-        self._in_memory: dict[str, np.ndarray] = {}
         self.block_size = block_size_for(sum(sizes.values()), len(self))
         self.num_readers = int(len(self._small_keys) < len(sizes))  # h5py serves one thread at a time.
+
+    def only(self, keys: Collection[str]) -> Source:
+        narrow = cast(HdfSource, super().only(keys))
+        narrow._measure()
+        return narrow
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if protocol == 5:  # On the way to worker processes, which then share what each would else load for itself.
+            for key in self._small_keys:
+                self._whole(key)
+        return super().__reduce_ex__(protocol)
+
+    def _whole(self, key: str) -> np.ndarray:
+        if key not in self._in_memory:
+            self._in_memory[key] = self._read_runs(key, self._first_seqs[:-1], self._first_seqs[1:])
+        return self._in_memory[key]
 
     @contextmanager
     def _reading(self, path: str) -> Iterator[Any]:
@@ -73,7 +92,7 @@ class HdfSource(Source):
             raise unreadable(path, error) from error
 
     def sort_keys(self) -> np.ndarray:
-        return self.lengths(next(iter(self.spec)))
+        return self.lengths(next(iter(self._offsets)))
 
     def lengths(self, key: str) -> np.ndarray:
         return np.diff(self._offsets[key])
@@ -85,9 +104,7 @@ class HdfSource(Source):
         offsets = self._offsets[key]
         starts, lengths = offsets[indices], offsets[indices + 1] - offsets[indices]
         if key in self._small_keys:
-            if key not in self._in_memory:
-                self._in_memory[key] = self._read_runs(key, self._first_seqs[:-1], self._first_seqs[1:])
-            return Ragged(self._in_memory[key], starts, lengths)
+            return Ragged(self._whole(key), starts, lengths)
 
         # In the files' order, with one read for each run of sequences that lie close together.
         wanted = np.unique(indices)

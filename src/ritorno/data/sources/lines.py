@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from itertools import repeat
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -35,8 +35,7 @@ class LineIndex:
             gzipped = not isinstance(file, io.BufferedReader)
             file.seek(0)
             if gzipped or encoding_of(head) != "utf-8-sig" or (b"\r" in head and b"\n" not in head):
-                self._copy = tempfile.NamedTemporaryFile(prefix="ritorno-corpus-")  # noqa: SIM115 (lives with self)
-                self.readable = self._copy.name
+                self._copy, self.readable = _temporary_file()
                 self._write_copy(file, head, strip=gzipped)
         with open_bytes(self.readable) as file:
             starts, lengths, blank = np.concatenate([np.empty((3, 0), np.int64), *self._scan(file)], axis=1)
@@ -65,7 +64,8 @@ class LineIndex:
             self._copy.flush()
         except OSError as error:
             raise DataError(
-                f"Cannot unpack {self.path} to {self.readable}: {error.strerror}. Set TMPDIR to a folder with room."
+                f"Cannot unpack {self.path} to {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room."
             ) from error
 
     def _scan(self, file: IO[bytes]) -> Iterator[np.ndarray]:
@@ -79,12 +79,24 @@ class LineIndex:
             yield np.stack([offset + np.cumsum(sizes) - sizes, lengths, np.fromiter(map(bytes.isspace, lines), bool)])
             offset, line_number = offset + int(sizes.sum()), line_number + len(lines)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_copy": None}  # It stays this process's, and the others open it by its path.
+
     def __len__(self) -> int:
         return len(self.starts)
 
     def place(self, index: int) -> str:
         """The file and the line, as an editor counts."""
         return f"{self.path}, line {index + 1 + np.searchsorted(self.gaps, index, side='right')}"
+
+
+def _temporary_file() -> tuple[IO[bytes], str]:
+    """And its path. Where /proc gives one, it has no name of its own, so a killed job leaves nothing behind."""
+    if Path(descriptors := f"/proc/{os.getpid()}/fd").is_dir():
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (lives with its index)
+        return file, f"{descriptors}/{file.fileno()}"
+    named = tempfile.NamedTemporaryFile(prefix="ritorno-corpus-")  # noqa: SIM115
+    return named, named.name
 
 
 def map_file(path: str) -> mmap.mmap:

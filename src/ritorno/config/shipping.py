@@ -1,0 +1,60 @@
+"""What a data worker gets of the job: the `returnn` names, the behaviour version, and the config's values."""
+
+import functools
+import io
+import pickle
+import pkgutil
+import sys
+from collections import UserDict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import cloudpickle
+
+from ritorno.config.values import Config, get_global_config, global_config_ctx
+from ritorno.data.parcel import Pickler, Reducers
+from ritorno.data.prefetch import Shipping
+from ritorno.dims import behavior
+
+_for_good = ExitStack()
+
+
+def job_shipping() -> Shipping:
+    """The config is not run again in a worker, since it may have side effects. Its functions travel by value."""
+    config = get_global_config(raise_exception=False)
+    if module := config and sys.modules.get(config.typed_dict.get("__name__", "")):
+        cloudpickle.register_pickle_by_value(module)
+    reducers: Reducers = {Config: lambda each: (get_global_config, ()) if each is config else NotImplemented}
+    return Shipping(lambda: _setup(config, reducers), reducers)
+
+
+def _setup(config: Config | None, reducers: Reducers) -> Callable[[], None]:
+    values = {}
+    for name, value in (config.typed_dict if config else {}).items():
+        with suppress(Exception):  # What cannot travel is left out.
+            Pickler(file := io.BytesIO(), reducers).dump(value)
+            values[name] = _Packed(file.getvalue())
+    return functools.partial(_enter_job, behavior.get_version(), values if config else None)
+
+
+def _enter_job(version: int, values: "dict[str, _Packed] | None") -> None:
+    pkgutil.resolve_name("ritorno.compat:activate")()  # By name, since that layer lies above this one.
+    behavior.set_version(version)
+    if values is not None:
+        config = Config()
+        config.typed_dict = _LateValues(values)  # type: ignore[assignment]
+        _for_good.enter_context(global_config_ctx(config))
+
+
+class _Packed(bytes):
+    """A pickle."""
+
+
+class _LateValues(UserDict[str, Any]):
+    """Each is unpickled when it is asked for. Few ever are, and the model's functions would import torch."""
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(self.data[name], _Packed):
+            self.data[name] = pickle.loads(self.data[name])
+        return self.data[name]

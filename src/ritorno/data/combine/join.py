@@ -1,0 +1,124 @@
+"""Several datasets side by side, matched by tag: RETURNN's MetaDataset."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ritorno.data.dataset import Dataset, OrderedDataset, naming_dataset
+from ritorno.data.epoch import Epoch
+from ritorno.data.order import Order, Plan, plan
+from ritorno.data.piece import Piece
+from ritorno.data.tags import NumberedTags, Tags
+from ritorno.system.errors import DataError, brief
+from ritorno.system.log import warn_once
+
+
+class Joined(OrderedDataset):
+    """The first part leads: its tags are the join's, and without an `order` so is its plan.
+
+    `keys` says for each key from which part it comes, and its name there. `lists` gives for each part the tags to
+    join, in place of all the leader's. The order sorts by the true lengths of the leader's key `sort_by`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parts: Mapping[str, Dataset],
+        keys: Mapping[str, tuple[str, str]],
+        lists: Mapping[str, Tags] | None,
+        order: Order | None,
+        sort_by: str,
+    ) -> None:
+        super().__init__(name, {key: parts[part].spec[own] for key, (part, own) in keys.items()}, parts.values())
+        self._whole, self._keys, self._lists, self._sort_by = parts, keys, lists, sort_by
+        self._parts = {
+            part: dataset.only([own for other, own in keys.values() if other == part])
+            for part, dataset in parts.items()
+        }
+        self._leader = next(iter(parts))
+        self._follows, self.order = order is None, order or Order()
+        self._matches: dict[str, tuple[tuple[Tags, Tags], np.ndarray | None]] = {}
+        self._lengths: tuple[Tags, np.ndarray] | None = None
+
+    def tags(self, epoch: int) -> Tags:
+        return self._wanted(self._leader, epoch)
+
+    def plan(self, epoch: int) -> Plan:
+        if self._follows:
+            return self._whole[self._leader].plan(epoch)
+        with naming_dataset(self.name):
+            return plan(len(self.tags(epoch)), lambda: self._sort_keys(epoch), self.order, epoch)
+
+    def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
+        chosen = chosen or self.plan(epoch)
+        parts = [
+            dataset.open(epoch, Plan(self.rows(part, epoch, chosen.indices), chosen.first_seed))
+            for part, dataset in self._parts.items()
+        ]
+        keys = {key: (list(self._parts).index(part), own) for key, (part, own) in self._keys.items()}
+        return _SideBySide(self, parts, keys, chosen)
+
+    def lengths(self, epoch: int, key: str) -> np.ndarray:
+        return self._lengths_in(*self._keys[key], epoch)
+
+    def longest_first(self) -> Dataset:
+        return self if self.order.sort_keys is None else super().longest_first()
+
+    def rows(self, part: str, epoch: int, indices: np.ndarray) -> np.ndarray:
+        """Where a part has these sequences."""
+        dataset, wanted = self._whole[part], self._wanted(part, epoch)
+        own = dataset.tags(epoch)
+        if self._matches.get(part, [None])[0] != (wanted, own):
+            _warn_unless_parallel(part, own, wanted)
+            self._matches[part] = (wanted, own), dataset.find(epoch, wanted)
+        if (all_rows := self._matches[part][1]) is None:
+            return indices
+        rows = all_rows[indices]
+        if len(missing := indices[rows < 0]):
+            example = f" Its first is {brief(own[0])}." if len(own) else ""
+            raise DataError(
+                f"Dataset {self.name!r}: The part {part!r} lacks {len(missing)} of the {len(indices)} sequences to "
+                f"join, such as {brief(wanted[missing[0]])}. It has {len(own)}.{example} All parts need the same tags."
+            )
+        return rows
+
+    def _wanted(self, part: str, epoch: int) -> Tags:
+        return self._lists[part] if self._lists else self._whole[self._leader].tags(epoch)
+
+    def _lengths_in(self, part: str, key: str, epoch: int) -> np.ndarray:
+        return self._whole[part].lengths(epoch, key)[self.rows(part, epoch, np.arange(len(self.tags(epoch))))]
+
+    def _sort_keys(self, epoch: int) -> np.ndarray:
+        if self._lengths is None or self._lengths[0] is not self.tags(epoch):
+            self._lengths = self.tags(epoch), self._lengths_in(self._leader, self._sort_by, epoch)
+        return self._lengths[1]
+
+
+class _SideBySide(Epoch):
+    def __init__(
+        self, dataset: Dataset, parts: Sequence[Epoch], keys: Mapping[str, tuple[int, str]], plan: Plan
+    ) -> None:
+        super().__init__(dataset.spec, len(plan.indices), parts)
+        self._keys, self.removed = keys, dict(plan.removed)
+
+    def read(self, positions: np.ndarray) -> Piece:
+        pieces = [part.read(positions) for part in self.parts]
+        dropped = None
+        for piece in pieces:
+            if piece.dropped is not None:
+                dropped = piece.dropped if dropped is None else np.where(dropped == "", piece.dropped, dropped)
+        columns = {key: pieces[part].columns[own] for key, (part, own) in self._keys.items()}
+        return replace(pieces[0], columns=columns, dropped=dropped)
+
+
+def _warn_unless_parallel(part: str, own: Tags, wanted: Tags) -> None:
+    if not (isinstance(own, NumberedTags) and isinstance(wanted, NumberedTags) and own.prefix == wanted.prefix):
+        return
+    if len(own) > len(wanted):
+        warn_once(f"The part {part!r} has {len(own)} lines, but is joined with {len(wanted)}. Are they parallel?")
+    elif len(own) == len(wanted) and not np.array_equal(own.gaps, wanted.gaps):
+        warn_once(
+            f"The part {part!r} has blank lines in other places than the text that it is joined with. "
+            "They are skipped, which shifts the lines after them. To keep them, set skip_empty_lines=False."
+        )

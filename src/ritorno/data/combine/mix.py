@@ -1,0 +1,249 @@
+"""Several datasets in one epoch, each sequence from one of them: RETURNN's CombinedDataset and ConcatDataset."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ritorno.data.block import Column, Ragged
+from ritorno.data.dataset import Dataset, naming_dataset
+from ritorno.data.epoch import Epoch, Stream, digest_of
+from ritorno.data.order import Order, Plan, plan
+from ritorno.data.piece import Piece, Record, columns_of
+from ritorno.data.source import Field
+from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.log import warn_once
+
+INTERLEAVE, RANDOM_PART = "interleave", "random_dataset"
+
+
+@dataclass(frozen=True)
+class Part:
+    dataset: Dataset
+    keys: Mapping[str, str]
+    """For each key of the mixture that it has, its own name for it."""
+    sample_size: int | None = None
+    """How many of its sequences each epoch takes, going on where the last one stopped."""
+
+
+class Mixed(Dataset):
+    """`order` arranges what the parts' own epochs hold. A key that a part lacks is blank in its sequences."""
+
+    def __init__(self, name: str, parts: Sequence[Part], order: Order, noise: float | str | None = None) -> None:
+        super().__init__(name, _common_spec(parts), (part.dataset for part in parts))
+        self._parts = [replace(part, dataset=part.dataset.only(list(part.keys.values()))) for part in parts]
+        self._order, self._noise = order, noise
+
+    def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
+        if chosen:
+            raise self.no_list()
+        order, ordering = self._order, self._order.seq_ordering
+        # Interleaved sub-epochs are slices of one pass, so the parts must not move on between them.
+        own_epoch = order.full_epoch(epoch) if ordering == INTERLEAVE else epoch
+        parts = [_Renamed(part.dataset.open(own_epoch), part.keys, self.spec) for part in self._parts]
+        with naming_dataset(self.name):
+            if all(map(_is_planned, parts)) and not self._noise:
+                return self._planned(parts, epoch)
+            if any(part.sample_size is not None for part in self._parts) or order.repeat_epoch > 1:
+                raise ConfigError("sampling_sizes and repeat_epoch need parts of known length. Set them on the parts.")
+            if ordering == INTERLEAVE:
+                stream: Epoch = _Interleaved(parts, self._noise, order.seed(epoch))
+            elif ordering in ("default", "sorted", "sorted_reverse"):
+                if ordering != "default":
+                    warn_once(f"Dataset {self.name!r} is not sorted, since a part can only be read from front to back.")
+                stream = one_after_another(parts)
+            else:
+                raise ConfigError(
+                    f"A part can only be read from front to back, so seq_ordering must be 'interleave' or 'default', "
+                    f"not {ordering!r}."
+                )
+        slices = order.partition_epoch
+        return stream if slices == 1 else _Slice(stream, (epoch - 1) % slices, slices)
+
+    def _planned(self, parts: Sequence[Epoch], epoch: int) -> Epoch:
+        """Indices count through the parts' epochs, one after another."""
+        order, sizes = self._order, [part.size or 0 for part in parts]
+        pool = np.concatenate(
+            [
+                first + _sample(part, size, epoch)
+                for part, size, first in zip(self._parts, sizes, np.cumsum([0, *sizes]), strict=False)
+            ]
+        )
+        part_of = np.searchsorted(np.cumsum(sizes), pool, side="right")
+        counts, progress = np.bincount(part_of, minlength=len(parts)).tolist(), None
+        if order.seq_ordering == INTERLEAVE:
+            reached = [
+                part.progress(np.arange(count)) if count == part.size else np.arange(1, count + 1) / count
+                for part, count in zip(parts, counts, strict=True)
+            ]
+            indices = np.argsort(progress := np.concatenate(reached), kind="stable")
+            progress = progress[indices] if order.partition_epoch == order.repeat_epoch == 1 else None
+        elif order.seq_ordering == RANDOM_PART:
+            random.Random(order.seed(epoch)).shuffle(turns := part_of.tolist())
+            indices = np.argsort(np.argsort(turns, kind="stable"))
+        else:
+            made = plan(len(pool), lambda: np.concatenate([part.sort_keys() for part in parts])[pool], order, epoch)
+            return _Mixture(parts, pool[made.indices], removed=made.removed)
+        return _Mixture(parts, pool[order.share(indices, (epoch - 1) % order.partition_epoch)], progress)
+
+
+def one_after_another(parts: Sequence[Epoch]) -> Epoch:
+    """The parts have the same spec."""
+    if all(map(_is_planned, parts)):
+        return _Mixture(parts, np.arange(sum(part.size or 0 for part in parts)))
+    return _Chained(parts[0].spec, _total_size(parts), parts)
+
+
+def _is_planned(epoch: Epoch) -> bool:
+    return epoch.seekable and epoch.size is not None
+
+
+def _total_size(parts: Sequence[Epoch]) -> int | None:
+    return None if any(part.size is None for part in parts) else sum(part.size or 0 for part in parts)
+
+
+def _sample(part: Part, size: int, epoch: int) -> np.ndarray:
+    if part.sample_size is None or not size:
+        return np.arange(size)
+    return ((epoch - 1) * part.sample_size + np.arange(part.sample_size)) % size
+
+
+def _common_spec(parts: Sequence[Part]) -> dict[str, Field]:
+    """Each key in a dtype that holds the values of all parts."""
+    spec: dict[str, Field] = {}
+    for part in parts:
+        for key, own in part.keys.items():
+            field = part.dataset.spec[own]
+            known = spec.setdefault(key, field)
+            if field.shape != known.shape or (field.dtype == "string") != (known.dtype == "string"):
+                raise ConfigError(f"{key!r} is {field} in {part.dataset.name!r}, but {known} in an earlier part.")
+            if field.num_classes and known.num_classes and field.num_classes != known.num_classes:
+                warn_once(
+                    f"{key!r} has {field.num_classes} classes in {part.dataset.name!r}, "
+                    f"but {known.num_classes} in an earlier part. Do they share a vocabulary?"
+                )
+            dtype = field.dtype if field.dtype == known.dtype else np.result_type(field.dtype, known.dtype).name
+            spec[key] = replace(max(known, field, key=lambda each: each.num_classes or 0), dtype=dtype)
+    return dict(sorted(spec.items(), key=lambda item: (item[0] != "data", item[0])))
+
+
+class _Renamed(Epoch):
+    """A part's epoch with the mixture's keys and dtypes."""
+
+    def __init__(self, part: Epoch, keys: Mapping[str, str], spec: Mapping[str, Field]) -> None:
+        super().__init__(spec, part.size, [part])
+        self._keys = keys
+
+    def progress(self, positions: np.ndarray) -> np.ndarray:
+        return self.parts[0].progress(positions)
+
+    def read(self, positions: np.ndarray) -> Piece:
+        piece = self.parts[0].read(positions)
+        return replace(piece, columns={key: self._column(piece, key, field) for key, field in self.spec.items()})
+
+    def _column(self, piece: Piece, key: str, field: Field) -> Column:
+        if key not in self._keys:
+            return columns_of([{key: field.blank()}], [""], {key: field})[key][np.zeros(len(piece), int)]
+        column = piece.columns[self._keys[key]]
+        if field.dtype == self.parts[0].spec[self._keys[key]].dtype:
+            return column
+        if isinstance(column, Ragged):
+            return Ragged.packed(Ragged.joined([column]).values.astype(field.dtype), column.lengths)
+        return column.astype(field.dtype)
+
+
+class _Mixture(Epoch):
+    """`indices` count through the parts, one after another."""
+
+    reads_in_order = False
+
+    def __init__(
+        self,
+        parts: Sequence[Epoch],
+        indices: np.ndarray,
+        progress: np.ndarray | None = None,
+        removed: Mapping[str, int] = {},
+    ) -> None:
+        super().__init__(parts[0].spec, len(indices), parts)
+        self._indices, self._progress = indices, progress
+        self._firsts = np.cumsum([0, *(part.size or 0 for part in parts)])
+        self.removed |= removed
+
+    def progress(self, positions: np.ndarray) -> np.ndarray:
+        return super().progress(positions) if self._progress is None else self._progress[positions]
+
+    def read(self, positions: np.ndarray) -> Piece:
+        indices = self._indices[positions]
+        part_of = np.searchsorted(self._firsts, indices, side="right") - 1
+        pieces = [self.parts[part].read(indices[part_of == part] - self._firsts[part]) for part in np.unique(part_of)]
+        piece = Piece.joined(pieces).take(np.argsort(np.argsort(part_of, kind="stable")))
+        return replace(piece, positions=positions, progress=self.progress(positions))
+
+    def sort_keys(self) -> np.ndarray:
+        return np.concatenate([part.sort_keys() for part in self.parts])[self._indices]
+
+    def digest(self) -> str:
+        return digest_of(self._indices, super().digest())
+
+
+class _Chained(Stream):
+    def generate(self) -> Iterator[Record]:
+        for number, part in enumerate(self.parts):
+            for record in part.records():
+                progress = math.nan if self.size else (number + record.progress) / len(self.parts)
+                yield record._replace(progress=progress)
+
+
+class _Interleaved(Stream):
+    """The next sequence is from the part that is least far, or with `noise` mostly from that with most left."""
+
+    def __init__(self, parts: Sequence[Epoch], noise: float | str | None, seed: int) -> None:
+        super().__init__(parts[0].spec, _total_size(parts), parts, seed)
+        self._noise = noise
+
+    def generate(self) -> Iterator[Record]:
+        runs, used = [part.records() for part in self.parts], [0] * len(self.parts)
+        heads = {number: head for number, run in enumerate(runs) if (head := next(run, None))}
+        generator = np.random.RandomState(self.seed)
+        while heads:
+            if any(math.isnan(head.progress) for head in heads.values()):
+                raise DataError(_NO_PROGRESS.format("seq_ordering='interleave'"))
+            if self._noise:
+                scale = 1 - max(head.progress for head in heads.values()) if self._noise == "remaining" else self._noise
+                left = [
+                    (self.parts[number].size or (used[number] + 1) / (head.progress or 1)) - used[number]
+                    for number, head in heads.items()
+                ]
+                scores = np.log(np.maximum(left, 1)) + float(scale) * generator.gumbel(size=len(heads))
+                number = list(heads)[scores.argmax()]
+            else:
+                number = min(heads, key=lambda number: heads[number].progress)
+            yield heads[number]._replace(progress=math.nan) if self._noise and self.size else heads[number]
+            used[number] += 1
+            if head := next(runs[number], None):
+                heads[number] = head
+            else:
+                del heads[number]
+
+
+class _Slice(Stream):
+    """One of `count` sub-epochs of a stream, told apart by progress."""
+
+    def __init__(self, whole: Epoch, number: int, count: int) -> None:
+        super().__init__(whole.spec, None, [whole])
+        self._number, self._count = number, count
+
+    def generate(self) -> Iterator[Record]:
+        for record in self.parts[0].records():
+            if math.isnan(record.progress):
+                raise DataError(_NO_PROGRESS.format("partition_epoch"))
+            number = max(math.ceil(record.progress * self._count) - 1, 0)
+            if number > self._number:
+                return
+            if number == self._number:
+                yield record._replace(progress=record.progress * self._count - number)
+
+
+_NO_PROGRESS = "{} needs to know how far each part is. Give your dataset num_seqs, or its sequences a complete_frac."

@@ -1,0 +1,127 @@
+"""Sequences on their way through an epoch: many as a Piece, or one as a Record."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ritorno.data.block import Column, Ragged, Rows
+from ritorno.data.source import Field
+from ritorno.system.errors import DataError, brief
+
+
+class Record(NamedTuple):
+    tag: str
+    data: Mapping[str, np.ndarray]
+    progress: float = math.nan
+    dropped: str = ""
+
+    @classmethod
+    def stand_in(cls, spec: Mapping[str, Field], reason: str, progress: float = math.nan) -> "Record":
+        """Takes the place of a sequence that is lost, so that the epoch's account hears of it."""
+        return cls("", {key: field.blank() for key, field in spec.items()}, progress, reason)
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Each array has one entry for each sequence."""
+
+    positions: np.ndarray
+    """In the epoch."""
+    tags: np.ndarray
+    columns: dict[str, Column]
+    progress: np.ndarray
+    """The share of the epoch that is done after the sequence, or NaN if that is unknown."""
+    dropped: np.ndarray | None = None
+    """Why the row holds no data, or "" if it does."""
+    chunks: np.ndarray | None = None
+    """Which chunk of its sequence the row is, after chunking."""
+
+    @classmethod
+    def of_records(cls, positions: np.ndarray, records: Sequence[Record], spec: Mapping[str, Field]) -> "Piece":
+        tags, reasons = [record.tag for record in records], [record.dropped for record in records]
+        return cls(
+            positions[: len(records)],
+            np.array(tags, str),
+            columns_of([record.data for record in records], tags, spec),
+            np.array([record.progress for record in records]),
+            np.array(reasons, object) if any(reasons) else None,
+        )
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        """A copy of all the pieces' sequences, before chunking."""
+        columns: dict[str, Column] = {}
+        for key, first in pieces[0].columns.items():
+            parts: list[Any] = [piece.columns[key] for piece in pieces]
+            columns[key] = Ragged.joined(parts) if isinstance(first, Ragged) else np.concatenate(parts)
+        any_dropped = any(piece.dropped is not None for piece in pieces)
+        return cls(
+            np.concatenate([piece.positions for piece in pieces]),
+            np.concatenate([piece.tags for piece in pieces]),
+            columns,
+            np.concatenate([piece.progress for piece in pieces]),
+            np.concatenate([piece.reasons() for piece in pieces]) if any_dropped else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def take(self, rows: Rows) -> "Piece":
+        return Piece(
+            self.positions[rows],
+            self.tags[rows],
+            {key: column[rows] for key, column in self.columns.items()},
+            self.progress[rows],
+            None if self.dropped is None else self.dropped[rows],
+            None if self.chunks is None else self.chunks[rows],
+        )
+
+    def sequences(self, key: str) -> Ragged:
+        column = self.columns[key]
+        assert isinstance(column, Ragged), "the caller has checked that the key has a time axis"
+        return column
+
+    def reasons(self) -> np.ndarray:
+        return np.full(len(self), "", object) if self.dropped is None else self.dropped
+
+    def records(self) -> Iterator[Record]:
+        """Their arrays are copies, which a user's function may change."""
+        arrays = {
+            key: column.arrays() if isinstance(column, Ragged) else column for key, column in self.columns.items()
+        }
+        facts = zip(self.tags.tolist(), self.progress.tolist(), self.reasons(), strict=True)
+        for row, (tag, progress, dropped) in enumerate(facts):
+            yield Record(tag, {key: np.array(values[row]) for key, values in arrays.items()}, progress, dropped)
+
+
+def columns_of(
+    sequences: Sequence[Mapping[str, Any]], tags: Sequence[str], spec: Mapping[str, Field]
+) -> dict[str, Column]:
+    """From a dict of arrays for each sequence, which a user's code may have made, to a column for each key."""
+    columns: dict[str, Column] = {}
+    for key, field in spec.items():
+        arrays = [_checked(data, key, field, tag) for data, tag in zip(sequences, tags, strict=True)]
+        if not field.shape:
+            columns[key] = np.stack(arrays) if arrays else np.empty(0, field.blank().dtype)
+        elif len({array.shape[1:] for array in arrays}) > 1:
+            raise DataError(f"{key!r} has more than one axis of varying size, near {brief(tags[0])}. Flatten it.")
+        else:
+            columns[key] = Ragged.of_arrays(arrays) if arrays else Ragged.packed(field.blank(), [])
+    return columns
+
+
+def _checked(data: Mapping[str, Any], key: str, field: Field, tag: str) -> np.ndarray:
+    if key not in data:
+        raise DataError(f"The sequence {brief(tag)} lacks the key {key!r}. It has {', '.join(data) or 'none'}.")
+    array, is_text = np.asarray(data[key]), field.dtype == "string"
+    shape_fits = array.ndim == len(field.shape) and all(
+        size in (None, actual) for size, actual in zip(field.shape[1:], array.shape[1:], strict=True)
+    )
+    if shape_fits and is_text and array.dtype.kind in "USO":
+        return array.astype(object) if field.shape else array
+    if shape_fits and not is_text and (not array.size or np.can_cast(array.dtype, field.dtype, "same_kind")):
+        return array.astype(field.dtype, copy=False)
+    raise DataError(f"{key!r} must be {field}, but in the sequence {brief(tag)} it is {array.dtype} {[*array.shape]}.")

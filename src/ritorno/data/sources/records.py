@@ -1,0 +1,97 @@
+"""Sources whose sequences are made one at a time: from a list, or by a user's `MapDatasetBase`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ritorno.data.block import Block
+from ritorno.data.epoch import MAX_PYTHON_BLOCK
+from ritorno.data.piece import columns_of
+from ritorno.data.randomness import OwnDraws, seed_globals
+from ritorno.data.source import Field, PerProcess, Source, block_size_for
+from ritorno.data.tags import ListedTags, NumberedTags
+from ritorno.data.templates import fields_of
+from ritorno.system.errors import ConfigError, DataError, brief
+
+
+class RecordSource(Source):
+    runs_python = True
+
+    @abstractmethod
+    def get(self, index: int, seed: int) -> Mapping[str, Any]:
+        """One sequence's array for each key."""
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        sequences = list(map(self.get, indices.tolist(), seeds.tolist()))
+        return Block(columns_of(sequences, self.tags.take(indices).tolist(), self.spec))
+
+    def sort_keys(self) -> np.ndarray:
+        return self._first_lengths
+
+    @cached_property
+    def _first_lengths(self) -> np.ndarray:
+        return self.lengths(next(iter(self.spec)))
+
+    @cached_property
+    def block_size(self) -> int:  # type: ignore[override]
+        first = self.get(0, 0) if len(self) else {}
+        return min(block_size_for(sum(np.asarray(array).nbytes for array in first.values()), 1), MAX_PYTHON_BLOCK)
+
+
+class ListSource(RecordSource):
+    """RETURNN's StaticDataset. `classes` gives the number of classes of some keys."""
+
+    def __init__(self, sequences: Sequence[Mapping[str, Any]], classes: Mapping[str, int]) -> None:
+        self._sequences, self.tags = sequences, NumberedTags("seq-", len(sequences))
+        keys = sorted(sequences[0] if sequences else (), key=lambda key: (key != "data", key))
+        self.spec = {key: Field.like(np.asarray(sequences[0][key]), classes.get(key)) for key in keys}
+
+    def get(self, index: int, seed: int) -> Mapping[str, Any]:
+        return self._sequences[index]
+
+
+class MapSource(RecordSource):
+    """`make` gives an object with the methods of RETURNN's MapDatasetBase."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._own = PerProcess(make)
+        own = self._own.value
+        if not all(hasattr(own, method) for method in ("__len__", "__getitem__", "get_seq_tag")):
+            raise ConfigError(f"map_dataset gives {brief(own)}. Make it a subclass of MapDatasetBase.")
+        self.tags = ListedTags.of([str(own.get_seq_tag(index)) for index in range(len(own))], type(own).__name__)
+        declared = fields_of("data_types", getattr(own, "data_types", None) or {})
+        with OwnDraws():
+            first = self.get(0, 0) if len(own) else {}
+        if lacking := declared.keys() - first.keys() if first else ():
+            raise DataError(f"data_types has {min(lacking)!r}, but the first sequence has only {', '.join(first)}.")
+        self.spec = {key: Field.like(np.asarray(first[key])) for key in (declared or first) if key in first}
+        for key, field in declared.items():
+            if field.num_classes and key in self.spec:
+                self.spec[key] = replace(self.spec[key], num_classes=field.num_classes, vocab=field.vocab)
+
+    def get(self, index: int, seed: int) -> Mapping[str, Any]:
+        seed_globals(seed)
+        if not isinstance(sequence := self._own.value[index], Mapping):
+            raise DataError(f"map_dataset[{index}] must be a dict of arrays, not {brief(sequence)}.")
+        return {key: np.array(array) for key, array in sequence.items()}  # It may use its arrays again.
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        with OwnDraws():
+            return super().read(indices, seeds)
+
+    def own_order(self, epoch: int) -> np.ndarray | None:
+        try:
+            return np.array(self._own.value.get_seq_order(epoch=epoch), np.int64)
+        except NotImplementedError:
+            return None
+
+    @cached_property
+    def _first_lengths(self) -> np.ndarray:
+        try:
+            return np.array([self._own.value.get_seq_len(index) for index in range(len(self))])
+        except NotImplementedError:
+            return self.lengths(next(iter(self.spec)))
