@@ -1,32 +1,71 @@
-"""What comes before every command: read the config, check it, and set the process up."""
+"""What comes before every job: read the config, check it, and set the process up."""
 
 import importlib
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from ritorno import __version__, compat
-from ritorno.config.build import apply_behavior, read_options
+from ritorno.config.build import apply_behavior, build_store, read_options
 from ritorno.config.check import check_config
 from ritorno.config.load import load_config, new_config
-from ritorno.config.table import JobOptions
-from ritorno.config.values import global_config_ctx
+from ritorno.config.table import JobOptions, ReportOptions
+from ritorno.config.values import Config, global_config_ctx
 from ritorno.report.console import configure_log
+from ritorno.report.watches import job_watch
+from ritorno.system import file_cache
+from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, did_you_mean
-from ritorno.system.log import log
+from ritorno.system.log import log, warn_once
+from ritorno.system.restarts import join_manager, run_with_restarts
+from ritorno.train.pacer import OUT_OF_TIME
 
 
-def run_job(files: Sequence[str], overrides: Mapping[str, str], commands: Collection[str]) -> None:
+def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collection[str]) -> int:
+    """Returns the exit code."""
+    is_managed = join_manager()
     compat.activate()
     if "" not in sys.path and not sys.flags.safe_path:
         sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds
-    config = new_config()
+    config, folder = new_config(), Path.cwd()
     with global_config_ctx(config):
         trees = load_config(config, files, overrides)
-        job = read_options(config, JobOptions)
-        configure_log(job.log, job.log_verbosity)
-        if job.task not in commands:
-            raise ConfigError(f"Ritorno does not support the task {job.task!r}. {did_you_mean(job.task, commands)}")
+        job, report = read_options(config, JobOptions), read_options(config, ReportOptions)
+        configure_log(report)
+        if job.task not in tasks and not job.task.startswith("config:"):
+            raise ConfigError(f"Ritorno does not support the task {job.task!r}. {did_you_mean(job.task, tasks)}")
+        if job.use_train_proc_manager and job.task == "train" and not is_managed:
+            words = [*files, *(f"++{key}={value}" for key, value in overrides.items())]
+            command = [sys.executable, "-m", "ritorno", *words]
+            return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME, 130, 143))
         log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
         check_config(config, trees)
         apply_behavior(config)
-        importlib.import_module(f"ritorno.cli.{job.task}").run(config)
+        _set_up_process(config, job)
+        if job.task in tasks:
+            with job_watch(report) as watch:
+                importlib.import_module(f"ritorno.cli.{job.task}").run(config, watch)
+        else:
+            _call(config, job.task.removeprefix("config:"))
+    return 0
+
+
+def _set_up_process(config: Config, job: JobOptions) -> None:
+    file_cache.configure(job.file_cache_opts or None)
+    if job.PYTORCH_CUDA_ALLOC_CONF is not None:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = job.PYTORCH_CUDA_ALLOC_CONF
+    if job.use_lovely_tensors:
+        try:
+            importlib.import_module("lovely_tensors").monkey_patch()
+        except ImportError:
+            warn_once("use_lovely_tensors has no effect, since the package lovely-tensors is not installed.")
+    if job.startup_callback:
+        with_keywords(job.startup_callback, "startup_callback", "config")(config=config)
+
+
+def _call(config: Config, name: str) -> None:
+    functions = {key: value for key, value in config.typed_dict.items() if callable(value)}
+    if name not in functions:
+        raise ConfigError(f"task is 'config:{name}', but the config has no such function. {did_you_mean(name, functions)}")
+    with_keywords(functions[name], name)()

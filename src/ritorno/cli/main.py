@@ -1,53 +1,41 @@
 """`ritorno [COMMAND] CONFIG [++key value ...]`. Until a job starts, nothing heavy is imported."""
 
 import argparse
-import signal
+import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from ritorno import __version__
 from ritorno.report.console import logging_to_console
 from ritorno.system.allocator import tune_allocator
 from ritorno.system.errors import ConfigError, closest
 from ritorno.system.log import log
-from ritorno.system.signals import Terminated, handling_signals
+from ritorno.system.signals import Stopped, handling_signals
 
-# Each is a module of this package with a function `run(config)`.
-COMMANDS = {
-    "train": "train the config's model, or go on from its last checkpoint",
+# The commands that run a config. Each is a module of this package with a function `run(config, watch)`.
+TASKS = {
+    "train": "train the config's model, or go on from where it stopped",
+    "eval": "score a trained model on the dev sets",
     "forward": "run a trained model over forward_data, and hand the outputs to forward_callback",
 }
+# The others. Each is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`.
+TOOLS = "cache", "doctor"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code: 0, 1 after an error, 2 for wrong arguments, 130 after Ctrl-C, 143 after SIGTERM."""
-    parser = _parser()
-    try:
-        words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
-    except ConfigError as error:
-        parser.error(str(error))
-    arguments, unknown = parser.parse_known_intermixed_args(words)
-    if unknown:
-        parser.error(f"there is no flag {unknown[0]}. An option of the config is set as in: ++device cpu")
-    files = arguments.config
-    if files[0] in COMMANDS:
-        overrides["task"] = files.pop(0)
-        if not files:
-            parser.error("the command needs a config file")
-    elif not Path(files[0]).exists() and (close := closest(files[0], COMMANDS, 0.75)):
-        parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
-
-    tune_allocator()
+    """Returns the exit code. docs/training.md lists them."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    work, arguments = _read_tool(words) if words and words[0] in TOOLS else _read_job(words)
     with logging_to_console(), handling_signals():
         try:
-            from ritorno.cli.job import run_job
-
-            run_job(files, overrides, COMMANDS)
-        except KeyboardInterrupt as stop:
-            cause = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
-            log.error("Interrupted by %s. The same command goes on from the last saved epoch.", cause.name)
-            return 128 + cause
+            return work() or 0
+        except KeyboardInterrupt as interrupt:
+            stop = interrupt if isinstance(interrupt, Stopped) else Stopped("SIGINT", 130)
+            log.error("Interrupted by %s. A training goes on from its last save, with the same command.", stop)
+            return stop.code
         except Exception as error:
             if arguments.traceback:
                 raise
@@ -55,21 +43,65 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             log.error("%s", describe_failure(error))
             return 1
-    return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    commands = "".join(f"  {name:9}{meaning}\n" for name, meaning in COMMANDS.items())
+def _read_tool(words: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
+    tool = _tool(words[0])
+    parser = _with_traceback_flag(argparse.ArgumentParser(prog=f"ritorno {words[0]}", description=tool.SUMMARY))
+    tool.add_arguments(parser)
+    arguments = parser.parse_args(words[1:])
+    return partial(tool.run, arguments), arguments
+
+
+def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
+    parser = _job_parser(lists_tools=bool({"-h", "--help"} & set(argv)))
+    try:
+        words, overrides = _split_overrides(argv)
+    except ConfigError as error:
+        parser.error(str(error))
+    arguments, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        parser.error(f"there is no flag {unknown[0]}. An option of the config is set as in: ++device cpu")
+    files = arguments.config
+    if files[0] in TASKS:
+        overrides["task"] = files.pop(0)
+        if not files:
+            parser.error("the command needs a config file")
+    elif not Path(files[0]).exists() and (close := closest(files[0], [*TASKS, *TOOLS], 0.75)):
+        parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
+
+    def work() -> int:
+        tune_allocator()
+        from ritorno.cli.job import run_job
+
+        return run_job(files, overrides, TASKS)
+
+    return work, arguments
+
+
+def _tool(name: str) -> ModuleType:
+    return importlib.import_module(f"ritorno.cli.{name}")
+
+
+def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
+    """The tools are imported only for the help text, so that a job starts without them."""
+    tasks = "".join(f"  {name:9}{meaning}\n" for name, meaning in TASKS.items())
+    tools = "".join(f"  {name:9}{_tool(name).SUMMARY}\n" for name in TOOLS if lists_tools)
     parser = argparse.ArgumentParser(
         prog="ritorno",
         usage="ritorno [COMMAND] CONFIG [++key value ...]",
-        description=f"Train and run sequence models.\n\ncommands (by default, the config's `task`):\n{commands}",
+        description="Train and run sequence models.\n\n"
+        f"commands (by default, the config's `task`):\n{tasks}\ncommands without a config:\n{tools}",
         epilog="++key value overrides a name in the config, as in: ritorno config.py ++num_epochs 20",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("config", nargs="+", metavar="CONFIG", help="a Python file of any name; several run in turn")
-    parser.add_argument("--traceback", action="store_true", help="on an error, show Python's whole traceback")
     parser.add_argument("-V", "--version", action="version", version=f"ritorno {__version__}")
+    return _with_traceback_flag(parser)
+
+
+def _with_traceback_flag(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--traceback", action="store_true", help="on an error, show Python's whole traceback")
     return parser
 
 

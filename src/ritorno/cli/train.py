@@ -2,9 +2,19 @@
 
 from ritorno.config.build import build_training
 from ritorno.config.values import Config
-from ritorno.report.progress import watch
-from ritorno.train.trainer import train
+from ritorno.system.signals import Stopped, interrupt_process_group
+from ritorno.train.pacer import OUT_OF_TIME
+from ritorno.train.progress import Watch
+from ritorno.train.trainer import Trainer
 
 
-def run(config: Config) -> None:
-    train(build_training(config), watch)
+def run(config: Config, watch: Watch) -> None:
+    training = build_training(config)
+    try:
+        with training.store.locked():
+            Trainer(training, watch).run()
+    except Stopped as stop:
+        # Sisyphus takes an exit code for a failure, and submits a job again only if its own worker is interrupted.
+        if stop.code == OUT_OF_TIME and training.resume.stop_for_resubmission_when_low_time_left:
+            interrupt_process_group()
+        raise

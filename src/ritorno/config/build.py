@@ -1,18 +1,20 @@
 """From a config's values to the typed options and datasets of a job."""
 
 import dataclasses
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-from ritorno.config.loaders import DataOptions, evaluation_loaders, forward_loader, training_loader
+from ritorno.config.loaders import DataOptions, evaluation_loaders, training_loader
 from ritorno.config.switches import Switches
-from ritorno.config.table import OPTIONS, JobOptions
+from ritorno.config.table import OPTIONS, JobOptions, ReportOptions, takes
 from ritorno.config.values import Config
 from ritorno.dims.behavior import set_version
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
-from ritorno.train.forward import Forwarding
-from ritorno.train.options import CheckpointOptions, ForwardOptions, ModelOptions, TrainOptions, UpdateOptions
+from ritorno.train.options import CheckpointOptions, ModelOptions, NewbobOptions, RateOptions, ResumeOptions, TrainOptions, UpdateOptions
+from ritorno.train.rates import Rates
+from ritorno.train.store import Store
 from ritorno.train.trainer import Training
 
 Group = TypeVar("Group")
@@ -22,6 +24,8 @@ def read_options(config: Config, group: type[Group]) -> Group:
     """One group of the table, checked. None stands for the default."""
     declared = parameters(group)
     given = {name: value for name in declared if (value := config.typed_value(name)) is not None}
+    # Users turn an option off by False, whatever its type.
+    given = {name: value for name, value in given.items() if value is not False or takes(name, bool)}
     missing = [name for name in declared if name not in given and OPTIONS[name].default is dataclasses.MISSING]
     if missing:
         raise ConfigError(
@@ -42,28 +46,41 @@ def apply_behavior(config: Config) -> None:
         set_version(read_options(config, JobOptions).behavior_version)
 
 
-def build_training(config: Config) -> Training:
+def build_store(config: Config) -> Store:
+    options = read_options(config, CheckpointOptions)
+    profile = read_options(config, ReportOptions).torch_profile
+    if profile and (not isinstance(profile, Mapping) or profile.get("exit_after_profile", True)):
+        options = dataclasses.replace(options, dry_run=True)
+    return Store(options)
+
+
+def build_training(config: Config, **datasets: Any) -> Training:
+    """`datasets` replace the config's `train`, `dev` and `eval`."""
     model, options, update = (
         read_options(config, ModelOptions),
         read_options(config, TrainOptions),
         read_options(config, UpdateOptions),
     )
-    checkpoints, data = read_options(config, CheckpointOptions), read_options(config, DataOptions)
-    if not any(
-        config.typed_value(name) is not None for name in ("learning_rate", "learning_rates", "dynamic_learning_rate")
-    ):
-        warn_once("The config sets no learning_rate, so it is 1.0, as in RETURNN.")
+    rates, resume, store = _rates(config), read_options(config, ResumeOptions), build_store(config)
+    data = dataclasses.replace(read_options(config, DataOptions), **datasets)
     return Training(
         model=model,
-        checkpoints=checkpoints,
         update=update,
+        rates=rates,
         options=options,
+        resume=resume,
+        store=store,
         data=training_loader(data),
         evaluation=evaluation_loaders(data),
     )
 
 
-def build_forwarding(config: Config) -> Forwarding:
-    model, options = read_options(config, ModelOptions), read_options(config, ForwardOptions)
-    checkpoints, data = read_options(config, CheckpointOptions), read_options(config, DataOptions)
-    return Forwarding(model=model, checkpoints=checkpoints, options=options, data=forward_loader(data))
+def _rates(config: Config) -> Rates:
+    options = read_options(config, RateOptions)
+    if all(config.typed_value(name) is None for name in ("learning_rate", "learning_rates", "dynamic_learning_rate")):
+        warn_once("The config sets no learning_rate, so it is 1.0, as in RETURNN.")
+    if options.learning_rate_control != "constant":
+        return Rates(options, read_options(config, NewbobOptions))
+    if names := [name for name in parameters(NewbobOptions) if config.typed_value(name)]:
+        warn_once(f'{", ".join(names)}: no effect, since learning_rate_control is "constant".')
+    return Rates(options, NewbobOptions())

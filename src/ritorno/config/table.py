@@ -2,36 +2,75 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Literal
+from typing import Any, Literal
 
 from ritorno.config.loaders import DataOptions
 from ritorno.config.switches import Switches
 from ritorno.dims import behavior
 from ritorno.system.options import option
-from ritorno.train.options import CheckpointOptions, ForwardOptions, ModelOptions, TrainOptions, UpdateOptions
+from ritorno.train import options as training
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
     """The job"""
 
-    task: str = option('`"train"` or `"forward"`. The commands of the same names set it.', "train")
+    task: str = option(
+        '`"train"`, `"eval"` or `"forward"`, as the commands set it. `"config:name"` calls that function of the config.',
+        "train",
+    )
     backend: Literal["torch"] = option("PyTorch is the only one.", "torch")
     behavior_version: int = option(
         f"Which fixes to the numerics apply, from {behavior.OLDEST} to {behavior.NEWEST}. "
         "Keep it for an old model, and take the newest for a new one.",
         behavior.OLDEST,
     )
+    startup_callback: Callable[..., Any] | None = option("Called before the task begins. Keyword: `config`.", None)
+    use_train_proc_manager: bool = option("Start a crashed training again, for as long as it gets further.", False)
+    file_cache_opts: Mapping[str, Any] | None = option("Settings of the [file cache](file-cache.md).", None)
+    PYTORCH_CUDA_ALLOC_CONF: str | None = option("Sets the environment variable of that name.", None)
+    use_lovely_tensors: bool = option("Print tensors with the package `lovely-tensors`, if it is installed.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    """The log"""
+
     log: str | PathLike[str] | Sequence[str | PathLike[str]] | None = option(
         "Files that the log is also added to.", None
     )
-    log_verbosity: int | Sequence[int] = option("0 logs errors, 1 also warnings, 2 or 3 progress, 4 or 5 details.", 3)
+    log_verbosity: int | Sequence[int] = option(
+        "0 logs errors, 1 also warnings, 2 or 3 progress, 4 details, 5 each step.", 3
+    )
+    log_format: str | Sequence[str] = option('`"timed"` or `"verbose"` put the time before each line.', "default")
+    log_batch_size: bool = option("At verbosity 5, each step's line has the batch's shapes and padding.", False)
+    torch_log_memory_usage: bool = option("Log the device's peak memory after each pass, and with each step's line.", False)
+    watch_memory: bool = option("Log the host memory of each of the job's processes whenever it has changed.", False)
+    torch_watch_stall: float | Mapping[str, Any] | None = option(
+        "Print all stacks when no step has ended for so many seconds. A dict has `timeout` and `repeat`.", None
+    )
+    torch_profile: bool | Mapping[str, Any] = option(
+        "[Profile some steps](failures.md#slow-steps) into `torch_profile.json`, and exit.", False
+    )
 
 
-GROUPS = JobOptions, ModelOptions, DataOptions, TrainOptions, UpdateOptions, CheckpointOptions, ForwardOptions, Switches
+GROUPS = (
+    JobOptions,
+    ReportOptions,
+    training.ModelOptions,
+    DataOptions,
+    training.TrainOptions,
+    training.UpdateOptions,
+    training.RateOptions,
+    training.NewbobOptions,
+    training.CheckpointOptions,
+    training.ResumeOptions,
+    training.ForwardOptions,
+    Switches,
+)
 OPTIONS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
 
 
@@ -51,41 +90,32 @@ REFUSED = _each(
         "Ritorno runs PyTorch configs only, not TensorFlow's": "network use_tensorflow pretrain",
         "RETURNN refuses it under PyTorch too; use gradient_clip_global_norm": """
             gradient_clip_norm gradient_clip_avg_norm grad_clip grad_norm_to_clip_to_zero maximize_grad_norm
-            gradient_nan_inf_filter""",
+            gradient_nan_inf_filter global_norm_tag gradient_clip_global_norm_tag""",
+        "a training goes on at its last saved step by itself": "start_batch",
         "Ritorno does not support it yet": """
-            chunking context_window dataset_random_seed_offset default_float_dtype dry_run gradient_noise inf_value
-            learning_rate_control load_model_post_hooks num_allowed_consec_invalid_gradient_steps
-            online_shuffle_batches packed_batch_cost packed_batch_cost_dev packed_batch_cost_train packed_batch_size
-            packed_batch_size_dev packed_batch_size_train packed_tensors preload_from_files rf_batch_norm_distributed
-            rf_use_mask_BatchNorm rf_use_mask_conv rf_use_mask_pool rf_use_mask_stft shuffle_frames_of_nseqs start_batch
-            start_epoch startup_callback torch_batching torch_distributed use_dummy_datasets window""",
+            chunking context_window dataset_random_seed_offset inf_value online_shuffle_batches packed_batch_cost
+            packed_batch_cost_dev packed_batch_cost_train packed_batch_size packed_batch_size_dev
+            packed_batch_size_train packed_tensors rf_batch_norm_distributed rf_use_mask_BatchNorm rf_use_mask_conv
+            rf_use_mask_pool rf_use_mask_stft shuffle_frames_of_nseqs torch_batching torch_distributed
+            use_dummy_datasets window""",
     }
 )
 
 NO_EFFECT = _each(
     {
-        "all checkpoints are kept": "cleanup_old_models apply_cleanup_old_models_to_optim_states",
-        "the learning rate does not react to scores": """
-            learning_rate_control_error_measure learning_rate_control_min_num_epochs_per_new_lr
-            learning_rate_control_relative_error_relative_lr learning_rate_decay learning_rate_growth min_learning_rate
-            newbob_error_threshold newbob_learning_rate_decay newbob_learning_rate_growth newbob_multi_num_epochs
-            newbob_multi_update_interval newbob_relative_error_div_by_old newbob_relative_error_grow_threshold
-            newbob_relative_error_threshold""",
         "Ritorno does not have that yet": """
-            PYTORCH_CUDA_ALLOC_CONF calculate_exp_loss debug_shell_before_train_loop file_cache_opts
-            forward_auto_split_batch_on_oom gpu_local_cpu_affinity log_batch_size log_format log_grad_norm
-            reset_dev_memory_caches stop_for_resubmission_safety_factor stop_for_resubmission_when_low_time_left
-            tensorboard_opts torch_cuda_graph torch_log_memory_usage torch_optimizer_step torch_profile
-            torch_watch_stall use_hot_reloading use_horovod use_lovely_tensors use_tensorboard use_train_proc_manager
-            wandb_opts watch_memory""",
+            debug_shell_before_train_loop gpu_local_cpu_affinity tensorboard_opts torch_cuda_graph torch_optimizer_step
+            use_hot_reloading use_horovod use_tensorboard wandb_opts""",
         "Ritorno has no need of it": """
-            cache_size min_chunk_size patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
+            cache_size min_chunk_size need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
             rf_scatter_use_fixed_masking torch_dataloader_shard_workers""",
         "it is for RETURNN's TensorFlow backend": """
-            debug_print_layer_output_template default_input forward_batch_size forward_output_layer
+            debug_grad_summaries debug_print_layer_output_template default_input eval_output_file
+            eval_output_file_per_seq forward_batch_size forward_output_layer
             forward_override_hdf_output forward_use_search load_ignore_missing_vars num_inputs num_outputs output_file
             search_data search_do_eval search_output_file search_output_file_format search_output_layer target
-            tf_log_dir tf_log_memory_usage tf_session_opts use_last_best_model use_learning_rate_control_always""",
+            tf_log_dir tf_log_memory_usage tf_session_opts tf_static_shapes use_last_best_model
+            use_learning_rate_control_always""",
     }
 )
 
@@ -93,17 +123,14 @@ NO_EFFECT = _each(
 IDLE_VALUES = {
     "cache_size": "0",
     "chunking": "0",
-    "default_float_dtype": "float32",
     "inf_value": float("inf"),
-    "learning_rate_control": "constant",
     "start_batch": "auto",
-    "start_epoch": "auto",
     "window": 1,
 }
 
 # For these, even False or an empty dict asks for something.
 ON_UNLESS_NONE = {
-    "num_allowed_consec_invalid_gradient_steps",
+    "need_data",
     "torch_cuda_graph",
     "torch_distributed",
     "wandb_opts",

@@ -8,16 +8,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import forget_warnings, log, warn_once
 
-_LEVELS = logging.ERROR, logging.WARNING, logging.INFO, logging.INFO, logging.DEBUG, logging.DEBUG
+if TYPE_CHECKING:  # the table imports torch, which `ritorno --help` must not
+    from ritorno.config.table import ReportOptions
+
+EACH_STEP = logging.DEBUG - 1
+_LEVELS = logging.ERROR, logging.WARNING, logging.INFO, logging.INFO, logging.DEBUG, EACH_STEP
+_FORMATS = {"default": "", "raw": "", "timed": "%Y-%m-%d %H:%M:%S ", "verbose": "%Y-%m-%d %H:%M:%S "}
 
 
 class _Labelled(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+        label = "Warning: " if record.levelno == logging.WARNING else ""
+        return time.strftime(self.datefmt or "") + label + record.getMessage()
 
 
 class _Console(logging.Handler):
@@ -58,10 +65,12 @@ def logging_to_console() -> Iterator[None]:
         log.setLevel(before[1])
 
 
-def configure_log(
-    files: str | PathLike[str] | Sequence[str | PathLike[str]] | None, verbosity: int | Sequence[int]
-) -> None:
-    """Of several verbosities, the highest holds for all outputs."""
+def configure_log(options: "ReportOptions") -> None:
+    """Of several verbosities the highest holds for all outputs, and so does the fullest of several formats."""
+    files, verbosity = options.log, options.log_verbosity
+    formats = [options.log_format] if isinstance(options.log_format, str) else options.log_format
+    for unknown in set(formats) - _FORMATS.keys():
+        raise ConfigError(f"log_format has {unknown!r}. {did_you_mean(unknown, _FORMATS)}")
     level = max(verbosity, default=3) if isinstance(verbosity, Sequence) else verbosity
     if not 0 <= level < len(_LEVELS):
         raise ConfigError(f"log_verbosity is {level}, but must be from 0 to {len(_LEVELS) - 1}.")
@@ -76,6 +85,9 @@ def configure_log(
                 _add(_LogFile(path.expanduser(), encoding="utf-8", errors="backslashreplace"))
             except OSError as error:
                 raise ConfigError(f"Cannot write the log {path}: {error.strerror}.") from None
+    for handler in log.handlers:
+        if isinstance(handler.formatter, _Labelled):
+            handler.formatter.datefmt = max(map(_FORMATS.__getitem__, formats), default="")
 
 
 def _add(handler: logging.Handler) -> None:

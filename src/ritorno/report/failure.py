@@ -2,20 +2,15 @@
 
 import linecache
 import re
-import sysconfig
 import traceback
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import ritorno
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.system.errors import UserError
+from ritorno.system.frames import is_users_file
 
 _MAX_FRAMES, _MAX_LINES, _MAX_VALUES = 12, 8, 8
-_PACKAGE = Path(ritorno.__file__).parent
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_LIBRARIES = {"torch", "numpy", "h5py", "rich"}
 _REFERENCE = re.compile(r"""(?<![\w.])[A-Za-z_]\w*(?:\.\w+|\[["'][\w:-]+["']\])*""")
 
 
@@ -23,7 +18,7 @@ def describe_failure(error: BaseException) -> str:
     """With no user's frame and no known cause, it is Ritorno's own bug, and the whole traceback is shown."""
     summaries = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    own = [(frame, summary) for frame, summary in zip(frames, summaries, strict=True) if _is_users(frame)]
+    own = [pair for pair in zip(frames, summaries, strict=True) if is_users_file(pair[1].filename)]
     if not own and not isinstance(error, (UserError, OSError)):
         return "".join(traceback.format_exception(error)) + "This may be a bug in Ritorno."
 
@@ -41,15 +36,8 @@ def describe_failure(error: BaseException) -> str:
         lines += [f"    {line}" for line in source]
         lines += [f"      {name}: {text}" for name, text in _tensors_in("\n".join(source), frame).items()]
     if isinstance(error, UserError):
-        return "\n".join([*lines, f"Error: {error}"])
+        return "\n".join([*lines, f"Error: {error}"])  # which has no need of the note that names the step
     return "\n".join([*lines, "".join(traceback.format_exception_only(error)).rstrip()])
-
-
-def _is_users(frame: FrameType) -> bool:
-    path = Path(frame.f_code.co_filename)
-    is_standard = path.is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in path.parts
-    is_library = str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-    return not (is_standard or is_library or path.is_relative_to(_PACKAGE) or path.name.startswith("<"))
 
 
 def _statement(summary: traceback.FrameSummary) -> list[str]:

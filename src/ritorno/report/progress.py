@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ritorno.data.batching import Batch
 from ritorno.system.log import log
-from ritorno.train.progress import Meter, ReadScores
-from ritorno.train.scores import format_scores
+from ritorno.train.progress import Meter, Pass
+from ritorno.train.scores import Scores
 
 _SECONDS_PER_REDRAW = 0.2
 _SECONDS_PER_LINE = 20.0
@@ -18,33 +19,34 @@ _SECONDS_PER_LINE = 20.0
 class _Throttled:
     """Counts every batch, but reads the scores only when it is time to show them."""
 
-    def __init__(self, interval: float, show: Callable[[float, str, str], None]) -> None:
-        self._interval = interval
-        self._show = show
+    def __init__(self, interval: float, first_done: float, show: Callable[[float, str, str], None]) -> None:
+        self._interval, self._first_done, self._show = interval, first_done, show
         self._began = self._shown = time.monotonic()
         self._steps = self._seqs = 0
 
-    def advance(self, num_seqs: int, done: float, read_scores: ReadScores) -> None:
+    def __call__(self, batch: Batch, _: Scores, scores: Scores) -> None:
         self._steps += 1
-        self._seqs += num_seqs
-        now = time.monotonic()
+        self._seqs += len(batch.tags)
+        now, done = time.monotonic(), batch.progress
         if now - self._shown >= self._interval:
             self._shown, elapsed = now, now - self._began
-            minutes, seconds = divmod(round(elapsed * (1 - done) / done), 60)
-            clock = f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
-            pace = f"step {self._steps}, {self._seqs / elapsed:.0f} seqs/s, {clock} left"
-            self._show(done, pace, format_scores(read_scores()))
+            pace = f"step {self._steps}, {self._seqs / elapsed:.0f} seqs/s"
+            if done > self._first_done:  # a stream may not know its length
+                minutes, seconds = divmod(round(elapsed * (1 - done) / (done - self._first_done)), 60)
+                pace += f", {minutes // 60}:{minutes % 60:02d}:{seconds:02d} left"
+            self._show(done, pace, str(scores))
 
 
 @contextmanager
-def watch(title: str) -> Iterator[Meter]:
-    """Shows one pass over a dataset. The scores are the means so far."""
+def show_progress(current: Pass) -> Iterator[Meter]:
+    """The scores are the means so far."""
+    title = current.title
 
     def write_line(done: float, pace: str, scores: str) -> None:
         log.info("%s", ", ".join(filter(None, [f"{title}: {done:.0%}", pace, scores])))
 
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb" or not log.isEnabledFor(logging.INFO):
-        yield _Throttled(_SECONDS_PER_LINE, write_line)
+        yield _Throttled(_SECONDS_PER_LINE, current.done, write_line)
         return
 
     from rich.console import Console, Group  # a batch job is spared these imports
@@ -62,4 +64,4 @@ def watch(title: str) -> Iterator[Meter]:
 
     console = Console(soft_wrap=True)  # so that what the user prints meanwhile gets no line breaks
     with Live(console=console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()) as live:
-        yield _Throttled(_SECONDS_PER_REDRAW, redraw)
+        yield _Throttled(_SECONDS_PER_REDRAW, current.done, redraw)

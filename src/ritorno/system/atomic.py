@@ -1,5 +1,7 @@
 """Files that appear whole or not at all."""
 
+import errno
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +9,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ritorno.system.errors import DataError
+
+
+class DamagedError(DataError):
+    """A file can be read, but its bytes are not what was written."""
+
+
+class DiskFullError(DataError):
+    """A write failed for want of space or quota, so it may succeed later."""
 
 
 @contextmanager
@@ -28,8 +38,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise DataError(f"Cannot write {path}: {error.strerror or error}. Earlier files are intact.") from error
+        kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else DataError
+        raise kind(f"Cannot write {path}: {error.strerror or error}. Earlier files are intact.") from error
     _sync_folder(path.parent)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file so that nothing takes it for what it was, and nothing overwrites it."""
+    names = (f"{path.name}.set-aside{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+    return path.rename(next(target for target in map(path.with_name, names) if not target.exists()))
 
 
 def require_writable(path: Path) -> None:

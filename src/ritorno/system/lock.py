@@ -12,6 +12,10 @@ from ritorno.system.errors import DataError, UserError
 from ritorno.system.log import warn_once
 
 
+class InUseError(UserError):
+    """Another process holds the lock."""
+
+
 @contextmanager
 def sole_writer(prefix: Path) -> Iterator[None]:
     """Refuse a second process on the files named `prefix`. The kernel holds the lock, so a killed job leaves none."""
@@ -23,7 +27,7 @@ def sole_writer(prefix: Path) -> Iterator[None]:
             prefix.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock)
         except filelock.Timeout:
-            raise UserError(f"Another job is writing {prefix}.*. Wait for it, or set another `model`.") from None
+            raise InUseError(f"Another job is writing {prefix}.*. Wait for it, or set another `model`.") from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise DataError(f"Cannot write to {prefix.parent}: {error.strerror}. Set another `model`.") from None

@@ -1,29 +1,107 @@
 """What signals do to a job."""
 
 import faulthandler
+import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 _STDERR = 2
+_ECHO_SECONDS = 0.1  # launchers such as `timeout` signal a process and then its group, which is one request
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds a job as Ctrl-C does."""
+class Stopped(KeyboardInterrupt):
+    """A job ends early because it was asked to. It unwinds as Ctrl-C does, and the process exits with `code`."""
+
+    def __init__(self, cause: str, code: int) -> None:
+        super().__init__(cause)
+        self.code = code
 
 
-def _terminate(*_: object) -> None:
-    raise Terminated
+class _Requests:
+    """What signals have asked for."""
+
+    stop: Stopped | None = None
+    save = False
+    are_handled = False
+    are_deferred = False
+
+
+requests = _Requests()
 
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """SIGTERM raises `Terminated`. SIGUSR1 prints all threads' stacks and lets the job go on, as under RETURNN."""
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate))
-        if hasattr(signal, "SIGUSR1"):
-            faulthandler.register(signal.SIGUSR1, _STDERR)
-            undo.callback(faulthandler.unregister, signal.SIGUSR1)
+    """SIGTERM, SIGINT, SIGHUP and SIGUSR2 stop the job. SIGUSR1 prints all threads' stacks and asks for a save."""
+    if requests.are_handled or threading.current_thread() is not threading.main_thread():
         yield
+        return
+    with ExitStack() as undo:
+        undo.callback(vars(requests).clear)
+        requests.are_handled = True
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # under nohup
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *hangup:
+            undo.callback(signal.signal, number, signal.signal(number, _note))
+        faulthandler.register(signal.SIGUSR1, _STDERR, chain=True)
+        undo.callback(faulthandler.unregister, signal.SIGUSR1)
+
+        # Python runs its handlers between bytecodes only. A thread hears of a signal during a long C call too.
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        threading.Thread(target=_exit_on_second_signal, args=[heard], name="ritorno-signals", daemon=True).start()
+        undo.callback(os.close, told)
+        undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(told, warn_on_full_buffer=False))
+        yield
+
+
+@contextmanager
+def deferring_stop() -> Iterator[None]:
+    """Within this, a signal only sets `requests.stop`, for the caller to raise once its work is safe."""
+    before, requests.are_deferred = requests.are_deferred, True
+    try:
+        yield
+    finally:
+        requests.are_deferred = before
+
+
+def interrupt_process_group() -> None:
+    """Send SIGINT to the processes that were started along with this one."""
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.killpg(0, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def _note(number: int, _: object) -> None:
+    if number == signal.SIGUSR1:
+        requests.save = True
+        return
+    stop = Stopped(signal.Signals(number).name, 128 + number)
+    if not requests.are_deferred:
+        raise stop
+    requests.stop = requests.stop or stop
+
+
+def _exit_on_second_signal(descriptor: int) -> None:
+    first = None
+    with os.fdopen(descriptor, "rb", buffering=0) as numbers:
+        while number := numbers.read(1):
+            if number[0] in (signal.SIGTERM, signal.SIGINT):
+                first = first or time.monotonic()
+                if time.monotonic() - first > _ECHO_SECONDS:
+                    try:
+                        os.write(_STDERR, b"\nStopped at once by a second signal. The saved files are intact.\n")
+                    finally:
+                        os._exit(128 + number[0])
+
+
+def _leave_forked_child_out() -> None:
+    """A process pool ends its workers with SIGTERM, which must neither be put off there nor be counted here."""
+    if requests.are_handled:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        vars(requests).clear()
+
+
+os.register_at_fork(after_in_child=_leave_forked_child_out)

@@ -1,10 +1,14 @@
 """Checkpoint files in RETURNN's layout: `<model>.001.pt` with the weights, `<model>.001.opt.pt` with the optimizer.
 
 They hold tensors and builtins only. `ritorno_format` is the version of what Ritorno writes; RETURNN's files have none.
+The checksums are those of the zip archive that torch writes and does not check, so RETURNN's files have them too.
 """
 
+import errno
 import pickle
 import re
+import stat
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -15,8 +19,9 @@ import numpy as np
 import torch
 
 from ritorno import __version__
-from ritorno.system.atomic import atomic_write
+from ritorno.system.atomic import DamagedError, atomic_write
 from ritorno.system.errors import ConfigError, DataError, brief
+from ritorno.train.memory import is_out_of_memory
 
 FORMAT = 1
 
@@ -26,18 +31,31 @@ _NUMPY_NUMBERS: list[Any] = [
     (_numpy_scalar, "numpy.core.multiarray.scalar"),
     (_numpy_scalar, "numpy._core.multiarray.scalar"),
     np.dtype,
-    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64", "bool")),
+    *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]},
 ]
+_ZIP_FOLDER_FLAG = stat.FILE_ATTRIBUTE_DIRECTORY
 
 
 @dataclass(frozen=True)
-class Weights:
-    """What a model file holds. `step` is the number of training steps behind it."""
-
+class Checkpoint:
     path: Path
-    state: Mapping[str, Any]
-    epoch: int | None
-    step: int
+    content: Mapping[str, Any]
+
+    @property
+    def epoch(self) -> int | None:
+        return self.content.get("epoch")
+
+    @property
+    def step(self) -> int:
+        """The number of training steps behind it."""
+        return int(self.content.get("step") or 0)
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        state = self.content.get("model", self.content)  # or a bare state dict
+        if not isinstance(state, Mapping) or "optimizer" in state:
+            raise DataError(f"{self.path} holds no model, only {brief(list(self.content))}. Name the file without .opt.")
+        return state
 
 
 def model_path(prefix: Path, epoch: int) -> Path:
@@ -46,6 +64,15 @@ def model_path(prefix: Path, epoch: int) -> Path:
 
 def optimizer_path(model_file: Path) -> Path:
     return model_file.with_suffix(".opt.pt")
+
+
+def average_path(model_file: Path) -> Path:
+    return model_file.with_suffix(".avg.pt")
+
+
+def resume_path(prefix: Path) -> Path:
+    """Without a number and without ".pt", so that no tool takes it for a finished epoch."""
+    return prefix.with_name(f"{prefix.name}.resume")
 
 
 def saved_epochs(prefix: Path | None) -> list[int]:
@@ -64,47 +91,73 @@ def epoch_in_name(path: Path) -> int | None:
 def named_file(option: str, value: str | PathLike[str]) -> Path:
     """The checkpoint that an option names, with or without its ".pt"."""
     path = Path(value).expanduser()
-    for candidate in path.with_name(f"{path.name}.pt"), path:
+    for candidate in Path(f"{path}.pt"), path:
         if candidate.is_file():
             return candidate
     raise ConfigError(f"{option} is {str(value)!r}, but there is no such file, with or without .pt.")
 
 
-def read_weights(path: Path) -> Weights:
-    content = read(path)
-    state = content.get("model", content)  # or a bare state dict
-    if not isinstance(state, Mapping) or "optimizer" in state:
-        raise DataError(f"{path} holds no model, only {brief(list(content))}. Name the file without .opt.")
-    return Weights(path, state, content.get("epoch"), int(content.get("step") or 0))
-
-
-def read(path: Path) -> Mapping[str, Any]:
-    """Never runs code from the file."""
+def read(path: Path, *, allow_pickle: bool = False) -> Checkpoint:
+    """Without `allow_pickle`, it never runs code from the file."""
     try:
-        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    except Exception as error:  # torch reports a damaged file in many ways
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise DataError(f"{path} holds a {found[1]}. Only tensors and plain values are loaded.") from None
-        raise DataError(
-            f"{path} is cut short, damaged or no checkpoint. Restore it, or move it away to go on from an earlier one."
-        ) from None
+        content = _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path, allow_pickle)
+    except Exception as error:  # a damaged file fails in many ways
+        if isinstance(error, (DataError, ImportError)) or is_out_of_memory(error):
+            raise
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # that is a seek to nowhere
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        raise DamagedError(f"{path} is cut short, damaged or no checkpoint.") from None
     if not isinstance(content, Mapping):
         raise DataError(f"{path} is no checkpoint: it holds {brief(content)}.")
-    if content.get("ritorno_format", FORMAT) > FORMAT:
+    if content.get("ritorno_format", FORMAT) != FORMAT:
         raise DataError(f"{path} was written by Ritorno {content.get('ritorno_version')}. Upgrade to read it.")
-    return content
+    return Checkpoint(path, content)
 
 
-def write(path: Path, content: Mapping[str, Any], *, epoch: int, step: int, learning_rate: float) -> None:
-    stamp = {"epoch": epoch, "step": step, "effective_learning_rate": learning_rate}
+def write(path: Path, content: Mapping[str, Any]) -> None:
     origin = {"returnn_version": f"ritorno {__version__}", "ritorno_version": __version__, "ritorno_format": FORMAT}
+    torch.serialization.set_crc32_options(True)
     with atomic_write(path) as file:
         try:
-            torch.save({**content, **stamp, **origin}, file)
+            torch.save({**content, **origin}, file)
         except RuntimeError as error:  # torch's zip writer hides a full disk behind an error of its own
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+
+
+def _read_torch(path: Path, allow_pickle: bool) -> Any:
+    is_sound = zipfile.is_zipfile(path) and _require_checksums(path)
+    try:
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+    except (pickle.UnpicklingError, AttributeError) as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        if not (found or is_sound):
+            raise
+        if allow_pickle:
+            raise DataError(f"Cannot unpickle {path}: {error}.") from None
+        raise DataError(
+            f"{path} holds a {found[1] if found else 'pickled object'}, and loading that can run any code. "
+            "If you trust the file, set allow_pickle_in_checkpoints = True."
+        ) from None
+
+
+def _require_checksums(path: Path) -> bool:
+    """False if the file has none, because it was saved with torch's checksums turned off."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if not any(member.CRC for member in members):
+            return False
+        # torch reads a member that is flagged as a folder as uninitialised memory.
+        if archive.testzip() or any(member.external_attr & _ZIP_FOLDER_FLAG and member.file_size for member in members):
+            raise DamagedError(f"{path} is damaged: its checksum does not match.")
+    return True
+
+
+def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        from safetensors.torch import load_file
+    except ImportError:
+        raise DataError(f"To read {path}, install safetensors: pip install 'ritorno[huggingface]'") from None
+    return load_file(path)

@@ -1,29 +1,67 @@
 """The device and the precision that a job runs in."""
 
+import os
+import re
+import socket
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import log
+from ritorno.system.watcher import timeout
+
+_PROBE_SECONDS = 30
+_DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
 
 def choose_device(wanted: str | None) -> torch.device:
-    name = {None: "cuda" if wanted is None and torch.cuda.is_available() else "cpu", "gpu": "cuda"}.get(wanted, wanted)
-    kind, _, index = str(name).partition(":")
+    kind, _, index = ("cuda" if wanted in (None, "gpu") else str(wanted)).partition(":")
     if kind not in ("cpu", "cuda") or not (index.isdigit() or not index):
         raise ConfigError(f'device is {wanted!r}, but must be "cpu", "gpu", "cuda" or such as "cuda:1".')
-    if kind == "cpu":
+    count = count_gpus() if kind == "cuda" else 0
+    if kind == "cpu" or (wanted is None and not count):
         log.info("Device: cpu, %d threads", torch.get_num_threads())
         return torch.device("cpu")
-    if int(index or 0) >= torch.cuda.device_count():
-        cause = f"sees {torch.cuda.device_count()} GPUs" if torch.version.cuda else "was built without CUDA"
-        raise ConfigError(f"device is {wanted!r}, but torch {torch.__version__} {cause}. Try ++device cpu.")
+    if int(index or 0) >= count:
+        cause = f"torch sees {count} GPUs" if count else why_no_gpu()
+        raise ConfigError(f"device is {wanted!r}, but {cause}. Try ++device cpu, or run: ritorno doctor")
     device = torch.device("cuda", int(index or 0))
     torch.cuda.set_device(device)
     log.info("Device: %s, %s", device, torch.cuda.get_device_name(device))
     return device
+
+
+def count_gpus() -> int:
+    """On a faulty node the first query never returns, and the job would idle until its time limit."""
+    with timeout("the first CUDA query", seconds=_PROBE_SECONDS):
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def driver_version() -> str | None:
+    match = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER_FILE.read_text()) if _DRIVER_FILE.exists() else None
+    return match[0] if match else None
+
+
+def why_no_gpu() -> str:
+    """The likeliest cause, for when `count_gpus` gives 0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not (torch.version.cuda or torch.version.hip):
+        return f"torch {torch.__version__} was built without CUDA"
+    if visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible):
+        return f"CUDA_VISIBLE_DEVICES is {visible!r}, which hides all GPUs"
+    if torch.version.cuda and not driver_version():
+        return f"{socket.gethostname()} has no NVIDIA driver loaded"
+    if "SLURM_JOB_ID" in os.environ and visible is None:
+        return "this Slurm job was given no GPU (--gres=gpu:1 asks for one)"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        among = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible}"
+        return f"CUDA {torch.version.cuda} fails on driver {driver_version()}{among}: {str(error).strip().rstrip('.')}"
+    return "CUDA starts, and finds no GPU"
 
 
 def autocast_dtype(amp: str | Mapping[str, Any] | None, device: torch.device) -> torch.dtype | None:

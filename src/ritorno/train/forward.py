@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 import ritorno.frontend as rf
+from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.dims.dim import bound
@@ -18,58 +18,42 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DimError, UserError, brief
 from ritorno.system.log import log
 from ritorno.train.feed import declare
+from ritorno.train.memory import in_parts
 from ritorno.train.model import Model
-from ritorno.train.options import CheckpointOptions, ForwardOptions, ModelOptions
-from ritorno.train.progress import Watch
-from ritorno.train.start import forward_start
+from ritorno.train.options import ForwardOptions
+from ritorno.train.progress import Pass, Watch
+from ritorno.train.scores import Scores
 
 
-@dataclass(frozen=True, kw_only=True)
-class Forwarding:
-    """All that forwarding needs."""
-
-    model: ModelOptions
-    checkpoints: CheckpointOptions
-    options: ForwardOptions
-    data: Loader
-
-
-def forward(forwarding: Forwarding, watch: Watch) -> None:
-    options = forwarding.options
+def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -> None:
     forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
     expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
-    epoch, weights = forward_start(forwarding.checkpoints)
-    step = max(weights.step - 1, 0) if weights else 0
-    model = Model(forwarding.model, epoch=epoch, step=step)
-    if weights:
-        model.load_weights(weights.state, weights.path)
-    elif model.torch_module.state_dict() and not options.allow_random_model_init:
-        raise ConfigError(
-            "There is no checkpoint to forward with. Train first, or set `load` to one. "
-            "If get_model loads its own weights, set allow_random_model_init = True."
-        )
-    feed = model.feed(forwarding.data.dataset, with_targets=False)
+    feed = model.feed(data.dataset, with_targets=False)
     begin, process_seq, finish = _callback_methods(options.forward_callback)
 
-    count, began = 0, time.monotonic()
-    with model.mode(training=False):
+    def run(batch: Batch) -> list[tuple[str, TensorDict]]:
+        if expected is not None:
+            expected.reset_content()
+        rf.init_forward_step_run_ctx(expected_outputs=expected, step=max(model.step - 1, 0), epoch=model.epoch)
+        outputs = model.run(forward_step, feed, batch).outputs.data
+        if expected is not None and (missing := expected.data.keys() - outputs.keys()):
+            raise UserError(f"model_outputs declares {min(missing)!r}, but forward_step did not mark it.")
+        split = {name: _unbatch(name, output, feed.batch_dim, len(batch.tags)) for name, output in outputs.items()}
+        return [
+            (tag, TensorDict({name: tensors[index] for name, tensors in split.items()}))
+            for index, tag in enumerate(batch.tags.tolist())
+        ]
+
+    count, began, no_scores = 0, time.monotonic(), Scores()
+    with model.mode(training=False), closing(data):
         begin(model=model.module)
-        with watch("Forward") as meter, closing(forwarding.data.batches(epoch)) as batches:
+        with watch(Pass("Forward", model.device)) as meter, closing(data.batches(model.epoch)) as batches:
             for batch in batches:
-                if expected is not None:
-                    expected.reset_content()
-                rf.init_forward_step_run_ctx(expected_outputs=expected, step=step, epoch=epoch)
-                outputs = model.run(forward_step, feed(batch)).outputs.data
-                if expected is not None and (missing := expected.data.keys() - outputs.keys()):
-                    raise UserError(f"model_outputs declares {min(missing)!r}, but forward_step did not mark it.")
-                by_sequence = {
-                    name: _unbatch(name, output, feed.batch_dim, len(batch.tags)) for name, output in outputs.items()
-                }
-                for index, tag in enumerate(batch.tags.tolist()):
-                    own = TensorDict({name: tensors[index] for name, tensors in by_sequence.items()})
-                    process_seq(seq_tag=tag, outputs=own)
+                for part in in_parts(run, batch) if options.forward_auto_split_batch_on_oom else [run(batch)]:
+                    for tag, outputs in part:
+                        process_seq(seq_tag=tag, outputs=outputs)
                 count += len(batch.tags)
-                meter.advance(len(batch.tags), batch.progress, dict)
+                meter(batch, no_scores, no_scores)
         log.info("Forwarded %d sequences in %.1f s", count, time.monotonic() - began)
         finish()
 

@@ -1,51 +1,64 @@
 """The user's model, on its device, and the scope that its steps run in."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 import ritorno.frontend as rf
+from ritorno.data.batching import Batch
 from ritorno.data.dataset import Dataset
-from ritorno.dims import TensorDict
 from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
 from ritorno.system.callbacks import with_keywords
-from ritorno.system.errors import ConfigError, DataError, brief
-from ritorno.system.log import log, warn_once
+from ritorno.system.errors import ConfigError, UserError, brief
+from ritorno.system.log import log
 from ritorno.train.device import autocast_dtype, choose_device
 from ritorno.train.feed import Feed, declare
+from ritorno.train.memory import free_memory
 from ritorno.train.options import ModelOptions
 
 
 class Model:
-    """`module` is what `get_model` returned, and `torch_module` is that or its mirror."""
+    """`module` is what `get_model` returned, and `torch_module` is that or its mirror.
+
+    `epoch` is the one being trained, or else the last finished one. `step` counts the batches learned from.
+    `borrowed` names the weights that another file supplies in every job, and that checkpoints leave out.
+    """
 
     def __init__(self, options: ModelOptions, *, epoch: int, step: int) -> None:
+        self.options, self.epoch, self.step = options, epoch, step
         self.device = choose_device(options.device)
         self.autocast_dtype = autocast_dtype(options.torch_amp, self.device)
+        self.borrowed: set[str] = set()
+        self._float_dtype = getattr(torch, options.default_float_dtype) if options.default_float_dtype else None
         self._templates = declare("extern_data", options.extern_data)
-        self._random_seed = options.random_seed
 
         reset_run_ctx()
-        self.reseed("weights", epoch, step)
+        self.reseed("weights", 1, 0)  # in every job, so that what checkpoints leave out is drawn alike
         get_model = with_keywords(options.get_model, "get_model", "epoch", "step", "device")
-        self.module = get_model(epoch=epoch, step=step, device=str(self.device))
+        self.module = get_model(epoch=epoch or 1, step=max(step - 1, 0), device=str(self.device))
         if not isinstance(self.module, (rf.Module, torch.nn.Module)):
             raise ConfigError(f"get_model returned {brief(self.module)}, but must return an rf.Module or a torch one.")
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
-        self.torch_module = mirror.to(self.device)
+        self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
+        self._unbounded = {name for name, tensor in self._float_tensors() if not tensor.sum().isfinite()}
         size = sum(parameter.numel() for parameter in mirror.parameters())
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
 
     def reseed(self, *moment: object) -> None:
-        """Randomness depends on `random_seed` and the moment alone, so a continued run draws what a whole one does."""
-        digest = hashlib.sha256(repr((self._random_seed, *moment)).encode()).digest()
-        rf.set_random_seed(int.from_bytes(digest[:7]))
+        """Randomness depends on `random_seed` and the moment alone, so any step can be run again with its draws."""
+        seed = int.from_bytes(hashlib.sha256(repr((self.options.random_seed, *moment)).encode()).digest()[:7])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would take a hundred times as long
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        np.random.seed(seed >> 24)
+        random.seed(seed)
 
     def feed(self, dataset: Dataset, *, with_targets: bool) -> Feed:
         return Feed(self._templates, dataset, self.device, with_targets=with_targets)
@@ -54,31 +67,63 @@ class Model:
     def mode(self, *, training: bool) -> Iterator[None]:
         """The scope of a pass over a dataset."""
         self.torch_module.train(training)
-        try:
-            with torch.set_grad_enabled(training), rf.set_default_device_ctx(str(self.device)):
-                yield
-        finally:
-            reset_run_ctx()
+        if self.options.reset_dev_memory_caches:
+            free_memory()
+        with ExitStack() as stack:
+            stack.callback(reset_run_ctx)
+            stack.enter_context(torch.set_grad_enabled(training))
+            stack.enter_context(rf.set_default_device_ctx(str(self.device)))
+            if self._float_dtype:
+                stack.enter_context(rf.set_default_float_dtype_ctx(self.options.default_float_dtype))
+                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(self._float_dtype)
+            yield
 
-    def run(self, step_function: Callable[..., Any], extern_data: TensorDict) -> rf.RunCtx:
+    def run(self, step_function: Callable[..., Any], feed: Feed, batch: Batch) -> rf.RunCtx:
         """Call the user's step function in the current run context, which then holds what it marked."""
-        with torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext():
-            step_function(model=self.module, extern_data=extern_data)
+        extern_data = feed(batch)
+        for tensor in extern_data.data.values() if self._float_dtype else ():
+            if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
+                tensor.raw_tensor = tensor.raw_tensor.to(self._float_dtype)
+        try:
+            with torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext():
+                step_function(model=self.module, extern_data=extern_data)
+        except Exception as error:
+            error.add_note(f"In epoch {self.epoch} at step {rf.get_run_ctx().step}, on {brief(batch.tags.tolist())}.")
+            raise
         return rf.get_run_ctx()
 
-    def load_weights(self, weights: Mapping[str, Any], path: Path) -> None:
-        advice = "Is it from another model, or has the config changed?"
-        try:
-            missing, unused = self.torch_module.load_state_dict(weights, strict=False)
-        except RuntimeError as error:
-            causes = [line.strip() for line in str(error).splitlines()[1:]] or [str(error)]
-            more = f" {len(causes) - 1} more do not fit." if len(causes) > 1 else ""
-            raise DataError(f"{path} does not fit the model: {causes[0]}{more} {advice}") from None
-        if isinstance(self.module, rf.Module):
-            optional = {name for name, value in self.module.named_parameters() if value.non_critical_for_restore}
-            missing = [name for name in missing if name not in optional]
-        if missing:
-            raise DataError(f"{path} lacks {len(missing)} of the model's parameters: {brief(missing)}. {advice}")
-        if unused:
-            warn_once(f"The model has no use for {len(unused)} parameters in {path}: {brief(unused)}.")
-        log.info("Loaded %s", path)
+    def snapshot_buffers(self) -> Callable[[], None]:
+        """Returns a function that undoes what forward passes have since done to running statistics."""
+        copies = [(buffer, buffer.clone()) for buffer in self.torch_module.buffers()]
+
+        @torch.no_grad()
+        def restore() -> None:
+            for buffer, copy in copies:
+                buffer.copy_(copy)
+
+        return restore
+
+    def broken_weight(self) -> str | None:
+        """The name of a weight with a NaN, or with an infinite value that it was not made with, as a mask is."""
+        for name, tensor in self._float_tensors():
+            if not tensor.sum().isfinite() and (tensor.isnan() if name in self._unbounded else ~tensor.isfinite()).any():
+                return name
+        return None
+
+    def weights(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        if name := self.broken_weight():
+            raise UserError(
+                f"The parameter {name} is not finite in epoch {self.epoch} after step {self.step}, so nothing is saved. "
+                "Try a lower learning_rate, or gradient_clip_global_norm."
+            )
+        state = self.torch_module.state_dict()
+        for name in self.borrowed:
+            del state[name]
+        return state
+
+    def _float_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in self.torch_module.state_dict(keep_vars=True).items():
+            if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point():
+                yield name, tensor.detach()

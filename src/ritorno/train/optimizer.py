@@ -3,7 +3,6 @@
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,12 @@ import ritorno.frontend as rf
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
+from ritorno.train.checkpoint import Checkpoint
+from ritorno.train.lion import Lion
 
-_TORCH_OPTIMIZERS = {
+_OPTIMIZERS = {
     name.lower(): cls
-    for name, cls in vars(torch.optim).items()
+    for name, cls in {**vars(torch.optim), "Lion": Lion}.items()
     if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer) and cls is not torch.optim.Optimizer
 }
 _GROUPING_OPTIONS = "weight_decay_modules_blacklist", "weight_decay_custom_include_check", "param_groups_custom"
@@ -26,26 +27,35 @@ _KERNEL_CHOICES = "fused", "foreach"
 class Optimizer:
     """A torch optimizer with RETURNN's parameter groups. It uses the fused kernel where there is one."""
 
-    def __init__(self, spec: Mapping[str, Any] | Callable[..., Any], module: torch.nn.Module) -> None:
+    def __init__(self, spec: Any, module: torch.nn.Module, learning_rate: float) -> None:
+        """`spec` is a dict of class and arguments, a class, a function that returns one, or a finished optimizer."""
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise ConfigError("The model has no parameter to train. Keep layers as attributes or in an rf.ModuleList.")
         self._spec = dict(spec) if isinstance(spec, Mapping) else {"class": spec}
+        self._configured = {"params", *_KERNEL_CHOICES}
+        is_finished = isinstance(spec, torch.optim.Optimizer)
+        self.torch_optimizer: torch.optim.Optimizer = spec if is_finished else self._build(module, learning_rate)
+        groups = self.torch_optimizer.param_groups
+        self._multipliers = [group.pop("learning_rate_multiplier", 1.0) for group in groups]
+        with_keywords(self.torch_optimizer.step, f"optimizer: {cls.__name__}.step")  # LBFGS wants a closure
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        self.parameters = [parameter for group in groups for parameter in group["params"]]
+        if not all(parameter in names for parameter in self.parameters):
+            raise ConfigError("The optimizer has parameters that are not the model's, so they would not be saved.")
+        self._names = [names[parameter] for parameter in self.parameters]
+
+    def _build(self, module: torch.nn.Module, learning_rate: float) -> torch.optim.Optimizer:
         cls = _optimizer_class(self._spec.get("class"))
         accepted = inspect.signature(cls).parameters
         arguments = _arguments(self._spec, cls.__name__, accepted)
-        if not any(parameter.requires_grad for parameter in module.parameters()):
-            raise ConfigError("The model has no parameter to train. Keep layers as attributes or in an rf.ModuleList.")
         groups = _groups(self._spec, cls, arguments, module)
-        self._multipliers = [group.pop("learning_rate_multiplier", 1.0) for group in groups]
-        self._configured = {*arguments, *_KERNEL_CHOICES, *(key for group in groups for key in group)}
+        self._configured |= {*arguments, *(key for group in groups for key in group)}
         if "fused" in accepted and _can_fuse(module, arguments):
             arguments["fused"] = True
         try:
-            self.torch_optimizer: torch.optim.Optimizer = cls(groups, lr=1.0, **arguments)
+            return cls(groups, lr=learning_rate or 1.0, **arguments)  # some refuse 0
         except (ValueError, TypeError) as error:
             raise ConfigError(f"optimizer: {cls.__name__} refuses {brief(arguments)}: {error}") from None
-        with_keywords(self.torch_optimizer.step, f"optimizer: {cls.__name__}.step")  # LBFGS wants a closure
-        names = {parameter: name for name, parameter in module.named_parameters()}
-        self.parameters = [parameter for group in self.torch_optimizer.param_groups for parameter in group["params"]]
-        self._names = [names[parameter] for parameter in self.parameters]
 
     def set_learning_rate(self, rate: float) -> None:
         for group, multiplier in zip(self.torch_optimizer.param_groups, self._multipliers, strict=True):
@@ -65,15 +75,17 @@ class Optimizer:
             "param_names": self._names,
         }
 
-    def load_state(self, content: Mapping[str, Any], path: Path) -> None:
+    def load_state(self, checkpoint: Checkpoint) -> None:
         """Parameters are matched by name. Settings that the config gives win over the saved ones."""
-        ours = type(self.torch_optimizer).__name__
+        content, path, ours = checkpoint.content, checkpoint.path, type(self.torch_optimizer).__name__
         if content.get("optimizer_class_name", ours) != ours:
             raise DataError(
                 f"{path} is for {content['optimizer_class_name']}, but the config has {ours}. "
-                "Change it back, or move that file away to start the optimizer afresh."
+                "Change it back, or move the optimizer's files away to start the optimizer afresh."
             )
         saved = content.get("optimizer", content)
+        if not isinstance(saved, Mapping) or not saved.keys() >= {"state", "param_groups"}:
+            raise DataError(f"{path} holds no optimizer, only {brief(list(content))}. Move it away.")
         saved_index = {name: index for index, name in enumerate(content.get("param_names") or self._names)}
         if new := [name for name in self._names if name not in saved_index]:
             warn_once(f"{path} has no state for {brief(new)}, so theirs starts afresh.")
@@ -85,16 +97,16 @@ class Optimizer:
             ]
         states = {index: saved["state"].get(saved_index.get(name)) for index, name in enumerate(self._names)}
         states = {index: state for index, state in states.items() if state is not None}
-        self.torch_optimizer.load_state_dict({"state": states, "param_groups": groups})
+        self.torch_optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
 
 
 def _optimizer_class(spec: Any) -> Any:
     if isinstance(spec, str) and "." in spec:
         return _imported(spec, "optimizer")
     if isinstance(spec, str):
-        if spec.lower() not in _TORCH_OPTIMIZERS:
-            raise ConfigError(f"optimizer: torch has no {spec!r}. {did_you_mean(spec.lower(), _TORCH_OPTIMIZERS)}")
-        return _TORCH_OPTIMIZERS[spec.lower()]
+        if spec.lower() not in _OPTIMIZERS:
+            raise ConfigError(f"optimizer: there is no {spec!r}. {did_you_mean(spec.lower(), _OPTIMIZERS)}")
+        return _OPTIMIZERS[spec.lower()]
     if not callable(spec):
         raise ConfigError(f'optimizer needs a "class", such as {{"class": "adam"}}, but has {spec!r}.')
     return spec if isinstance(spec, type) else spec()

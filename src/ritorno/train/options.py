@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from ritorno.dims import TensorDict
 from ritorno.system.options import option
@@ -21,10 +23,14 @@ class ModelOptions:
         'The inputs of a step by data key, each as the arguments of a `Tensor`: `{"data": {"dim": 80}}`.'
     )
     device: str | None = option('`"cpu"`, `"cuda"` (or `"gpu"`) or `"cuda:1"`. By default a GPU if there is one.', None)
-    random_seed: int = option("Seeds the first weights, dropout and SpecAugment.", 42)
+    random_seed: int = option("Seeds the first weights, and the random numbers of each step.", 42)
     torch_amp: str | Mapping[str, Any] | None = option(
         'Mixed precision: `"bfloat16"`, `"float16"`, or a dict with `dtype` and `grad_scaler`.', None
     )
+    default_float_dtype: Literal["float16", "bfloat16", "float32", "float64"] | None = option(
+        "The dtype of the weights, of float inputs and of new tensors in a step.", None
+    )
+    reset_dev_memory_caches: bool = option("Give cached GPU memory back before each pass over a dataset.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,27 +40,55 @@ class CheckpointOptions:
     model: File | None = option("Checkpoints are `<model>.001.pt` and so on. Without it, nothing is saved.", None)
     num_epochs: int = option("The last epoch. With `partition_epoch`, an epoch is one part of the data.", 5, at_least=1)
     save_interval: int = option("Save every so many epochs, and the last.", 1, at_least=1)
+    learning_rate_file: File | None = option("Where each epoch's rate and scores are kept.", None)
+    cleanup_old_models: bool | Mapping[str, Any] = option(
+        "[Delete old checkpoints](checkpoints.md#cleaning-up): `True`, or a dict with `keep_last_n`, `keep_best_n` "
+        "and `keep`.",
+        False,
+    )
+    apply_cleanup_old_models_to_optim_states: bool = option(
+        "Keep an optimizer's file for as long as its model's, and not just for two epochs.", False
+    )
+    wait_for_disk_minutes: float = option("How long a save waits for space on a full disk.", 10.0, at_least=0)
+    dry_run: bool = option("Write, move and delete no checkpoint and no learning-rate file.", False)
     load: File | None = option("The checkpoint to forward with, or to train on from while `model` has none.", None)
-    load_epoch: int | None = option("The epoch of `model` to forward with. By default the last.", None)
+    load_epoch: int | None = option("The epoch of `model` to forward with or to score. By default the last.", None)
+    start_epoch: int | Literal["auto"] = option("The epoch that a training from `load` starts with.", "auto")
     import_model_train_epoch1: File | None = option("A checkpoint whose weights start epoch 1.", None)
+    preload_from_files: Mapping[str, Mapping[str, Any]] | None = option(
+        "[Parts of the weights from other files](checkpoints.md#parts-from-other-files), under names of your choice.",
+        None,
+    )
+    load_model_post_hooks: Sequence[Function] = option("Called once the weights are loaded. Keyword: `model`.", ())
+    allow_pickle_in_checkpoints: bool = option("Load any object from checkpoints, which can run any code.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeOptions:
+    """Saving and stopping in mid-epoch"""
+
+    save_interval_minutes: float | None = option(
+        "Save for a resume so often. 0 is off. By default every 10 minutes, or less often if a save takes over 4 s.",
+        None,
+        at_least=0,
+    )
+    save_interval_steps: int = option("Also save for a resume every so many steps. 0 is off.", 0, at_least=0)
+    stop_for_resubmission_when_low_time_left: bool | None = option(
+        "Near Slurm's time limit a job saves and exits. `True` also interrupts its process group, so that Sisyphus "
+        "submits it again. With `False` it saves and goes on.",
+        None,
+    )
+    stop_for_resubmission_safety_factor: float = option(
+        "Near the limit means: a minute, and this many times the longest update and save.", 1.2, at_least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateOptions:
-    """The optimizer and its learning rate"""
+    """The optimizer"""
 
-    optimizer: Mapping[str, Any] | Function = option(
-        'A class of `torch.optim` or your own, with its arguments: `{"class": "adamw", "weight_decay": 0.01}`.'
-    )
-    learning_rate: float = option(
-        "The rate of all epochs, or of those before the first in `learning_rates`.", 1.0, at_least=0
-    )
-    learning_rates: Sequence[float] | Mapping[int, float] | None = option(
-        "Rates from epoch 1 on, or by epoch. An epoch without one keeps the rate before it.", None
-    )
-    learning_rate_file: File | None = option("Where each epoch's rate and scores are kept.", None)
-    dynamic_learning_rate: Function | None = option(
-        "Returns each step's rate. Keywords: `global_train_step`, `epoch`, `epoch_continuous`, `learning_rate`.", None
+    optimizer: Mapping[str, Any] | Function | torch.optim.Optimizer = option(
+        'A class of `torch.optim`, `"lion"` or your own, with its arguments: `{"class": "adamw", "weight_decay": 0.01}`.'
     )
     accum_grad_multiple_step: int | Function = option(
         "Sum the gradients of so many batches for each update. "
@@ -62,10 +96,71 @@ class UpdateOptions:
         1,
         at_least=0,
     )
+    gradient_noise: float = option(
+        "Add normal noise with this deviation to the gradient, cut off at twice that. 0 is off.", 0.0, at_least=0
+    )
     gradient_clip: float = option("Clip each element of the gradient to this size. 0 is off.", 0.0, at_least=0)
     gradient_clip_global_norm: float = option("Scale the whole gradient down to this norm. 0 is off.", 0.0, at_least=0)
+    log_grad_norm: bool | float = option(
+        "Score the gradient's norm before noise and clipping, as `grad_norm:p2`. A number chooses the p.",
+        False,
+        at_least=0,
+    )
     grad_scaler: Mapping[str, Any] | None = option(
         "Arguments of `torch.amp.GradScaler`, which is on for float16.", None
+    )
+    model_average_decay: float | None = option(
+        "Also keep a [moving average](training.md#averaged-weights) of the weights, with a decay such as 0.999.", None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateOptions:
+    """The learning rate"""
+
+    learning_rate: float = option(
+        "The rate of all epochs, or of those before the first in `learning_rates`.", 1.0, at_least=0
+    )
+    learning_rates: Sequence[float] | Mapping[int, float] | None = option(
+        "Rates from epoch 1 on, or by epoch. For an epoch without one, `learning_rate_control` decides.", None
+    )
+    dynamic_learning_rate: Function | None = option(
+        "Returns each step's rate. Keywords: `global_train_step`, `epoch`, `epoch_continuous`, `learning_rate`.", None
+    )
+    learning_rate_control: Literal[
+        "constant", "newbob", "newbob_rel", "newbob_relative", "newbob_abs", "newbob_multi_epoch"
+    ] = option(
+        'Keep the rate, or let it [follow the scores](training.md#the-learning-rate): `"newbob"`, `"newbob_abs"` or '
+        '`"newbob_multi_epoch"`.',
+        "constant",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewbobOptions:
+    """A learning rate that follows the scores"""
+
+    learning_rate_control_error_measure: str | Sequence[str] | None = option(
+        'The score that decides, such as `"dev_loss_ce"`. By default the first of `dev` in the alphabet.', None
+    )
+    newbob_relative_error_threshold: float = option("Lower the rate if the score's relative change is above it.", -0.01)
+    newbob_error_threshold: float = option('The same for `"newbob_abs"` and the plain change.', -0.01)
+    newbob_relative_error_div_by_old: bool = option("The change is relative to the old score, not the new.", False)
+    learning_rate_control_relative_error_relative_lr: bool = option(
+        "Divide the change by the present rate's share of `learning_rate`.", False
+    )
+    newbob_learning_rate_decay: float | Function = option("The factor that lowers the rate, or a function of it.", 0.5)
+    newbob_learning_rate_growth: float | Function = option("The same for when the score has fallen by enough.", 1.0)
+    learning_rate_decay: float | Function | None = option("Replaces `newbob_learning_rate_decay`.", None)
+    learning_rate_growth: float | Function | None = option("Replaces `newbob_learning_rate_growth`.", None)
+    min_learning_rate: float = option("The rate is not lowered below it.", 0.0, at_least=0)
+    learning_rate_control_min_num_epochs_per_new_lr: int = option("Keep each rate for so many epochs.", 0, at_least=0)
+    newbob_multi_num_epochs: int = option('`"newbob_multi_epoch"` takes the mean of so many changes.', 5, at_least=1)
+    newbob_multi_update_interval: int | None = option(
+        "It decides every so many epochs. By default the number above.", None, at_least=1
+    )
+    newbob_relative_error_grow_threshold: float | None = option(
+        "It raises the rate below this change. By default the threshold for lowering.", None
     )
 
 
@@ -75,10 +170,14 @@ class TrainOptions:
 
     train_step: Function = option("Marks the losses of a batch, also of dev data. Keywords: `model`, `extern_data`.")
     epoch_start: Function | None = option(
-        "Called before each pass over a dataset. Keywords: `epoch`, `step`, `model`, `dataset_name`.", None
+        "Called before each pass over a dataset. Keywords: `epoch`, `step`, `model`, `dataset_name`, `resumed`.", None
     )
     epoch_end: Function | None = option("Called after each pass, with the same keywords, and before saving.", None)
-    stop_on_nonfinite_train_score: bool = option("Stop when a loss or a weight is infinite or NaN.", True)
+    calculate_exp_loss: bool = option("Also score each loss's exponential, its perplexity, as `<name>:exp`.", False)
+    stop_on_nonfinite_train_score: bool = option("Stop at a loss or a gradient that is infinite or NaN.", True)
+    num_allowed_consec_invalid_gradient_steps: int | None = option(
+        "Skip up to so many such updates in a row before stopping.", None, at_least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,3 +190,4 @@ class ForwardOptions:
     )
     model_outputs: Mapping[str, Any] | TensorDict | None = option("Declares the outputs, like `extern_data`.", None)
     allow_random_model_init: bool = option("Forward even though there is no checkpoint to load.", False)
+    forward_auto_split_batch_on_oom: bool = option("Split a batch that does not fit into memory.", True)

@@ -1,16 +1,27 @@
 """What a pass over a dataset tells whoever watches it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from dataclasses import dataclass
 
-ReadScores = Callable[[], Mapping[str, float]]
+import torch
 
-
-class Meter(Protocol):
-    def advance(self, num_seqs: int, done: float, read_scores: ReadScores) -> None:
-        """One more batch is through, and the share `done` of the pass. Reading the scores waits for the device."""
+from ritorno.data.batching import Batch
+from ritorno.train.scores import Scores
 
 
-Watch = Callable[[str], AbstractContextManager[Meter]]
-"""Takes the title of a pass, and lasts as long as the pass does."""
+@dataclass(frozen=True)
+class Pass:
+    """A pass that is resumed begins with the share `done`."""
+
+    title: str
+    device: torch.device
+    learns: bool = False
+    done: float = 0.0
+
+
+Meter = Callable[[Batch, Scores, Scores], None]
+"""Is told of each batch, with its own scores and those of the pass so far."""
+
+Watch = Callable[[Pass], AbstractContextManager[Meter]]
+"""Lasts as long as the pass does."""

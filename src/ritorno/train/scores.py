@@ -1,6 +1,9 @@
-"""The losses of a pass, summed where they were computed."""
+"""The losses of a batch or a pass, summed where they were computed."""
 
+import math
+import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,25 +11,49 @@ import torch
 from ritorno.frontend.run_ctx import Loss
 
 
+@dataclass
 class Scores:
-    """Adding never waits for the device. Only `read` does."""
+    """`totals` has each score's sum, its count, and whether its exponential is scored too.
 
-    def __init__(self) -> None:
-        self._totals: dict[str, tuple[Any, Any]] = {}
+    Adding never waits for the device. Only reading does.
+    """
 
-    def add(self, losses: Mapping[str, Loss]) -> None:
-        for name, loss in losses.items():
-            summed, count = self._totals.get(name, (0.0, 0.0))
-            self._totals[name] = summed + _precise(loss.summed), count + _precise(loss.count)
+    totals: dict[str, tuple[Any, Any, bool]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, losses: Mapping[str, Loss], *, with_exp: bool) -> "Scores":
+        return cls(
+            {
+                name: (_precise(loss.summed), _precise(loss.count), with_exp and not loss.as_error)
+                for name, loss in losses.items()
+            }
+        )
+
+    def add(self, other: "Scores") -> None:
+        for name, (summed, count, with_exp) in other.totals.items():
+            own = self.totals.get(name, (0.0, 0.0))
+            self.totals[name] = own[0] + summed, own[1] + count, with_exp
+
+    def are_finite(self) -> bool:
+        return all(math.isfinite(summed) for summed, _, _ in self.totals.values())
+
+    def state(self) -> dict[str, tuple[float, float, bool]]:
+        return {name: (float(summed), float(count), with_exp) for name, (summed, count, with_exp) in self.totals.items()}
 
     def read(self) -> dict[str, float]:
-        return {name: float(summed) / (float(count) or 1.0) for name, (summed, count) in self._totals.items()}
+        means = {}
+        for name, (summed, count, with_exp) in self.state().items():
+            means[name] = mean = summed / (count or 1.0)
+            if with_exp:
+                means[f"{name}:exp"] = math.inf if mean > math.log(sys.float_info.max) else math.exp(mean)
+        return means
 
-
-def format_scores(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value:.4g}" for name, value in self.read().items())
 
 
 def _precise(value: Any) -> Any:
     """In float32, a late step's loss would vanish in the sum of an epoch."""
-    return value.detach().double() if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return float(value.item()) if value.is_cpu else value.detach().double()

@@ -1,33 +1,34 @@
-"""The loop over epochs: train, save, score the dev sets."""
+"""The loop over epochs: train, save, score the dev sets, clean up. It can stop after any update and go on there."""
 
-import math
+import dataclasses
 import socket
 import time
-from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
 
-import ritorno.frontend as rf
 from ritorno import __version__
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
-from ritorno.system.callbacks import with_keywords
-from ritorno.system.errors import UserError, brief
-from ritorno.system.lock import sole_writer
 from ritorno.system.log import log, warn_once
-from ritorno.train import checkpoint
-from ritorno.train.history import History
+from ritorno.system.signals import Stopped, deferring_stop
+from ritorno.train.evaluation import Evaluator, Hooks
+from ritorno.train.history import Epoch
+from ritorno.train.learner import Learner
 from ritorno.train.model import Model
-from ritorno.train.options import CheckpointOptions, ModelOptions, TrainOptions, UpdateOptions
-from ritorno.train.progress import Watch
-from ritorno.train.scores import Scores, format_scores
-from ritorno.train.start import model_prefix, training_start
+from ritorno.train.options import ModelOptions, ResumeOptions, TrainOptions, UpdateOptions
+from ritorno.train.pacer import Pacer
+from ritorno.train.place import Place
+from ritorno.train.progress import Pass, Watch
+from ritorno.train.rates import Rates
+from ritorno.train.scores import Scores
+from ritorno.train.start import training_start
+from ritorno.train.store import Store
 from ritorno.train.updater import Updater
-
-_GPU_STEPS_PER_CHECK = 100  # a look at the losses makes the host wait for the device
+from ritorno.train.weights import assign, load_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,163 +36,191 @@ class Training:
     """All that a training needs. `evaluation` holds the dev sets by name."""
 
     model: ModelOptions
-    checkpoints: CheckpointOptions
     update: UpdateOptions
+    rates: Rates
     options: TrainOptions
+    resume: ResumeOptions
+    store: Store
     data: Loader
     evaluation: Mapping[str, Loader]
 
 
-def train(training: Training, watch: Watch) -> None:
-    """Train up to the last epoch, going on from the newest checkpoint if there is one."""
-    prefix = model_prefix(training.checkpoints)
-    if prefix is None:
-        warn_once('The config sets no `model`, so nothing will be saved. Set it, such as model = "run/model".')
-    with sole_writer(prefix) if prefix else nullcontext():
-        _Trainer(training, watch, prefix).run()
+class Trainer:
+    """Make it and run it within `training.store.locked()`."""
 
+    def __init__(self, training: Training, watch: Watch) -> None:
+        self._training, self._watch, self._store = training, watch, training.store
+        if self._store.prefix is None:
+            warn_once('The config sets no `model`, so nothing will be saved. Set it, such as model = "run/model".')
+        start = training_start(self._store)
+        self._store.load_history(start)
 
-class _Trainer:
-    def __init__(self, training: Training, watch: Watch, prefix: Path | None) -> None:
-        self._training = training
-        self._watch = watch
-        self._prefix = prefix
-        self._loaders = {"train": training.data, **training.evaluation}
-        options, update = training.options, training.update
-        self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
-        self._hooks = {
-            name: with_keywords(hook, name, "epoch", "step", "model", "dataset_name")
-            for name, hook in (("epoch_start", options.epoch_start), ("epoch_end", options.epoch_end))
-            if hook
-        }
-        self._history = History(
-            Path(update.learning_rate_file).expanduser() if update.learning_rate_file else None,
-            update.learning_rate,
-            update.learning_rates,
-        )
+        self.model = model = Model(training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0)
+        feed = model.feed(training.data.dataset, with_targets=True)
+        self._evaluator = Evaluator(model, training.evaluation, training.options, watch)
+        self._hooks = Hooks(training.options, model)
+        load_weights(model, start.weights, self._store.options, "continued training" if start.epoch else "new training")
+        self.updater = Updater(training.update, training.rates.options, model)
+        self._learner = Learner(model, self.updater, feed, training.options)
+        self._resumed = start.weights if start.weights is start.optimizer else None
+        if start.optimizer and (self._resumed or start.epoch < self._store.options.num_epochs or self.updater.average):
+            self.updater.load_state(start.optimizer)
 
-        self._epoch, weights = training_start(training.checkpoints)
-        self._step = weights.step if weights else 0
-        self._model = Model(training.model, epoch=self._epoch or 1, step=max(self._step - 1, 0))
-        self._feeds = {
-            name: self._model.feed(loader.dataset, with_targets=True) for name, loader in self._loaders.items()
-        }
-        self._updater = Updater(update, self._model, training.model.torch_amp)
-        if weights:
-            self._model.load_weights(weights.state, weights.path)
-        if weights and 0 < self._epoch < training.checkpoints.num_epochs:
-            path = checkpoint.optimizer_path(weights.path)
-            if path.exists():
-                self._updater.optimizer.load_state(checkpoint.read(path), path)
-            else:
-                warn_once(f"There is no {path}, so the optimizer starts afresh.")
+        place = self._resumed and self._resumed.content["place"]
+        self._place = Place.from_saved(place) if place else None
+        self._pacer = Pacer(training.resume, model.step)
+        self._saved = self._moment()
 
     def run(self) -> None:
-        last = self._training.checkpoints.num_epochs
-        if self._epoch and self._training.update.learning_rate_file:
-            if not self._history.has_scores(self._epoch, "train"):
-                warn_once(f"{self._training.update.learning_rate_file} has no scores up to epoch {self._epoch}.")
-            self._evaluate()  # what a job that was stopped after saving had left undone
-        if self._epoch >= last:
-            log.info("Epoch %d is already trained. To go on, raise num_epochs.", self._epoch)
-        while self._epoch < last:
-            self._epoch += 1
-            self._train_epoch()
-            if self._prefix and (self._epoch % self._training.checkpoints.save_interval == 0 or self._epoch == last):
-                self._save(self._prefix)
-            self._evaluate()
+        """Train up to the last epoch. On a signal or near a time limit, it saves and raises `Stopped`."""
+        model, last = self.model, self._store.options.num_epochs
+        with ExitStack() as stack:
+            stack.enter_context(deferring_stop() if self._store.saves else nullcontext())
+            for loader in self._training.data, *self._training.evaluation.values():
+                stack.callback(loader.close)
+            if model.epoch > last or (model.epoch == last and not self._resumed):
+                log.info("Epoch %d is already trained. To go on, raise num_epochs.", model.epoch - bool(self._place))
+            try:
+                self._catch_up()
+                while model.epoch < last:
+                    self._pause()
+                    model.epoch += 1
+                    self._train_epoch()
+                    self._finish_epoch()
+            except Stopped:
+                self._save_resume()
+                raise
+
+    def evaluate(self) -> bool:
+        """Score the dev sets that this epoch has no scores of. Returns whether there were any."""
+        history, epoch, average = self._store.history, self.model.epoch, self.updater.average
+        if epoch not in history:
+            history[epoch] = Epoch(self._training.rates.of_epoch(max(epoch, 1), history))
+        passes = [(name, name) for name in self._training.evaluation]
+        passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
+        passes = [(name, label) for name, label in passes if not history[epoch].has_scores(label)]
+        for name, label in passes:
+            with average.applied() if average and label != name else nullcontext():
+                scores = self._evaluator.score(name, label=label, pause=self._pacer.stop_if_asked)
+            history[epoch].record(label, scores.read())
+            self._store.save_history()
+        return bool(passes)
+
+    def _catch_up(self) -> None:
+        """Do what the last job has left undone of its epoch."""
+        store, epoch = self._store, self.model.epoch
+        if self._resumed and epoch <= store.options.num_epochs:
+            log.info("Going on in epoch %d at step %d", epoch, self.model.step)
+            if self._place:
+                self._train_epoch()
+            self._resumed = None
+            self._finish_epoch()
+        elif epoch and not self._resumed:
+            needs_scores = store.cleanup or self._training.rates.options.learning_rate_control != "constant"
+            if store.history_path or needs_scores:
+                if not store.history.get(epoch, Epoch(0)).has_scores("train"):
+                    warn_once(f"{store.history_path or 'The checkpoint'} has no scores up to epoch {epoch}.")
+                if self.evaluate():
+                    store.clean_up()
 
     def _train_epoch(self) -> None:
-        self._updater.start_epoch(self._epoch, self._step, self._history.start(self._epoch))
-        first_step, rate, began = self._step, self._updater.learning_rate, time.monotonic()
-        facts = {"time": time.strftime("%Y-%m-%d-%H-%M-%S (UTC%z)"), "hostname": socket.gethostname()}
-        facts |= {"device": str(self._model.device), "torch": str(torch.__version__), "ritorno": __version__}
-        scores = self._pass("train")
-        steps, seconds = self._step - first_step, time.monotonic() - began
-        self._updater.end_epoch(steps)
-        rates = " to ".join(dict.fromkeys(f"{value:.3g}" for value in (rate, self._updater.learning_rate)))
-        summary = f"{steps} steps in {seconds:.1f} s, learning rate {rates}"
-        log.info("Epoch %d train: %s (%s)", self._epoch, format_scores(scores), summary)
-        self._history.record(
-            self._epoch,
-            "train",
-            scores,
-            effective_learning_rate=rate,
-            epoch_num_train_steps=steps,
-            epoch_train_time_secs=round(seconds),
-            global_train_step=first_step,
-            global_train_step_end=self._step,
-            **facts,
-        )
-        self._call_hook("epoch_end", "train")
-
-    def _evaluate(self) -> None:
-        for name in self._training.evaluation:
-            if not self._history.has_scores(self._epoch, name):
-                scores = self._pass(name)
-                log.info("Epoch %d %s: %s", self._epoch, name, format_scores(scores))
-                self._history.record(self._epoch, name, scores)
-                self._call_hook("epoch_end", name)
-
-    def _pass(self, name: str) -> dict[str, float]:
-        """One pass over a dataset. It learns from the one called "train"."""
-        model, feed, scores, training = self._model, self._feeds[name], Scores(), name == "train"
-        check = training and self._training.options.stop_on_nonfinite_train_score
-        steps_per_check = 1 if model.device.type == "cpu" else _GPU_STEPS_PER_CHECK
-        model.reseed(name, self._epoch, self._step)
-        with model.mode(training=training):
-            self._call_hook("epoch_start", name)
+        model, learner, is_resumed = self.model, self._learner, self._resumed is not None
+        place = self._place = self._valid_place()
+        self.updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self._store.history)
+        learner.scores, learner.num_skipped = Scores(place.scores), place.num_skipped
+        began = time.monotonic() - place.seconds
+        with model.mode(training=True):
+            self._hooks.call("epoch_start", "train", place.first_step, resumed=is_resumed)
+            if self._resumed:  # what the hook does to weights and optimizer, the saved ones have had already
+                assign(model, self._resumed.weights, self._resumed.path)
+                self.updater.load_state(self._resumed)
+                self._resumed = None
+            self.updater.set_rate(place.done)
+            if place.first_rate is None:
+                place.first_rate = self.updater.learning_rate
             with (
-                self._watch(f"Epoch {self._epoch} {name}") as meter,
-                closing(self._loaders[name].batches(self._epoch)) as batches,
+                self._watch(Pass(f"Epoch {model.epoch} train", model.device, learns=True, done=place.done)) as meter,
+                closing(self._batches(place)) as batches,
             ):
                 for batch in batches:
-                    rf.init_train_step_run_ctx(train_flag=training, step=self._step, epoch=self._epoch)
-                    ctx = model.run(self._train_step, feed(batch))
-                    scores.add(ctx.losses)
-                    if check and self._step % steps_per_check == 0:
-                        self._require_finite(scores, batch if steps_per_check == 1 else None)
-                    if training:
-                        self._updater.step(
-                            ctx.total_loss().raw_tensor, epoch=self._epoch, step=self._step, done=batch.progress
-                        )
-                        self._step += 1
-                    meter.advance(len(batch.tags), batch.progress, scores.read)
-        if check:
-            self._require_finite(scores, None)
-        return scores.read()
+                    meter(batch, learner.learn(batch), learner.scores)
+                    if not learner.num_pending:
+                        place.cursor, place.done, place.seconds = batch.cursor, batch.progress, time.monotonic() - began
+                        self._pause()
+            learner.end_epoch(model.step - place.first_step)
+        self._record(place, time.monotonic() - began)
+        self._place = None
+        self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
 
-    def _require_finite(self, scores: Scores, batch: Batch | None) -> None:
-        if broken := {name: value for name, value in scores.read().items() if not math.isfinite(value)}:
-            when = (
-                f"by step {self._step}" if batch is None else f"at step {self._step}, on {brief(batch.tags.tolist())}"
+    def _valid_place(self) -> Place:
+        place, epoch = self._place or Place(self.model.step), self.model.epoch
+        if place.cursor and place.fingerprint != self._training.data.fingerprint(epoch):
+            warn_once(
+                f"The data or the batching have changed since epoch {epoch} was interrupted. "
+                "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
-            raise UserError(
-                f"The loss is not finite ({format_scores(broken)}) in epoch {self._epoch} {when}. {_ADVICE}"
-            )
+            return Place(place.first_step, place.first_rate)
+        return place
 
-    def _save(self, prefix: Path) -> None:
-        module = self._model.torch_module
-        if self._training.options.stop_on_nonfinite_train_score:
-            for name, parameter in module.named_parameters():
-                if parameter.requires_grad and not parameter.isfinite().all():
-                    raise UserError(f"The parameter {name} is not finite after epoch {self._epoch}. {_ADVICE}")
-        path = checkpoint.model_path(prefix, self._epoch)
-        # The model file comes last: once it is there, the epoch is whole.
-        for target, content in (
-            (checkpoint.optimizer_path(path), self._updater.optimizer.state()),
-            (path, {"model": module.state_dict()}),
-        ):
-            checkpoint.write(
-                target, content, epoch=self._epoch, step=self._step, learning_rate=self._updater.learning_rate
-            )
-        log.info("Saved %s", path)
-        checkpoint.optimizer_path(checkpoint.model_path(prefix, self._epoch - 2)).unlink(missing_ok=True)
+    def _batches(self, place: Place) -> Generator[Batch, None, None]:
+        """A failure to read leaves the model as it was, so the steps before it are saved."""
+        try:
+            yield from self._training.data.batches(self.model.epoch, place.cursor)
+        except Exception:
+            if place.cursor and not self._learner.num_pending:
+                self._save_resume()
+            raise
 
-    def _call_hook(self, hook: str, dataset_name: str) -> None:
-        if hook in self._hooks:
-            rf.init_train_step_run_ctx(train_flag=dataset_name == "train", step=self._step, epoch=self._epoch)
-            self._hooks[hook](epoch=self._epoch, step=self._step, model=self._model.module, dataset_name=dataset_name)
+    def _record(self, place: Place, seconds: float) -> None:
+        model, scores, steps = self.model, self._learner.scores, self.model.step - place.first_step
+        rates = " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (place.first_rate, self.updater.learning_rate)))
+        log.info("Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates)
+        self._store.history[model.epoch] = entry = Epoch(self.updater.epoch_rate)
+        entry.record(
+            "train",
+            scores.read(),
+            effective_learning_rate=place.first_rate,
+            epoch_num_train_steps=steps,
+            epoch_train_time_secs=round(seconds),
+            global_train_step=place.first_step,
+            global_train_step_end=model.step,
+            time=time.strftime("%Y-%m-%d-%H-%M-%S (UTC%z)", time.localtime(time.time() - seconds)),
+            hostname=socket.gethostname(),
+            device=str(model.device),
+            torch=str(torch.__version__),
+            ritorno=__version__,
+        )
+        self._store.save_history()
 
+    def _finish_epoch(self) -> None:
+        options, epoch, average = self._store.options, self.model.epoch, self.updater.average
+        if self._store.saves and (epoch % options.save_interval == 0 or epoch == options.num_epochs):
+            with self._pacer.saving(self.model.step):
+                with average.applied() if average else nullcontext():
+                    averaged = self.model.weights() if average else None
+                self._store.save_epoch(self._stamp(), self.model.weights(), self.updater.state(), averaged)
+            self._saved = self._moment()
+        self.evaluate()
+        self._store.clean_up()
 
-_ADVICE = "This epoch was not saved. Check the data, or try a lower learning_rate or gradient_clip_global_norm."
+    def _pause(self) -> None:
+        self._pacer.stop_if_asked()
+        if self._pacer.save_is_due(self.model.step):
+            self._save_resume()
+
+    def _save_resume(self) -> None:
+        if not self._store.saves or self._saved == self._moment():
+            return
+        with self._pacer.saving(self.model.step):
+            if place := self._place:
+                place.fingerprint = place.fingerprint or self._training.data.fingerprint(self.model.epoch)
+                place.scores, place.num_skipped = self._learner.scores.state(), self._learner.num_skipped
+            state = {"model": self.model.weights(), **self.updater.state(), "place": place and dataclasses.asdict(place)}
+            self._store.save_resume(state | self._stamp())
+        self._saved = self._moment()
+
+    def _stamp(self) -> dict[str, Any]:
+        return {"epoch": self.model.epoch, "step": self.model.step, "effective_learning_rate": self.updater.learning_rate}
+
+    def _moment(self) -> tuple[int, int, bool]:
+        return self.model.epoch, self.model.step, self._place is None

@@ -1,0 +1,65 @@
+"""`torch_profile`: record some training steps with torch's profiler."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import log, warn_once
+from ritorno.train.progress import Meter, Pass
+
+_TRACE = "torch_profile.json"
+_DEFAULTS = {"profile_memory": True, "record_shapes": True, "with_stack": True, "with_flops": True}
+_SCHEDULE = {"skip_first": 10, "wait": 5, "warmup": 3, "active": 3, "repeat": 1}
+
+
+class Profiler:
+    """`settings` are the arguments of `torch.profiler.profile`, with `exit_after_profile` and `once`."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = {**_DEFAULTS, "schedule": _SCHEDULE, **settings}
+        self._exits = self._settings.pop("exit_after_profile", True)
+        self._is_once = self._settings.pop("once", False)
+        self._settings.pop("ranks", None)  # there is one
+        self._has_trace = False
+
+    @contextmanager
+    def __call__(self, current: Pass) -> Iterator[Meter]:
+        if not current.learns or (self._has_trace and self._is_once):
+            yield lambda *_: None
+            return
+
+        def step(*_: object) -> None:
+            profile.step()
+            self._exit_if_done()
+
+        with self._profile() as profile:
+            yield step
+        if self._exits and not self._has_trace:
+            raise ConfigError("torch_profile's schedule skips more steps than an epoch has. Lower its skip_first.")
+        self._exit_if_done()
+
+    def _profile(self) -> torch.profiler.profile:
+        settings: dict[str, Any] = {**self._settings}
+        self._hand_on = settings.pop("on_trace_ready", None)
+        try:
+            if isinstance(settings["schedule"], Mapping):
+                settings["schedule"] = torch.profiler.schedule(**settings["schedule"])
+            return torch.profiler.profile(**settings, on_trace_ready=self._export)
+        except (TypeError, AssertionError) as error:
+            raise ConfigError(f"torch_profile: {error}") from None
+
+    def _export(self, profile: torch.profiler.profile) -> None:
+        self._has_trace = True
+        if self._hand_on:  # a trace can be exported only once
+            self._hand_on(profile)
+            return
+        profile.export_chrome_trace(_TRACE)
+        log.info("Saved %s. Perfetto and chrome://tracing show it.", _TRACE)
+
+    def _exit_if_done(self) -> None:
+        if self._exits and self._has_trace:
+            warn_once("The job ends here, and has saved no checkpoint, since torch_profile has exit_after_profile.")
+            raise SystemExit(0)

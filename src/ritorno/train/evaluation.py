@@ -1,0 +1,69 @@
+"""Scoring the dev sets, after an epoch or as a job of its own."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+import ritorno.frontend as rf
+from ritorno.data.batching import Batch
+from ritorno.data.loader import Loader
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.log import log
+from ritorno.train.memory import in_parts
+from ritorno.train.model import Model
+from ritorno.train.options import TrainOptions
+from ritorno.train.progress import Pass, Watch
+from ritorno.train.scores import Scores
+
+
+class Hooks:
+    """The user's `epoch_start` and `epoch_end`."""
+
+    def __init__(self, options: TrainOptions, model: Model) -> None:
+        self._model = model
+        self._functions = {
+            name: with_keywords(function, name, "epoch", "step", "model", "dataset_name", "resumed")
+            for name, function in (("epoch_start", options.epoch_start), ("epoch_end", options.epoch_end))
+            if function
+        }
+
+    def call(self, hook: str, dataset_name: str, step: int, *, resumed: bool = False) -> None:
+        model = self._model
+        if function := self._functions.get(hook):
+            model.reseed(hook, dataset_name, model.epoch)
+            rf.init_train_step_run_ctx(train_flag=dataset_name == "train", step=step, epoch=model.epoch)
+            function(epoch=model.epoch, step=step, model=model.module, dataset_name=dataset_name, resumed=resumed)
+
+
+class Evaluator:
+    def __init__(self, model: Model, loaders: Mapping[str, Loader], options: TrainOptions, watch: Watch) -> None:
+        self._model, self._loaders, self._options, self._watch = model, loaders, options, watch
+        self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
+        self._hooks = Hooks(options, model)
+        self._feeds = {name: model.feed(loader.dataset, with_targets=True) for name, loader in loaders.items()}
+
+    def score(self, name: str, *, label: str | None = None, pause: Callable[[], None] = lambda: None) -> Scores:
+        """One pass over the set `name`, which the log calls `label`. `pause` is called before each batch."""
+        model, scores, title = self._model, Scores(), f"Epoch {self._model.epoch} {label or name}"
+
+        def run(batch: Batch) -> Scores:
+            rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
+            losses = model.run(self._train_step, self._feeds[name], batch).losses
+            return Scores.of(losses, with_exp=self._options.calculate_exp_loss)
+
+        with model.mode(training=False):
+            self._hooks.call("epoch_start", name, model.step)
+            with (
+                self._watch(Pass(title, model.device)) as meter,
+                closing(self._loaders[name].batches(model.epoch)) as batches,
+            ):
+                for number, batch in enumerate(batches):
+                    pause()
+                    model.reseed(name, model.epoch, number)
+                    own = Scores()
+                    for part in in_parts(run, batch):
+                        own.add(part)
+                    scores.add(own)
+                    meter(batch, own, scores)
+        log.info("%s: %s", title, scores)
+        self._hooks.call("epoch_end", name, model.step)
+        return scores

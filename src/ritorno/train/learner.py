@@ -1,0 +1,196 @@
+"""From batches to updates. An update's batches are kept until it is made, so that they can be run again: in parts
+if memory runs out, and under watch if a value is not finite."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+import ritorno.frontend as rf
+from ritorno.data.batching import Batch
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import UserError, brief
+from ritorno.system.log import log, warn_once
+from ritorno.train.feed import Feed
+from ritorno.train.memory import halves, is_out_of_memory
+from ritorno.train.model import Model
+from ritorno.train.nonfinite import find_nonfinite
+from ritorno.train.options import TrainOptions
+from ritorno.train.scores import Scores
+from ritorno.train.updater import Updater
+
+_HOW_TO_SKIP = "To skip such updates, set num_allowed_consec_invalid_gradient_steps"
+
+
+@dataclass
+class _Step:
+    """`parts` is the batch, or the pieces that it had to be cut into."""
+
+    number: int
+    parts: list[Batch]
+    scores: Scores = field(default_factory=Scores)
+
+    def __str__(self) -> str:
+        tags = [tag for part in self.parts for tag in part.tags.tolist()]
+        return f"step {self.number}, on {brief(tags)}"
+
+
+class Learner:
+    """`scores` covers the updates that were made. `num_skipped` counts the non-finite ones since the last of those."""
+
+    def __init__(self, model: Model, updater: Updater, feed: Feed, options: TrainOptions) -> None:
+        self.scores, self.num_skipped = Scores(), 0
+        self._model, self._updater, self._feed, self._options = model, updater, feed, options
+        self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
+        self._pending: list[_Step] = []
+        self._running: tuple[_Step, int] | None = None  # and the index of its part
+        self._restore_buffers: Callable[[], None] = lambda: None
+
+    @property
+    def num_pending(self) -> int:
+        """How many batches have a gradient that no update has used yet."""
+        return len(self._pending)
+
+    def learn(self, batch: Batch) -> Scores:
+        """Returns the batch's own scores."""
+        if self._options.num_allowed_consec_invalid_gradient_steps and not self._pending:
+            self._restore_buffers = self._model.snapshot_buffers()
+        step = _Step(self._model.step, [batch])
+        self._pending.append(step)
+        self._add_gradient(step)
+        if len(self._pending) >= self._updater.batches_per_update(batch.progress):
+            step.scores.add(self._updater.prepare())
+            if self._accept(with_gradient=True):
+                self._updater.apply()
+            else:
+                self._updater.skip()
+        self._model.step += 1
+        self._updater.set_rate(batch.progress)
+        return step.scores
+
+    def end_epoch(self, num_steps: int) -> None:
+        """As in RETURNN, the last batches are scored but not learned from, if they make no full update."""
+        if len(self._pending) == num_steps:
+            warn_once(f"An epoch has only {num_steps} batches, too few for accum_grad_multiple_step: nothing is learned.")
+        if self._pending:
+            self._accept(with_gradient=False)
+        self._updater.drop_gradients()
+        self.num_skipped = 0
+
+    def _add_gradient(self, step: _Step) -> None:
+        """Memory may run out when a gradient is half added. Then the update's whole gradient is made anew."""
+        earlier: list[_Step] = []
+        while True:
+            try:
+                for each in earlier:
+                    with self._leaving_buffers():
+                        self._backward(each)
+                self._backward(step)
+                return
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = str(error)
+            assert self._running is not None
+            culprit, index = self._running
+            self._updater.drop_gradients()
+            culprit.parts[index : index + 1] = halves(culprit.parts[index], cause)
+            earlier = self._pending[:-1]
+
+    def _backward(self, step: _Step) -> None:
+        counts = self._count(step) if len(step.parts) > 1 else {}
+        step.scores = Scores()
+        for index in range(len(step.parts)):
+            ctx = self._run(step, index)
+            step.scores.add(Scores.of(ctx.losses, with_exp=self._options.calculate_exp_loss))
+            for name in counts.keys() & ctx.losses.keys():
+                ctx.losses[name].count = counts[name]
+            self._updater.backward(ctx.total_loss().raw_tensor)
+
+    def _count(self, step: _Step) -> dict[str, float]:
+        """What each loss of the whole batch is divided by. A part's own count would give another update."""
+        whole = Scores()
+        for index in range(len(step.parts)):
+            with torch.no_grad(), self._leaving_buffers():
+                losses = self._run(step, index).losses
+            whole.add(Scores.of(losses, with_exp=False))
+            for name, loss in losses.items():
+                if not (loss.loss.dims or loss.as_error or loss.use_normalized_loss) and loss.count == 1:
+                    warn_once(
+                        f"The loss {name!r} is one number, which is added up over the parts of a split batch. "
+                        "If it is a mean, mark the sum, with custom_inv_norm_factor and use_normalized_loss."
+                    )
+        return {name: count for name, (_, count, _) in whole.state().items()}
+
+    def _run(self, step: _Step, index: int) -> rf.RunCtx:
+        self._running = step, index
+        self._model.reseed("train", self._model.epoch, step.number, index)
+        rf.init_train_step_run_ctx(train_flag=True, step=step.number, epoch=self._model.epoch)
+        return self._model.run(self._train_step, self._feed, step.parts[index])
+
+    @contextmanager
+    def _leaving_buffers(self) -> Iterator[None]:
+        restore = self._model.snapshot_buffers()
+        try:
+            yield
+        finally:
+            restore()
+
+    def _accept(self, *, with_gradient: bool) -> bool:
+        """Settle the pending batches. False means that they are skipped. On a GPU, this is a step's only wait."""
+        steps, self._pending = self._pending, []
+        is_strict = self._options.stop_on_nonfinite_train_score
+        allowed = self._options.num_allowed_consec_invalid_gradient_steps
+        checks_gradient = with_gradient and (allowed is not None or (is_strict and not self._updater.scales_loss))
+        if is_strict and (broken := [step for step in steps if not step.scores.are_finite()]):
+            problem = f"The loss is not finite ({broken[0].scores})"
+        elif checks_gradient and not math.isfinite(self._updater.gradient_norm()):
+            problem, broken = "The gradient is not finite", steps
+        else:
+            for step in steps:
+                self.scores.add(step.scores)
+            self.num_skipped = 0
+            return True
+
+        self._restore_buffers()
+        self.num_skipped += 1
+        problem += f" in epoch {self._model.epoch}"
+        if self.num_skipped <= (allowed or 0):
+            where = " or ".join(map(str, broken[:3]))
+            log.warning("%s at %s. The update is skipped (%d of %d in a row).", problem, where, self.num_skipped, allowed)
+            return False
+        step, cause = self._explain(broken)
+        advice = f"That is {self.num_skipped} such updates in a row" if allowed else _HOW_TO_SKIP
+        raise UserError(f"{problem} at {step}.\n{cause}\nThe weights were not changed by it. {advice}.")
+
+    def _explain(self, steps: list[_Step]) -> tuple[_Step, str]:
+        """The step that is at fault, and what it shows when it is run again with the same random numbers."""
+        self._updater.drop_gradients()
+        for step in steps:
+            for index, part in enumerate(step.parts):
+                try:
+                    findings = find_nonfinite(partial(self._objective, step, index), with_grad=True)
+                except Exception as error:  # which must not hide the failure itself
+                    return step, f"Running the step again failed: {error}"
+                if findings:
+                    first_nan = [finding for finding in findings if finding.kind == "nan"][:1]
+                    shown = "\nThen ".join(dict.fromkeys(map(str, [findings[0], *first_nan])))
+                    weight = self._model.broken_weight() if findings[0].is_handed_on else None
+                    origin = _broken_input(part) or (f"The parameter {weight} is not finite.\n" if weight else "")
+                    return step, f"{origin}Run again, the step first has {shown}"
+        return steps[-1], "Run again, the step has finite values only. Its sums may overflow: try a lower learning_rate."
+
+    def _objective(self, step: _Step, index: int) -> torch.Tensor:
+        return self._run(step, index).total_loss().raw_tensor
+
+
+def _broken_input(batch: Batch) -> str | None:
+    for key, array in batch.arrays.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            row = np.argwhere(~np.isfinite(array))[0, 0]
+            return f"The sequence {str(batch.tags[row])!r} has a value in {key!r} that is not finite.\n"
+    return None

@@ -1,0 +1,58 @@
+"""What is done when a batch does not fit into memory."""
+
+import gc
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from ritorno.data.batching import Batch
+from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.system.errors import UserError
+from ritorno.system.log import log, warn_once
+
+T = TypeVar("T")
+
+_SIGNS = "can't allocate memory", "out of memory", "_ALLOC_FAILED", "std::bad_alloc"  # of the CPU, CUDA, cuBLAS, C++
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    )
+
+
+def free_memory() -> None:
+    reset_run_ctx()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def halves(batch: Batch, cause: str) -> list[Batch]:
+    """Call it after the `except` block, since the error's frames hold the failed step's tensors."""
+    free_memory()
+    count = len(batch.tags)
+    if count == 1:
+        sizes = ", ".join(f"{key} {list(array.shape[1:])}" for key, array in batch.arrays.items())
+        raise UserError(
+            f"The sequence {str(batch.tags[0])!r} ({sizes}) does not fit into memory even alone. Drop it with "
+            f"max_seq_length, or use a smaller model or torch_amp. The cause: {cause.strip()[:300]}"
+        )
+    warn_once("A batch did not fit into memory, and was split. That costs time: if it is common, lower batch_size.")
+    log.info("Out of memory: splitting %d sequences, from %r on.", count, str(batch.tags[0]))
+    return [batch.take(slice(count // 2)), batch.take(slice(count // 2, None))]
+
+
+def in_parts(run: Callable[[Batch], T], batch: Batch) -> Iterator[T]:
+    """`run(batch)`, or else its results on as many parts of the batch as it takes."""
+    try:
+        result = run(batch)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error)
+    else:
+        yield result
+        return
+    for half in halves(batch, cause):
+        yield from in_parts(run, half)

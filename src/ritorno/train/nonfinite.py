@@ -1,0 +1,122 @@
+"""Find the operation that makes an infinite value or a NaN, in the forward or the backward pass."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ritorno.dims import Tensor
+from ritorno.system.frames import is_users_file
+
+# These leave memory uninitialised, fill in constants, mask, or only move values. Views are known by their schema.
+_BLAMELESS = re.compile(
+    r"(new_)?(empty|full|zeros|ones)(_like|_strided|_permuted)?|resize|set|scalar_tensor|fill|lift_fresh(_copy)?"
+    r"|where|(masked|index)_fill|tri[ul]|constant_pad_nd|(adaptive_)?max_pool\dd(_with_indices)?"
+    r"|clone|copy|cat|stack|repeat|_unsafe_view|unsafe_split(_with_sizes)?"
+)
+_MAX_LINES = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is "nan" or "inf". If `is_handed_on`, an input of the operation held such a value already."""
+
+    kind: str
+    operation: str
+    is_handed_on: bool
+    lines: Sequence[str]
+
+    def __str__(self) -> str:
+        origin = ", from an input that held it already" if self.is_handed_on else ""
+        return f"{self.kind} in {self.operation}{origin}\n{''.join(self.lines[-_MAX_LINES:])}".rstrip()
+
+
+def debug_inf_nan(
+    func: Callable[[], Any],
+    *,
+    with_grad: bool = False,
+    report_every_op_call: bool = False,
+    stop_reporting_after_first_inf_nan: bool = True,
+    file: TextIO | None = None,
+) -> None:
+    """Call `func`, and print the first operation that makes an inf or a NaN, with the lines that led to it.
+
+    `with_grad` also runs backward from the loss that `func` returns. The output goes to `file` or standard output.
+    """
+    operations: list[str] = []
+    findings = find_nonfinite(func, with_grad=with_grad, operations=operations)
+    shown = findings[:1] if stop_reporting_after_first_inf_nan else findings
+    lines = [*(operations if report_every_op_call else ()), *(shown or ["All values are finite."])]
+    print(*lines, sep="\n", file=file or sys.stdout)
+
+
+def find_nonfinite(func: Callable[[], Any], *, with_grad: bool, operations: list[str] | None = None) -> list[Finding]:
+    """In the order of running. An inf that is only handed on, as a mask's is, counts if it is all that explains one."""
+    watch = _Watch([] if operations is None else operations)
+    with torch.autograd.set_detect_anomaly(with_grad, check_nan=False), watch:  # it records each node's source lines
+        result = func()
+        if with_grad:
+            loss = result.raw_tensor if isinstance(result, Tensor) else result
+            loss.backward(torch.ones_like(loss))
+    made = [finding for finding in watch.findings if finding.kind == "nan" or not finding.is_handed_on]
+    return made or (watch.findings if _kinds(result) else [])
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, operations: list[str]) -> None:
+        super().__init__()
+        self.findings: list[Finding] = []
+        self._operations = operations
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self._operations.append(str(func))
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if func.is_view or _BLAMELESS.fullmatch(name):
+            return func(*args, **kwargs)
+        given = _kinds([args, [value for key, value in kwargs.items() if key != "out"]])  # before it works in place
+        result = func(*args, **kwargs)
+        # CTC's second output is a table of log probabilities, and an in-place op on lists returns nothing.
+        made = _kinds(result[0] if name == "_ctc_loss" else args[:1] if result is None else result)
+        if made:
+            kind = "nan" if "nan" in made else "inf"
+            is_known = kind in given and any(finding.kind == kind for finding in self.findings)
+            if not is_known:
+                self.findings.append(_finding(kind, str(func), kind in given))
+        return result
+
+
+def _finding(kind: str, operation: str, is_handed_on: bool) -> Finding:
+    lines = traceback.format_stack()
+    node = torch._C._current_autograd_node()
+    if node is not None:
+        operation += f", in the backward pass of {node.name()}"
+        lines = _users(lines) or node.metadata.get("traceback_", [])  # a hook's lines, or those of the forward pass
+    return Finding(kind, operation, is_handed_on, _users(lines))
+
+
+def _users(lines: Sequence[str]) -> list[str]:
+    """Of a formatted stack, the user's entries within the function that is being searched."""
+    files = [match[1] if (match := re.match(r'\s*File "(.*)", line', line)) else "<unknown>" for line in lines]
+    start = max((index for index, line in enumerate(lines) if f", in {find_nonfinite.__name__}\n" in line), default=0)
+    return [line for line, file in zip(lines[start:], files[start:], strict=True) if is_users_file(file)]
+
+
+def _kinds(nest: Any) -> set[str]:
+    tensors = [tensor for tensor in _tensors(nest) if not tensor.isfinite().all()]
+    return {kind for kind, test in (("nan", torch.isnan), ("inf", torch.isinf)) if any(test(t).any() for t in tensors)}
+
+
+def _tensors(nest: Any) -> Iterator[torch.Tensor]:
+    if isinstance(nest, Tensor):
+        yield from _tensors(nest.raw_tensor)
+    elif isinstance(nest, (list, tuple, Mapping)):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from _tensors(item)
+    elif isinstance(nest, torch.Tensor) and (nest.is_floating_point() or nest.is_complex()) and not nest.is_meta:
+        yield nest._values() if nest.is_sparse else nest
