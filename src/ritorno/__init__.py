@@ -4,19 +4,33 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Dim", "ForwardCallbackIface", "Tensor", "TensorDict", "Vocabulary", "batch_dim", "single_step_dim"]
+
+_HOMES = {
+    "dims": "Dim Tensor TensorDict batch_dim single_step_dim",
+    "system.watcher": "timeout",
+    "text": "Vocabulary",
+    "train.callback": "ForwardCallbackIface",
+    "train.lion": "Lion",
+    "train.nonfinite": "debug_inf_nan",
+    "train.schedules": "one_cycle warmup_cosine warmup_inverse_sqrt warmup_linear",
+}
+__all__ = ["Dim", "ForwardCallbackIface", "Lion", "Tensor", "TensorDict", "Vocabulary", "batch_dim", "debug_inf_nan", "one_cycle", "single_step_dim", "timeout", "warmup_cosine", "warmup_inverse_sqrt", "warmup_linear"]
 
 if TYPE_CHECKING:
     from ritorno.dims import Dim, Tensor, TensorDict, batch_dim, single_step_dim
+    from ritorno.system.watcher import timeout
     from ritorno.text import Vocabulary
     from ritorno.train.callback import ForwardCallbackIface
+    from ritorno.train.lion import Lion
+    from ritorno.train.nonfinite import debug_inf_nan
+    from ritorno.train.schedules import one_cycle, warmup_cosine, warmup_inverse_sqrt, warmup_linear
 else:
 
     def __getattr__(name: str) -> object:
         """Names are imported on first use, so that `ritorno --help` answers at once."""
         if name in ("compat", "frontend"):
             return importlib.import_module(f"ritorno.{name}")
-        if name not in __all__:
-            raise AttributeError(f"module 'ritorno' has no attribute {name!r}")
-        home = {"ForwardCallbackIface": "train.callback", "Vocabulary": "text"}.get(name, "dims")
-        return getattr(importlib.import_module(f"ritorno.{home}"), name)
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"ritorno.{home}"), name)
+        raise AttributeError(f"module 'ritorno' has no attribute {name!r}")

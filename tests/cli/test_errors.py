@@ -19,7 +19,7 @@ MISTAKES = [
     ("device = 'cuda:99'", "Try ++device cpu"),
     ("torch_amp = 'int8'", "torch_amp asks for 'int8'"),
     ("window = 3", "window = 3: Ritorno does not support it yet"),
-    ("learning_rate_control = 'newbob'", "learning_rate_control = 'newbob'"),
+    ("learning_rate_control = 'newbbo'", "'learning_rate_control' must be 'constant' or 'newbob'"),
     ("learning_rate = -1", "learning_rate is -1, but must be 0 or more"),
     ("dynamic_learning_rate = lambda **_: None", "dynamic_learning_rate returned None"),
     ("model = 'run/'", "a folder"),
@@ -87,6 +87,7 @@ File "config.py", line \d+, in project
       x: Tensor\(\[batch=\d, time<=\d, width=6\], float32\)
       weights: torch \[7, 2\], float32
 RuntimeError: mat1 and mat2 shapes cannot be multiplied .*
+In epoch 1 at step 0, on \['line-.*
 """,
         cli("config.py", "++log", "log.txt", code=1),
     )
@@ -113,7 +114,7 @@ def test_the_whole_traceback_is_on_offer(project, cli):
 
 
 def test_a_bug_of_ours_keeps_its_traceback(project, cli, monkeypatch):
-    monkeypatch.setattr("ritorno.train.trainer.Scores", None)
+    monkeypatch.setattr("ritorno.train.trainer.Learner", None)
     output = cli("config.py", code=1)
     assert "trainer.py" in output
     assert "may be a bug in Ritorno" in output

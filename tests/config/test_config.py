@@ -12,7 +12,8 @@ def load(tmp_path):
     def load(source, **overrides):
         (tmp_path / "config").write_text(source)
         config = new_config()
-        check_config(config, load_config(config, [str(tmp_path / "config")], overrides))
+        load_config(config, [str(tmp_path / "config")], overrides)
+        check_config(config)
         return config
 
     return load
@@ -52,7 +53,7 @@ def test_a_config_reads_overrides_while_it_runs(load):
         ("", {"num_epoch": "3"}, r"Did you mean \+\+num_epochs"),
         ("num_layers = 2", {"num_layer": "3"}, r"Did you mean \+\+num_layers"),
         ("size = 2", {"size": "2*8"}, r"\+\+size is '2\*8', but the config has 2 there"),
-        ("preload_from_files = {'a': {}}; torch_distributed = {}", {}, "(?s)preload_from_files.*torch_distributed"),
+        ("grad_clip = 5; torch_distributed = {}", {}, "(?s)grad_clip.*torch_distributed"),
     ],
 )
 def test_refusals(load, source, overrides, message):
@@ -66,8 +67,8 @@ def test_refusals(load, source, overrides, message):
         ("learning_rat = 0.1", "sets learning_rat, which is no option and is not used. Did you mean learning_rate?"),
         ("laod = 'x'", "Did you mean load?"),
         ("def epoch_ends(**_): pass", "Did you mean epoch_end?"),
-        ("use_tensorboard = watch_memory = True", "use_tensorboard, watch_memory have no effect"),
-        ("cleanup_old_models = {'keep_last_n': 1}", "cleanup_old_models has no effect: all checkpoints are kept"),
+        ("use_tensorboard = use_horovod = True", "use_horovod, use_tensorboard have no effect"),
+        ("need_data = False", "need_data has no effect: Ritorno has no need of it"),
     ],
 )
 def test_warnings(load, caplog, source, message):

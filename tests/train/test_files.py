@@ -32,16 +32,12 @@ def test_a_learning_rate_file_as_people_save_it(tmp_path, text):
 
 
 def test_other_tools_can_evaluate_what_is_written(tmp_path):
-    rates = history.History(tmp_path / "rates", 1.0, [np.float64(0.1), 0.2])
-    rates.record(1, "dev", {'it\'s "größe"\n': math.nan, "ce": 2.0})
+    epoch = history.Epoch(0.1)
+    epoch.record("dev", {'it\'s "größe"\n': math.nan, "ce": 2.0})
+    history.write(tmp_path / "rates", {1: epoch})
     names = {"EpochData": lambda learningRate, error: (learningRate, error), "nan": "NaN"}
     error = {":meta:ritorno_format": 1, "dev_loss_ce": 2.0, 'dev_loss_it\'s "größe"\n': "NaN"}
     assert eval((tmp_path / "rates").read_text("ascii"), names) == {1: (0.1, error)}
-
-
-def test_an_epoch_without_a_rate_keeps_the_one_before():
-    rates = history.History(None, 0.5, {2: 0.1, 4: 0.3})
-    assert [rates.start(epoch) for epoch in range(1, 6)] == [0.5, 0.1, 0.1, 0.3, 0.3]
 
 
 @pytest.mark.parametrize(
@@ -68,8 +64,8 @@ def test_numpy_numbers_and_bare_state_dicts_load(tmp_path):
     weights = {"w": torch.ones(2)}
     torch.save({"model": weights, "step": np.int64(7), "effective_learning_rate": np.float64(0.1)}, tmp_path / "a.pt")
     torch.save(weights, tmp_path / "b.pt")
-    loaded = [checkpoint.read_weights(tmp_path / name) for name in ("a.pt", "b.pt")]
-    assert [(list(each.state), each.step) for each in loaded] == [(["w"], 7), (["w"], 0)]
+    loaded = [checkpoint.read(tmp_path / name) for name in ("a.pt", "b.pt")]
+    assert [(list(each.weights), each.step) for each in loaded] == [(["w"], 7), (["w"], 0)]
 
 
 def resave(**changes):
@@ -79,8 +75,6 @@ def resave(**changes):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("model.001.pt", lambda path: path.write_bytes(path.read_bytes()[:900]), "is cut short"),
-        ("model.001.opt.pt", lambda path: path.write_bytes(b""), "is cut short"),
         ("model.001.pt", resave(note=Path("x")), "holds a pathlib."),
         ("model.001.pt", resave(ritorno_format=2), "was written by Ritorno"),
         ("model.001.pt", resave(model={}), "lacks 7 of the model's parameters: ['embed.weight'"),

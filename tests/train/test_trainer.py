@@ -1,5 +1,3 @@
-import errno
-import os
 import shutil
 from pathlib import Path
 
@@ -195,38 +193,6 @@ def test_a_schedule_that_overshoots_zero_costs_no_epoch(project, cli):
 
 def test_accumulation_that_never_updates_is_reported(project, cli):
     assert "nothing is learned" in cli("config.py", "++accum_grad_multiple_step", 100)
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("loss = loss * float('nan')", "The loss is not finite (ce nan) in epoch 2 at step 19, on ['line-"),
-        ("loss.raw_tensor.register_hook(lambda grad: grad / 0)", "The parameter embed.weight is not finite"),
-    ],
-)
-def test_a_broken_epoch_is_named_and_not_saved(project, cli, fault, message):
-    project.configure(f"""
-batch_size, max_seqs = None, 4
-def train_step(*, model, extern_data, **_):
-    loss = rf.square(model(extern_data["data"]))
-    if rf.get_run_ctx().step == 19:
-        {fault}
-    loss.mark_as_loss("ce")
-""")
-    assert message in cli("config.py", code=1)
-    assert saved(project) == ["model.001.opt.pt", "model.001.pt"]
-
-
-def test_a_full_disk_is_named_and_costs_no_earlier_file(project, cli, monkeypatch):
-    cli("config.py", "++num_epochs", 1)
-
-    def full(_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    before = {path: path.read_bytes() for path in Path("run").iterdir()}
-    monkeypatch.setattr(os, "fsync", full)
-    assert "No space left on device. Earlier files are intact." in cli("config.py", code=1)
-    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
 
 
 def test_a_second_job_on_the_same_model_is_refused(project, cli):

@@ -39,7 +39,10 @@ def _machine() -> Iterator[tuple[str, str]]:
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     memory = psutil.virtual_memory()
-    yield "Host", f"{platform.node()}, {cores} cores, {memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB free"
+    yield (
+        "Host",
+        f"{platform.node()}, {cores} cores, {memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB free",
+    )
     if job := os.environ.get("SLURM_JOB_ID"):
         left = slurm.seconds_left()
         yield "Slurm", f"job {job}, " + ("no known time limit" if left == float("inf") else f"{left / 60:.0f} min left")

@@ -20,9 +20,9 @@ def run(config: Config, watch: Watch) -> None:
     if not loaders:
         raise ConfigError("There is nothing to score: the config has no `dev`, `eval` or `eval_datasets`.")
     model = trained_model(model_options, store, allow_random=config.bool("allow_random_model_init", False))
-    evaluator = Evaluator(model, loaders, options, watch)
+    evaluator = Evaluator(model, loaders, options)
     for name, loader in loaders.items():
         with closing(loader):
-            scores = evaluator.score(name)
+            scores = evaluator.score(name, watch)
         if not store.options.load:
             store.add_scores(model.epoch, name, scores.read())

@@ -30,7 +30,7 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
         sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds
     config, folder = new_config(), Path.cwd()
     with global_config_ctx(config):
-        trees = load_config(config, files, overrides)
+        load_config(config, files, overrides)
         job, report = read_options(config, JobOptions), read_options(config, ReportOptions)
         configure_log(report)
         if job.task not in tasks and not job.task.startswith("config:"):
@@ -40,7 +40,7 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
             command = [sys.executable, "-m", "ritorno", *words]
             return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME, 130, 143))
         log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
-        check_config(config, trees)
+        check_config(config)
         apply_behavior(config)
         _set_up_process(config, job)
         if job.task in tasks:
@@ -67,5 +67,7 @@ def _set_up_process(config: Config, job: JobOptions) -> None:
 def _call(config: Config, name: str) -> None:
     functions = {key: value for key, value in config.typed_dict.items() if callable(value)}
     if name not in functions:
-        raise ConfigError(f"task is 'config:{name}', but the config has no such function. {did_you_mean(name, functions)}")
+        raise ConfigError(
+            f"task is 'config:{name}', but the config has no such function. {did_you_mean(name, functions)}"
+        )
     with_keywords(functions[name], name)()

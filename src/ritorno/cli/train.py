@@ -12,7 +12,7 @@ def run(config: Config, watch: Watch) -> None:
     training = build_training(config)
     try:
         with training.store.locked():
-            Trainer(training, watch).run()
+            Trainer(training).run(watch)
     except Stopped as stop:
         # Sisyphus takes an exit code for a failure, and submits a job again only if its own worker is interrupted.
         if stop.code == OUT_OF_TIME and training.resume.stop_for_resubmission_when_low_time_left:

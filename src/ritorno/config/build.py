@@ -12,7 +12,15 @@ from ritorno.dims.behavior import set_version
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
-from ritorno.train.options import CheckpointOptions, ModelOptions, NewbobOptions, RateOptions, ResumeOptions, TrainOptions, UpdateOptions
+from ritorno.train.options import (
+    CheckpointOptions,
+    ModelOptions,
+    NewbobOptions,
+    RateOptions,
+    ResumeOptions,
+    TrainOptions,
+    UpdateOptions,
+)
 from ritorno.train.rates import Rates
 from ritorno.train.store import Store
 from ritorno.train.trainer import Training

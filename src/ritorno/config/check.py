@@ -14,9 +14,9 @@ _KNOWN = {*OPTIONS, *REFUSED, *NO_EFFECT}
 _TYPO = 0.88  # the similarity after a slip of a letter or two; a larger change makes a name of its own
 
 
-def check_config(config: Config, trees: Sequence[ast.Module]) -> None:
+def check_config(config: Config) -> None:
     """A config's globals mix options with the user's own names, so a name that the config reads is never at fault."""
-    values = config.typed_dict
+    values, trees = config.typed_dict, config.trees
     used = {name for tree in trees for node in ast.walk(tree) if (name := _name_read_by(node))}
     assigned = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 

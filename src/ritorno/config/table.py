@@ -19,7 +19,7 @@ class JobOptions:
     """The job"""
 
     task: str = option(
-        '`"train"`, `"eval"` or `"forward"`, as the commands set it. `"config:name"` calls that function of the config.',
+        '`"train"`, `"eval"` or `"forward"`, as the commands set it. `"config:name"` calls that function.',
         "train",
     )
     backend: Literal["torch"] = option("PyTorch is the only one.", "torch")
@@ -47,7 +47,9 @@ class ReportOptions:
     )
     log_format: str | Sequence[str] = option('`"timed"` or `"verbose"` put the time before each line.', "default")
     log_batch_size: bool = option("At verbosity 5, each step's line has the batch's shapes and padding.", False)
-    torch_log_memory_usage: bool = option("Log the device's peak memory after each pass, and with each step's line.", False)
+    torch_log_memory_usage: bool = option(
+        "Log the device's peak memory after each pass, and with each step's line.", False
+    )
     watch_memory: bool = option("Log the host memory of each of the job's processes whenever it has changed.", False)
     torch_watch_stall: float | Mapping[str, Any] | None = option(
         "Print all stacks when no step has ended for so many seconds. A dict has `timeout` and `repeat`.", None

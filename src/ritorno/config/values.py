@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
 
+from ritorno.config.source import run_file, run_source
 from ritorno.dims.behavior import switches_from
 from ritorno.system.errors import ConfigError, brief
 
+MODULE_NAME = "__returnn_config__"  # the name that RETURNN gives, which configs test and pickles refer to
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -21,9 +25,34 @@ class Config:
         self.files: builtins.list[str] = []
         self.command_line: dict[str, str] = {}
         """The `++key value` pairs, as they were typed."""
+        self.trees: builtins.list[ast.Module] = []
+        """The syntax of what was loaded, which tells a config's own names from misspelt options."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "trees": []}
+
+    def load_file(self, f: str | os.PathLike[str] | IO[str]) -> None:
+        """Run a file, or what can be read from an open one, with the names so far as its globals."""
+        self.typed_dict.update(config=self, __name__=MODULE_NAME)
+        if isinstance(f, (str, os.PathLike)):
+            self.files.append(os.fspath(f))
+            self.trees.append(run_file(self.files[-1], self.typed_dict))
+        else:
+            self.trees.append(run_source(f.read().strip().encode(), "<config string>", self.typed_dict))
 
     def has(self, key: str) -> builtins.bool:
         return key in self.typed_dict
+
+    is_typed = has
+
+    def is_true(self, key: str, default: builtins.bool = False) -> builtins.bool:
+        return bool(self.typed_dict.get(key, default))
+
+    def is_of_type(self, key: str, types: type | tuple[type, ...]) -> builtins.bool:
+        return self.has(key) and isinstance(self.typed_dict[key], types)
+
+    def get_of_type(self, key: str, types: type | tuple[type, ...], default: Any = None) -> Any:
+        return self.typed_dict[key] if self.is_of_type(key, types) else default
 
     def set(self, key: str, value: Any) -> None:
         self.typed_dict[key] = value
@@ -36,7 +65,7 @@ class Config:
     def typed_value(self, key: str, default: Any = None) -> Any:
         return self.typed_dict.get(key, default)
 
-    opt_typed_value = typed_value
+    opt_typed_value = bool_or_other = typed_value
 
     def value(self, key: str, default: Any) -> Any:
         """As text. The items of a list are joined by commas."""
@@ -65,6 +94,8 @@ class Config:
             return value.split(",")
         return list(value) if isinstance(value, (list, tuple)) else [value]
 
+    int_list = float_list = list
+
     def _checked(self, key: str, default: Any, types: tuple[type, ...], noun: str) -> Any:
         if key not in self.typed_dict:
             return default
@@ -82,6 +113,7 @@ def truth_of(value: Any) -> Any:
 
 class _Global:
     config: Config | None = None
+    switches = ExitStack()
 
 
 _global = _Global()
@@ -100,12 +132,19 @@ def get_global_config(
     return _global.config
 
 
+def set_global_config(config: Config | None) -> None:
+    """Like `global_config_ctx`, for good."""
+    _global.config = config
+    _global.switches.close()
+    _global.switches.enter_context(switches_from(config.typed_dict if config else {}))
+
+
 @contextmanager
-def global_config_ctx(config: Config) -> Iterator[None]:
+def global_config_ctx(config: Config | None) -> Iterator[None]:
     """Makes `config` the global one, and puts its `rf_...` switches in force."""
     previous, _global.config = _global.config, config
     try:
-        with switches_from(config.typed_dict):
+        with switches_from(config.typed_dict if config else {}):
             yield
     finally:
         _global.config = previous

@@ -49,15 +49,18 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
-def logging_to_console() -> Iterator[None]:
-    """The scope of a job's log. Files that are added within it are closed at its end."""
+def logging_to_console() -> Iterator[bool]:
+    """The scope of a job's log. Files that are added within it are closed at its end. Yields False within another."""
+    if any(isinstance(handler, _Console) for handler in log.handlers):
+        yield False
+        return
     before = list(log.handlers), log.level, log.propagate
     forget_warnings()
     _add(_Console())
     log.setLevel(logging.INFO)
     log.propagate = False  # or a config that calls logging.basicConfig would double each line
     try:
-        yield
+        yield True
     finally:
         for handler in set(log.handlers) - set(before[0]):
             handler.close()

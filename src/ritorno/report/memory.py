@@ -42,7 +42,9 @@ def watching_processes() -> Iterator[None]:
         shown: dict[str, int] = {}
         while True:
             sizes = _sizes()
-            if any(abs(size - shown.get(name, 0)) > _NOTABLE_CHANGE * shown.get(name, 0) for name, size in sizes.items()):
+            if any(
+                abs(size - shown.get(name, 0)) > _NOTABLE_CHANGE * shown.get(name, 0) for name, size in sizes.items()
+            ):
                 shown = sizes
                 parts = ", ".join(f"{name} {size // _MIB:,}" for name, size in sizes.items())
                 log.info("Memory: %s MiB in all: %s", f"{sum(sizes.values()) // _MIB:,}", parts)
@@ -66,5 +68,7 @@ def _sizes() -> dict[str, int]:
     for process in main, *main.children(recursive=True):
         with suppress(psutil.Error):
             memory = process.memory_full_info()
-            sizes[f"{'main' if process is main else process.name()}[{process.pid}]"] = getattr(memory, "pss", memory.rss)
+            sizes[f"{'main' if process is main else process.name()}[{process.pid}]"] = getattr(
+                memory, "pss", memory.rss
+            )
     return sizes

@@ -25,7 +25,9 @@ def join_manager() -> bool:
     return True
 
 
-def run_with_restarts(command: Sequence[str], folder: Path, progress: Callable[[], object], final_codes: Collection[int]) -> int:
+def run_with_restarts(
+    command: Sequence[str], folder: Path, progress: Callable[[], object], final_codes: Collection[int]
+) -> int:
     """Returns the last exit code. `progress` gives a value that changes whenever the job saves."""
     with deferring_stop():
         while True:

@@ -54,7 +54,9 @@ class Checkpoint:
     def weights(self) -> Mapping[str, Any]:
         state = self.content.get("model", self.content)  # or a bare state dict
         if not isinstance(state, Mapping) or "optimizer" in state:
-            raise DataError(f"{self.path} holds no model, only {brief(list(self.content))}. Name the file without .opt.")
+            raise DataError(
+                f"{self.path} holds no model, only {brief(list(self.content))}. Name the file without .opt."
+            )
         return state
 
 

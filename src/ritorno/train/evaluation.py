@@ -35,13 +35,13 @@ class Hooks:
 
 
 class Evaluator:
-    def __init__(self, model: Model, loaders: Mapping[str, Loader], options: TrainOptions, watch: Watch) -> None:
-        self._model, self._loaders, self._options, self._watch = model, loaders, options, watch
+    def __init__(self, model: Model, loaders: Mapping[str, Loader], options: TrainOptions) -> None:
+        self._model, self._loaders, self._options = model, loaders, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self._hooks = Hooks(options, model)
         self._feeds = {name: model.feed(loader.dataset, with_targets=True) for name, loader in loaders.items()}
 
-    def score(self, name: str, *, label: str | None = None, pause: Callable[[], None] = lambda: None) -> Scores:
+    def score(self, name: str, watch: Watch, *, label: str | None = None, pause: Callable[[], None] = lambda: None) -> Scores:
         """One pass over the set `name`, which the log calls `label`. `pause` is called before each batch."""
         model, scores, title = self._model, Scores(), f"Epoch {self._model.epoch} {label or name}"
 
@@ -53,7 +53,7 @@ class Evaluator:
         with model.mode(training=False):
             self._hooks.call("epoch_start", name, model.step)
             with (
-                self._watch(Pass(title, model.device)) as meter,
+                watch(Pass(title, model.device)) as meter,
                 closing(self._loaders[name].batches(model.epoch)) as batches,
             ):
                 for number, batch in enumerate(batches):

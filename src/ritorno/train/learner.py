@@ -75,7 +75,9 @@ class Learner:
     def end_epoch(self, num_steps: int) -> None:
         """As in RETURNN, the last batches are scored but not learned from, if they make no full update."""
         if len(self._pending) == num_steps:
-            warn_once(f"An epoch has only {num_steps} batches, too few for accum_grad_multiple_step: nothing is learned.")
+            warn_once(
+                f"An epoch has only {num_steps} batches, too few for accum_grad_multiple_step: nothing is learned."
+            )
         if self._pending:
             self._accept(with_gradient=False)
         self._updater.drop_gradients()
@@ -161,7 +163,9 @@ class Learner:
         problem += f" in epoch {self._model.epoch}"
         if self.num_skipped <= (allowed or 0):
             where = " or ".join(map(str, broken[:3]))
-            log.warning("%s at %s. The update is skipped (%d of %d in a row).", problem, where, self.num_skipped, allowed)
+            log.warning(
+                "%s at %s. The update is skipped (%d of %d in a row).", problem, where, self.num_skipped, allowed
+            )
             return False
         step, cause = self._explain(broken)
         advice = f"That is {self.num_skipped} such updates in a row" if allowed else _HOW_TO_SKIP
@@ -182,7 +186,9 @@ class Learner:
                     weight = self._model.broken_weight() if findings[0].is_handed_on else None
                     origin = _broken_input(part) or (f"The parameter {weight} is not finite.\n" if weight else "")
                     return step, f"{origin}Run again, the step first has {shown}"
-        return steps[-1], "Run again, the step has finite values only. Its sums may overflow: try a lower learning_rate."
+        return steps[
+            -1
+        ], "Run again, the step has finite values only. Its sums may overflow: try a lower learning_rate."
 
     def _objective(self, step: _Step, index: int) -> torch.Tensor:
         return self._run(step, index).total_loss().raw_tensor

@@ -22,15 +22,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def free_memory() -> None:
-    reset_run_ctx()
+def garbage_collect() -> None:
+    """Free unreachable tensors, and give cached GPU memory back."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def halves(batch: Batch, cause: str) -> list[Batch]:
     """Call it after the `except` block, since the error's frames hold the failed step's tensors."""
-    free_memory()
+    reset_run_ctx()
+    garbage_collect()
     count = len(batch.tags)
     if count == 1:
         sizes = ", ".join(f"{key} {list(array.shape[1:])}" for key, array in batch.arrays.items())

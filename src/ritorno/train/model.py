@@ -19,7 +19,7 @@ from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import log
 from ritorno.train.device import autocast_dtype, choose_device
 from ritorno.train.feed import Feed, declare
-from ritorno.train.memory import free_memory
+from ritorno.train.memory import garbage_collect
 from ritorno.train.options import ModelOptions
 
 
@@ -68,7 +68,7 @@ class Model:
         """The scope of a pass over a dataset."""
         self.torch_module.train(training)
         if self.options.reset_dev_memory_caches:
-            free_memory()
+            garbage_collect()
         with ExitStack() as stack:
             stack.callback(reset_run_ctx)
             stack.enter_context(torch.set_grad_enabled(training))
@@ -107,7 +107,10 @@ class Model:
     def broken_weight(self) -> str | None:
         """The name of a weight with a NaN, or with an infinite value that it was not made with, as a mask is."""
         for name, tensor in self._float_tensors():
-            if not tensor.sum().isfinite() and (tensor.isnan() if name in self._unbounded else ~tensor.isfinite()).any():
+            if (
+                not tensor.sum().isfinite()
+                and (tensor.isnan() if name in self._unbounded else ~tensor.isfinite()).any()
+            ):
                 return name
         return None
 
@@ -115,7 +118,7 @@ class Model:
         """What a checkpoint holds."""
         if name := self.broken_weight():
             raise UserError(
-                f"The parameter {name} is not finite in epoch {self.epoch} after step {self.step}, so nothing is saved. "
+                f"The parameter {name} is not finite in epoch {self.epoch} by step {self.step}, so nothing is saved. "
                 "Try a lower learning_rate, or gradient_clip_global_norm."
             )
         state = self.torch_module.state_dict()
@@ -125,5 +128,9 @@ class Model:
 
     def _float_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in self.torch_module.state_dict(keep_vars=True).items():
-            if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor) and tensor.is_floating_point():
+            if (
+                isinstance(tensor, torch.Tensor)
+                and not torch.nn.parameter.is_lazy(tensor)
+                and tensor.is_floating_point()
+            ):
                 yield name, tensor.detach()

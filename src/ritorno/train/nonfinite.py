@@ -51,7 +51,7 @@ def debug_inf_nan(
     operations: list[str] = []
     findings = find_nonfinite(func, with_grad=with_grad, operations=operations)
     shown = findings[:1] if stop_reporting_after_first_inf_nan else findings
-    lines = [*(operations if report_every_op_call else ()), *(shown or ["All values are finite."])]
+    lines = (operations if report_every_op_call else []) + (list(map(str, shown)) or ["All values are finite."])
     print(*lines, sep="\n", file=file or sys.stdout)
 
 
@@ -93,7 +93,7 @@ class _Watch(TorchDispatchMode):
 
 def _finding(kind: str, operation: str, is_handed_on: bool) -> Finding:
     lines = traceback.format_stack()
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     if node is not None:
         operation += f", in the backward pass of {node.name()}"
         lines = _users(lines) or node.metadata.get("traceback_", [])  # a hook's lines, or those of the forward pass

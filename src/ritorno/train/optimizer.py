@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,10 @@ class Optimizer:
         self._configured = {"params", *_KERNEL_CHOICES}
         is_finished = isinstance(spec, torch.optim.Optimizer)
         self.torch_optimizer: torch.optim.Optimizer = spec if is_finished else self._build(module, learning_rate)
+        self._class_name = type(self.torch_optimizer).__name__
         groups = self.torch_optimizer.param_groups
         self._multipliers = [group.pop("learning_rate_multiplier", 1.0) for group in groups]
-        with_keywords(self.torch_optimizer.step, f"optimizer: {cls.__name__}.step")  # LBFGS wants a closure
+        with_keywords(self.torch_optimizer.step, f"optimizer: {self._class_name}.step")  # LBFGS wants a closure
         names = {parameter: name for name, parameter in module.named_parameters()}
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         if not all(parameter in names for parameter in self.parameters):
@@ -70,14 +71,14 @@ class Optimizer:
         ]
         return {
             "optimizer": state,
-            "optimizer_class_name": type(self.torch_optimizer).__name__,
+            "optimizer_class_name": self._class_name,
             "optimizer_opts": _plain(self._spec),
             "param_names": self._names,
         }
 
     def load_state(self, checkpoint: Checkpoint) -> None:
         """Parameters are matched by name. Settings that the config gives win over the saved ones."""
-        content, path, ours = checkpoint.content, checkpoint.path, type(self.torch_optimizer).__name__
+        content, path, ours = checkpoint.content, checkpoint.path, self._class_name
         if content.get("optimizer_class_name", ours) != ours:
             raise DataError(
                 f"{path} is for {content['optimizer_class_name']}, but the config has {ours}. "

@@ -88,7 +88,7 @@ class UpdateOptions:
     """The optimizer"""
 
     optimizer: Mapping[str, Any] | Function | torch.optim.Optimizer = option(
-        'A class of `torch.optim`, `"lion"` or your own, with its arguments: `{"class": "adamw", "weight_decay": 0.01}`.'
+        'A class of `torch.optim`, `"lion"` or your own, with arguments: `{"class": "adamw", "weight_decay": 0.01}`.'
     )
     accum_grad_multiple_step: int | Function = option(
         "Sum the gradients of so many batches for each update. "

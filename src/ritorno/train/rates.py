@@ -52,7 +52,9 @@ class Rates:
             return rate
 
         change = statistics.fmean(change for change in changes if change is not None)
-        threshold = options.newbob_error_threshold if control == "newbob_abs" else options.newbob_relative_error_threshold
+        threshold = (
+            options.newbob_error_threshold if control == "newbob_abs" else options.newbob_relative_error_threshold
+        )
         if change > threshold:
             decay = _first_given(options.learning_rate_decay, options.newbob_learning_rate_decay)
             return max(_scaled(rate, decay), options.min_learning_rate)

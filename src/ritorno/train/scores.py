@@ -38,7 +38,9 @@ class Scores:
         return all(math.isfinite(summed) for summed, _, _ in self.totals.values())
 
     def state(self) -> dict[str, tuple[float, float, bool]]:
-        return {name: (float(summed), float(count), with_exp) for name, (summed, count, with_exp) in self.totals.items()}
+        return {
+            name: (float(summed), float(count), with_exp) for name, (summed, count, with_exp) in self.totals.items()
+        }
 
     def read(self) -> dict[str, float]:
         means = {}

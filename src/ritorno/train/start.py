@@ -19,7 +19,9 @@ def training_start(store: Store) -> Start:
         if options.load or options.import_model_train_epoch1:
             log.info("This training has checkpoints of its own, which come before load and import_model_train_epoch1.")
         if first is not None and first != own.epoch + 1:
-            warn_once(f"start_epoch has no effect: {store.prefix} has got to epoch {own.epoch}, and goes on from there.")
+            warn_once(
+                f"start_epoch has no effect: {store.prefix} has got to epoch {own.epoch}, and goes on from there."
+            )
         return own
     if options.import_model_train_epoch1 and first in (None, 1):
         if options.load:

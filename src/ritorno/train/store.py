@@ -39,7 +39,9 @@ class Store:
 
     def __init__(self, options: CheckpointOptions) -> None:
         if options.model and (fspath(options.model).endswith(sep) or not Path(options.model).name):
-            raise ConfigError(f"model is {str(options.model)!r}, a folder. Add the start of a file name, such as epoch.")
+            raise ConfigError(
+                f"model is {str(options.model)!r}, a folder. Add the start of a file name, such as epoch."
+            )
         self.options = options
         self.prefix = Path(options.model).expanduser() if options.model else None
         self.history_path = Path(options.learning_rate_file).expanduser() if options.learning_rate_file else None
@@ -79,7 +81,8 @@ class Store:
             start = None
             if problems and max(problems) > self.options.save_interval:
                 raise DataError(
-                    f"{problems[max(problems)]} No earlier checkpoint is sound. Restore one, or move all away to start anew."
+                    f"{problems[max(problems)]} No earlier checkpoint is sound. "
+                    "Restore one, or move them all away to start anew."
                 )
         for epoch, problem in problems.items():
             path = model_path(self.prefix, epoch)

@@ -48,22 +48,22 @@ class Training:
 class Trainer:
     """Make it and run it within `training.store.locked()`."""
 
-    def __init__(self, training: Training, watch: Watch) -> None:
-        self._training, self._watch, self._store = training, watch, training.store
-        if self._store.prefix is None:
+    def __init__(self, training: Training) -> None:
+        self._training, self.store = training, training.store
+        if self.store.prefix is None:
             warn_once('The config sets no `model`, so nothing will be saved. Set it, such as model = "run/model".')
-        start = training_start(self._store)
-        self._store.load_history(start)
+        start = training_start(self.store)
+        self.store.load_history(start)
 
         self.model = model = Model(training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0)
         feed = model.feed(training.data.dataset, with_targets=True)
-        self._evaluator = Evaluator(model, training.evaluation, training.options, watch)
+        self._evaluator = Evaluator(model, training.evaluation, training.options)
         self._hooks = Hooks(training.options, model)
-        load_weights(model, start.weights, self._store.options, "continued training" if start.epoch else "new training")
+        load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
         self.updater = Updater(training.update, training.rates.options, model)
         self._learner = Learner(model, self.updater, feed, training.options)
         self._resumed = start.weights if start.weights is start.optimizer else None
-        if start.optimizer and (self._resumed or start.epoch < self._store.options.num_epochs or self.updater.average):
+        if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state(start.optimizer)
 
         place = self._resumed and self._resumed.content["place"]
@@ -71,62 +71,62 @@ class Trainer:
         self._pacer = Pacer(training.resume, model.step)
         self._saved = self._moment()
 
-    def run(self) -> None:
+    def run(self, watch: Watch) -> None:
         """Train up to the last epoch. On a signal or near a time limit, it saves and raises `Stopped`."""
-        model, last = self.model, self._store.options.num_epochs
+        model, last = self.model, self.store.options.num_epochs
         with ExitStack() as stack:
-            stack.enter_context(deferring_stop() if self._store.saves else nullcontext())
+            stack.enter_context(deferring_stop() if self.store.saves else nullcontext())
             for loader in self._training.data, *self._training.evaluation.values():
                 stack.callback(loader.close)
             if model.epoch > last or (model.epoch == last and not self._resumed):
                 log.info("Epoch %d is already trained. To go on, raise num_epochs.", model.epoch - bool(self._place))
             try:
-                self._catch_up()
+                self._catch_up(watch)
                 while model.epoch < last:
                     self._pause()
                     model.epoch += 1
-                    self._train_epoch()
-                    self._finish_epoch()
+                    self._train_epoch(watch)
+                    self._finish_epoch(watch)
             except Stopped:
                 self._save_resume()
                 raise
 
-    def evaluate(self) -> bool:
-        """Score the dev sets that this epoch has no scores of. Returns whether there were any."""
-        history, epoch, average = self._store.history, self.model.epoch, self.updater.average
+    def evaluate(self, watch: Watch, *, again: bool = False) -> bool:
+        """Score the dev sets that this epoch has no scores of, or all `again`. Returns whether there were any."""
+        history, epoch, average = self.store.history, self.model.epoch, self.updater.average
         if epoch not in history:
             history[epoch] = Epoch(self._training.rates.of_epoch(max(epoch, 1), history))
         passes = [(name, name) for name in self._training.evaluation]
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
-        passes = [(name, label) for name, label in passes if not history[epoch].has_scores(label)]
+        passes = [(name, label) for name, label in passes if again or not history[epoch].has_scores(label)]
         for name, label in passes:
             with average.applied() if average and label != name else nullcontext():
-                scores = self._evaluator.score(name, label=label, pause=self._pacer.stop_if_asked)
+                scores = self._evaluator.score(name, watch, label=label, pause=self._pacer.stop_if_asked)
             history[epoch].record(label, scores.read())
-            self._store.save_history()
+            self.store.save_history()
         return bool(passes)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, watch: Watch) -> None:
         """Do what the last job has left undone of its epoch."""
-        store, epoch = self._store, self.model.epoch
+        store, epoch = self.store, self.model.epoch
         if self._resumed and epoch <= store.options.num_epochs:
             log.info("Going on in epoch %d at step %d", epoch, self.model.step)
             if self._place:
-                self._train_epoch()
+                self._train_epoch(watch)
             self._resumed = None
-            self._finish_epoch()
+            self._finish_epoch(watch)
         elif epoch and not self._resumed:
             needs_scores = store.cleanup or self._training.rates.options.learning_rate_control != "constant"
             if store.history_path or needs_scores:
                 if not store.history.get(epoch, Epoch(0)).has_scores("train"):
                     warn_once(f"{store.history_path or 'The checkpoint'} has no scores up to epoch {epoch}.")
-                if self.evaluate():
+                if self.evaluate(watch):
                     store.clean_up()
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self, watch: Watch) -> None:
         model, learner, is_resumed = self.model, self._learner, self._resumed is not None
         place = self._place = self._valid_place()
-        self.updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self._store.history)
+        self.updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
         learner.scores, learner.num_skipped = Scores(place.scores), place.num_skipped
         began = time.monotonic() - place.seconds
         with model.mode(training=True):
@@ -139,7 +139,7 @@ class Trainer:
             if place.first_rate is None:
                 place.first_rate = self.updater.learning_rate
             with (
-                self._watch(Pass(f"Epoch {model.epoch} train", model.device, learns=True, done=place.done)) as meter,
+                watch(Pass(f"Epoch {model.epoch} train", model.device, learns=True, done=place.done)) as meter,
                 closing(self._batches(place)) as batches,
             ):
                 for batch in batches:
@@ -174,8 +174,10 @@ class Trainer:
     def _record(self, place: Place, seconds: float) -> None:
         model, scores, steps = self.model, self._learner.scores, self.model.step - place.first_step
         rates = " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (place.first_rate, self.updater.learning_rate)))
-        log.info("Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates)
-        self._store.history[model.epoch] = entry = Epoch(self.updater.epoch_rate)
+        log.info(
+            "Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates
+        )
+        self.store.history[model.epoch] = entry = Epoch(self.updater.epoch_rate)
         entry.record(
             "train",
             scores.read(),
@@ -190,18 +192,18 @@ class Trainer:
             torch=str(torch.__version__),
             ritorno=__version__,
         )
-        self._store.save_history()
+        self.store.save_history()
 
-    def _finish_epoch(self) -> None:
-        options, epoch, average = self._store.options, self.model.epoch, self.updater.average
-        if self._store.saves and (epoch % options.save_interval == 0 or epoch == options.num_epochs):
+    def _finish_epoch(self, watch: Watch) -> None:
+        options, epoch, average = self.store.options, self.model.epoch, self.updater.average
+        if self.store.saves and (epoch % options.save_interval == 0 or epoch == options.num_epochs):
             with self._pacer.saving(self.model.step):
                 with average.applied() if average else nullcontext():
                     averaged = self.model.weights() if average else None
-                self._store.save_epoch(self._stamp(), self.model.weights(), self.updater.state(), averaged)
+                self.store.save_epoch(self._stamp(), self.model.weights(), self.updater.state(), averaged)
             self._saved = self._moment()
-        self.evaluate()
-        self._store.clean_up()
+        self.evaluate(watch)
+        self.store.clean_up()
 
     def _pause(self) -> None:
         self._pacer.stop_if_asked()
@@ -209,18 +211,26 @@ class Trainer:
             self._save_resume()
 
     def _save_resume(self) -> None:
-        if not self._store.saves or self._saved == self._moment():
+        if not self.store.saves or self._saved == self._moment():
             return
         with self._pacer.saving(self.model.step):
             if place := self._place:
                 place.fingerprint = place.fingerprint or self._training.data.fingerprint(self.model.epoch)
                 place.scores, place.num_skipped = self._learner.scores.state(), self._learner.num_skipped
-            state = {"model": self.model.weights(), **self.updater.state(), "place": place and dataclasses.asdict(place)}
-            self._store.save_resume(state | self._stamp())
+            state = {
+                "model": self.model.weights(),
+                **self.updater.state(),
+                "place": place and dataclasses.asdict(place),
+            }
+            self.store.save_resume(state | self._stamp())
         self._saved = self._moment()
 
     def _stamp(self) -> dict[str, Any]:
-        return {"epoch": self.model.epoch, "step": self.model.step, "effective_learning_rate": self.updater.learning_rate}
+        return {
+            "epoch": self.model.epoch,
+            "step": self.model.step,
+            "effective_learning_rate": self.updater.learning_rate,
+        }
 
     def _moment(self) -> tuple[int, int, bool]:
         return self.model.epoch, self.model.step, self._place is None

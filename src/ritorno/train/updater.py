@@ -43,7 +43,9 @@ class Updater:
 
     def set_rate(self, done: float) -> None:
         """For the model's next step, with the share `done` of the epoch behind it."""
-        rate = self._schedule(learning_rate=self.epoch_rate, **self._moment(done)) if self._schedule else self.epoch_rate
+        rate = (
+            self._schedule(learning_rate=self.epoch_rate, **self._moment(done)) if self._schedule else self.epoch_rate
+        )
         if not hasattr(rate, "__float__") or not math.isfinite(rate):
             raise ConfigError(f"dynamic_learning_rate returned {brief(rate)}, but must return a finite number.")
         self.learning_rate = float(rate)

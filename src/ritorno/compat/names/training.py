@@ -1,6 +1,12 @@
 """RETURNN's names for configs, training and forwarding."""
 
+_CALLBACK = {"ritorno.train.callback": "ForwardCallbackIface"}
+
 MODULES: dict[str, dict[str, str]] = {
-    "returnn.config": {"ritorno.config.values": "Config get_global_config global_config_ctx"},
-    "returnn.forward_iface": {"ritorno.train.callback": "ForwardCallbackIface"},
+    "returnn.config": {"ritorno.config.values": "Config get_global_config global_config_ctx set_global_config"},
+    "returnn.forward_iface": _CALLBACK,
+    "returnn.torch.engine": {"ritorno.compat.engine": "Engine", **_CALLBACK},
+    "returnn.torch.optim.lion": {"ritorno.train.lion": "Lion"},
+    "returnn.torch.util.debug_inf_nan": {"ritorno.train.nonfinite": "debug_inf_nan"},
+    "returnn.torch.util.diagnose_gpu": {"ritorno.system.watcher": "timeout", "ritorno.train.memory": "garbage_collect"},
 }

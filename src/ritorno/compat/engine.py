@@ -1,0 +1,132 @@
+"""RETURNN's `Engine`, for scripts that drive a training or a forward pass themselves."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ritorno.config.build import apply_behavior, build_store, build_training, read_options
+from ritorno.config.check import check_config
+from ritorno.config.loaders import DataOptions, forward_loader
+from ritorno.config.table import ReportOptions
+from ritorno.config.values import Config, get_global_config, global_config_ctx
+from ritorno.report.console import configure_log, logging_to_console
+from ritorno.report.watches import job_watch
+from ritorno.system.errors import UserError
+from ritorno.system.signals import handling_signals
+from ritorno.train.forward import forward
+from ritorno.train.model import Model
+from ritorno.train.options import ForwardOptions, ModelOptions
+from ritorno.train.progress import Watch
+from ritorno.train.start import trained_model
+from ritorno.train.trainer import Trainer
+
+
+class Engine:
+    """Datasets are dicts, or what `init_dataset` returns. A training that a signal stops raises KeyboardInterrupt."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        self.config = config or get_global_config() or Config()
+        self._trainer: Trainer | None = None
+        self._model: Model | None = None
+        with self._scope():
+            check_config(self.config)
+            apply_behavior(self.config)
+
+    def init_train_from_config(
+        self, config: Config | None = None, train_data: Any = None, dev_data: Any = None, eval_data: Any = None
+    ) -> None:
+        """A dataset that is not given is the config's."""
+        self.config = config or self.config
+        given = {"train": train_data, "dev": dev_data, "eval": eval_data}
+        with self._scope():
+            training = build_training(self.config, **{name: data for name, data in given.items() if data is not None})
+            with training.store.locked():
+                self._trainer = Trainer(training)
+        self._model = self._trainer.model
+
+    def init_network_from_config(self, config: Config | None = None) -> None:
+        """Make the model, with the weights that forwarding would use, or else with random ones."""
+        self.config = config or self.config
+        with self._scope():
+            options = read_options(self.config, ModelOptions)
+            self._model = trained_model(options, build_store(self.config), allow_random=True)
+
+    def train(self) -> None:
+        trainer = self._require_trainer()
+        with self._running() as watch, trainer.store.locked():
+            trainer.run(watch)
+
+    def eval_model(self, *, skip_already_evaluated: bool = False) -> None:
+        trainer = self._require_trainer()
+        with self._running() as watch, trainer.store.locked():
+            trainer.evaluate(watch, again=not skip_already_evaluated)
+
+    def forward_with_callback(
+        self, *, dataset: Any, callback: Any, dataset_init_epoch: bool = True, allow_skipping_seqs: bool = False
+    ) -> None:
+        """Without `dataset_init_epoch`, the dataset is not sorted."""
+        with self._running() as watch:
+            data = read_options(self.config, DataOptions)
+            data = dataclasses.replace(
+                data,
+                forward_data=dataset,
+                sort_dataset=data.sort_dataset and dataset_init_epoch,
+                allow_skipping_seqs_in_forward=allow_skipping_seqs,
+            )
+            options = read_options(Config({**self.config.typed_dict, "forward_callback": callback}), ForwardOptions)
+            forward(self._require_model(), forward_loader(data), options, watch)
+
+    def finalize(self, error_occurred: bool = False) -> None:
+        """Each call has already freed what it used."""
+
+    def get_pt_model(self) -> torch.nn.Module | None:
+        return self._model.torch_module if self._model else None
+
+    def get_pt_optimizer(self) -> torch.optim.Optimizer | None:
+        return self._trainer.updater.optimizer.torch_optimizer if self._trainer else None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._require_model().epoch = epoch
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being trained, or else the last finished one."""
+        return self._model.epoch if self._model else 0
+
+    @property
+    def global_train_step(self) -> int | None:
+        return self._model.step if self._model else None
+
+    @property
+    def learning_rate(self) -> float:
+        return self._trainer.updater.epoch_rate if self._trainer else 0.0
+
+    @property
+    def _orig_model(self) -> Any:
+        """What `get_model` returned. RETURNN has no public name for it, so scripts use this one."""
+        return self._require_model().module
+
+    def _require_model(self) -> Model:
+        if self._model is None:
+            raise UserError("The Engine has no model yet. Call init_network_from_config() first.")
+        return self._model
+
+    def _require_trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise UserError("The Engine is not set up for training. Call init_train_from_config() first.")
+        return self._trainer
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        with global_config_ctx(self.config), logging_to_console() as is_own_log:
+            if is_own_log:
+                configure_log(read_options(self.config, ReportOptions))
+            yield
+
+    @contextmanager
+    def _running(self) -> Iterator[Watch]:
+        with self._scope(), handling_signals(), job_watch(read_options(self.config, ReportOptions)) as watch:
+            yield watch
