@@ -14,7 +14,22 @@ _HOMES = {
     "train.nonfinite": "debug_inf_nan",
     "train.schedules": "one_cycle warmup_cosine warmup_inverse_sqrt warmup_linear",
 }
-__all__ = ["Dim", "ForwardCallbackIface", "Lion", "Tensor", "TensorDict", "Vocabulary", "batch_dim", "debug_inf_nan", "one_cycle", "single_step_dim", "timeout", "warmup_cosine", "warmup_inverse_sqrt", "warmup_linear"]
+__all__ = [
+    "Dim",
+    "ForwardCallbackIface",
+    "Lion",
+    "Tensor",
+    "TensorDict",
+    "Vocabulary",
+    "batch_dim",
+    "debug_inf_nan",
+    "one_cycle",
+    "single_step_dim",
+    "timeout",
+    "warmup_cosine",
+    "warmup_inverse_sqrt",
+    "warmup_linear",
+]
 
 if TYPE_CHECKING:
     from ritorno.dims import Dim, Tensor, TensorDict, batch_dim, single_step_dim

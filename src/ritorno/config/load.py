@@ -12,7 +12,6 @@ from ritorno.config.values import MODULE_NAME, Config, truth_of
 from ritorno.system.errors import ConfigError, brief
 
 
-
 def new_config() -> Config:
     """An empty config whose names are those of a module, so that its classes can be pickled."""
     config = Config()

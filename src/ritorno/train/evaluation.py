@@ -41,7 +41,9 @@ class Evaluator:
         self._hooks = Hooks(options, model)
         self._feeds = {name: model.feed(loader.dataset, with_targets=True) for name, loader in loaders.items()}
 
-    def score(self, name: str, watch: Watch, *, label: str | None = None, pause: Callable[[], None] = lambda: None) -> Scores:
+    def score(
+        self, name: str, watch: Watch, *, label: str | None = None, pause: Callable[[], None] = lambda: None
+    ) -> Scores:
         """One pass over the set `name`, which the log calls `label`. `pause` is called before each batch."""
         model, scores, title = self._model, Scores(), f"Epoch {self._model.epoch} {label or name}"
 

@@ -74,7 +74,6 @@ class Model:
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(rf.set_default_device_ctx(str(self.device)))
             if self._float_dtype:
-                stack.enter_context(rf.set_default_float_dtype_ctx(self.options.default_float_dtype))
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(self._float_dtype)
             yield
