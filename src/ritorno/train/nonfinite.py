@@ -40,7 +40,7 @@ def debug_inf_nan(
     func: Callable[[], Any],
     *,
     with_grad: bool = False,
-    report_every_op_call: bool = False,
+    report_every_op_call: bool = True,
     stop_reporting_after_first_inf_nan: bool = True,
     file: TextIO | None = None,
 ) -> None:
