@@ -38,8 +38,6 @@ def controlled(examples, **options):
         ("hdf", {"window": 3}, "option 'window' is not supported."),
         ("hdf", {"epoch_wise_filter": {}}, "no option 'epoch_wise_filter'"),
         ("hdf", {"class": "OggZipDataset"}, "OggZipDataset has no option 'files'"),
-        ("ogg", {"audio": {}}, "features 'mfcc' are not supported yet."),
-        ("ogg", {"audio": {"features": "raw", "with_delta": 1}}, "'with_delta' is not supported yet."),
         ("ogg", {"audio": {"features": "raw", "premphasis": 0.9}}, "Did you mean 'preemphasis'?"),
         ("ogg", {"audio": {"features": "raw", "sample_rate": 0}}, "'sample_rate' must be 1 or more"),
         ("ogg", {"epoch_wise_filter": {3: {}}}, "keys must be (first epoch, last epoch), not 3."),

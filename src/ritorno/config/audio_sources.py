@@ -1,51 +1,119 @@
 """The options of the datasets that read audio, and the Source that each builds."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
+
+import numpy as np
 
 from ritorno.config.source_options import Cleaners, Files, VocabularySpec, read_cleaners, read_paths, read_vocabulary
-from ritorno.data.audio import AudioReader
+from ritorno.data.audio.extract import ExtractAudioFeatures
 from ritorno.data.encoding import TextEncoder
 from ritorno.data.source import Source
-from ritorno.data.sources.ogg_zip import Archive, OggZipSource
+from ritorno.data.sources.librispeech import LibriSpeechSource, find_parts, read_part
+from ritorno.data.sources.manifest import Schema, read_manifest
+from ritorno.data.sources.ogg_zip import Archive, read_ogg_zip
+from ritorno.data.sources.speech import SpeechSource, Utterance
+from ritorno.data.tags import ListedTags, select_listed
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError
+from ritorno.system.file_cache import cf
 from ritorno.system.log import warn_once
+from ritorno.text.cleaners import clean
 from ritorno.text.files import FilePath
+
+T = TypeVar("T")
+AudioSpec = Mapping[str, Any] | None
 
 
 def ogg_zip(
     *,
     path: Files,
-    audio: Mapping[str, Any] | None,
+    audio: AudioSpec,
     targets: VocabularySpec,
     targets_post_process: Cleaners = None,
     content_name: str | Sequence[str] | None = None,
     resolve_symlink_for_name: bool = False,
     zip_audio_files_have_name_as_prefix: bool = True,
+    use_cache_manager: bool = False,
     segment_file: FilePath | None = None,
     fixed_random_subset: float | None = None,
     fixed_random_subset_seed: int = 42,
+    skip_damaged_audio: bool = False,
 ) -> Source:
-    if not 0 <= (fixed_random_subset or 0) < sys.maxsize or not 0 <= fixed_random_subset_seed < 2**32:
-        raise ConfigError("fixed_random_subset must be a count or a share, and its seed lie between 0 and 2**32 - 1.")
-    if targets is None and targets_post_process:
-        warn_once("targets_post_process has no effect without targets.")
-    archives = _archives(
-        read_paths("path", path), content_name, resolve_symlink_for_name, zip_audio_files_have_name_as_prefix
-    )
-    return OggZipSource(
-        archives,
-        None if audio is None else _audio_reader(audio),
-        None
-        if targets is None
-        else TextEncoder(read_vocabulary(targets), cleaners=read_cleaners(targets_post_process)),
-        segment_file=segment_file,
-        subset=fixed_random_subset,
-        subset_seed=fixed_random_subset_seed,
-    )
+    features, encoder = _features(audio), _encoder(targets, targets_post_process)
+    paths = read_paths("path", path)
+    archives = _archives(paths, content_name, resolve_symlink_for_name, zip_audio_files_have_name_as_prefix)
+    if use_cache_manager:
+        archives = [archive if archive.unpacked else replace(archive, path=cf(archive.path)) for archive in archives]
+    utterances = [utterance for archive in archives for utterance in read_ogg_zip(archive, with_audio=bool(features))]
+    utterances = _subset(_listed(utterances, segment_file, paths), fixed_random_subset, fixed_random_subset_seed)
+    return SpeechSource(utterances, features, encoder, origin=_title(paths), skip_damaged=skip_damaged_audio)
+
+
+def manifest(
+    *,
+    path: Files,
+    audio: AudioSpec,
+    targets: VocabularySpec,
+    targets_post_process: Cleaners = None,
+    audio_root: Files | None = None,
+    columns: Mapping[str, str | None] | None = None,
+    where: Mapping[str, Any] | None = None,
+    segment_file: FilePath | None = None,
+    fixed_random_subset: float | None = None,
+    fixed_random_subset_seed: int = 42,
+    skip_damaged_audio: bool = False,
+) -> Source:
+    features, encoder = _features(audio), _encoder(targets, targets_post_process)
+    schema = Schema(columns or {}, where or {}, needs_audio=bool(features), needs_text=bool(encoder))
+    paths, roots = read_paths("path", path), read_paths("audio_root", audio_root) if audio_root else []
+    utterances = [
+        found for file in paths for found in read_manifest(file, schema, roots, skip_damaged=skip_damaged_audio)
+    ]
+    utterances = _subset(_listed(utterances, segment_file, paths), fixed_random_subset, fixed_random_subset_seed)
+    return SpeechSource(utterances, features, encoder, origin=_title(paths), skip_damaged=skip_damaged_audio)
+
+
+def librispeech(
+    *,
+    path: FilePath,
+    prefix: str,
+    audio: AudioSpec,
+    orth_post_process: Cleaners = None,
+    targets: VocabularySpec | Literal["bpe", "chars"] = None,
+    chars: Mapping[str, Any] | None = None,
+    bpe: Mapping[str, Any] | None = None,
+    use_zip: bool = False,
+    use_ogg: bool = False,
+    use_cache_manager: bool = False,
+    fixed_random_subset: float | None = None,
+    seq_tag_format: str = "%(subdir)s-%(speaker)i-%(chapter)i-%(seq)04i",
+    skip_damaged_audio: bool = False,
+) -> Source:
+    features, encoder = _features(audio), _encoder(_librispeech_vocabulary(targets, chars, bpe), None)
+    cleaners, path = read_cleaners(orth_post_process), os.fspath(path)
+    found: list[tuple[str, Utterance]] = []
+    for name, part in find_parts(path, prefix, use_zip=use_zip).items():
+        location = cf(part) if use_zip and use_cache_manager else part
+        found += [(name, each) for each in read_part(name, location, seq_tag_format, ".flac" + ".ogg" * bool(use_ogg))]
+    found = _subset(found, fixed_random_subset, 42)
+    for _, utterance in found:
+        utterance.text = clean(utterance.text, cleaners)
+    return LibriSpeechSource(found, features, encoder, origin=path, skip_damaged=skip_damaged_audio)
+
+
+def _librispeech_vocabulary(targets: Any, chars: AudioSpec, bpe: AudioSpec) -> VocabularySpec:
+    given = {"targets": None if isinstance(targets, str) else targets, "chars": chars, "bpe": bpe}
+    names = [name for name, options in given.items() if options is not None]
+    if len(names) > 1 or (isinstance(targets, str) and names != [targets]):
+        raise ConfigError("LibriSpeechCorpus takes its vocabulary's options in one of 'targets', 'chars' and 'bpe'.")
+    if chars is None and bpe is None:
+        return targets
+    return {"class": "BytePairEncoding" if chars is None else "CharacterTargets", **(chars or bpe or {})}
 
 
 def _archives(paths: list[str], given: str | Sequence[str] | None, resolve: bool, prefixed: bool) -> list[Archive]:
@@ -69,12 +137,42 @@ def _archives(paths: list[str], given: str | Sequence[str] | None, resolve: bool
     ]
 
 
-def _audio_reader(audio: Mapping[str, Any]) -> AudioReader:
-    options = dict(audio)
-    for option in ("with_delta", "random_permute", "raw_ogg_opts"):
-        if options.pop(option, None):
-            raise ConfigError(f"RETURNN's audio option {option!r} is not supported yet.")
-    return call_with_options(AudioReader, options, "audio")
+def _features(audio: AudioSpec) -> ExtractAudioFeatures | None:
+    if audio and "random_state" in audio:
+        raise ConfigError("A dataset seeds the draws for its audio itself. Set fixed_random_seed, not 'random_state'.")
+    return None if audio is None else call_with_options(ExtractAudioFeatures, audio, "audio")
 
 
-CLASSES: dict[str, Callable[..., Source]] = {"OggZipDataset": ogg_zip}
+def _encoder(targets: VocabularySpec, cleaners: Cleaners) -> TextEncoder | None:
+    if targets is None and cleaners:
+        warn_once("targets_post_process has no effect without targets.")
+    return None if targets is None else TextEncoder(read_vocabulary(targets), cleaners=read_cleaners(cleaners))
+
+
+def _listed(utterances: list[Utterance], segment_file: FilePath | None, paths: list[str]) -> list[Utterance]:
+    if not segment_file:
+        return utterances
+    tags = ListedTags.of([utterance.tag for utterance in utterances], _title(paths))
+    return [utterances[row] for row in np.flatnonzero(select_listed(tags, segment_file))]
+
+
+def _subset(items: list[T], size: float | None, seed: int) -> list[T]:
+    """`size` is a count or a share."""
+    if not 0 <= (size or 0) < sys.maxsize or not 0 <= seed < 2**32:
+        raise ConfigError("fixed_random_subset must be a count or a share, and its seed lie between 0 and 2**32 - 1.")
+    if not size or not items:
+        return items
+    if not (count := int(len(items) * size if size < 1 else size)):
+        raise ConfigError(f"fixed_random_subset={size} leaves none of the {len(items)} sequences. Raise it.")
+    return [items[row] for row in np.random.RandomState(seed).permutation(len(items))[:count]]
+
+
+def _title(paths: list[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+
+
+CLASSES: dict[str, Callable[..., Source]] = {
+    "LibriSpeechCorpus": librispeech,
+    "ManifestDataset": manifest,
+    "OggZipDataset": ogg_zip,
+}

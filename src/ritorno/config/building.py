@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ritorno.config.orders import read_order
+from ritorno.config.orders import Stage, plain_stage, read_order
 from ritorno.data.dataset import Dataset
 from ritorno.data.order import Order
 from ritorno.data.tags import Tags
@@ -44,9 +44,9 @@ class Building:
         )
         return self.build(spec, inner)
 
-    def order(self, tags: Tags | None, *own_orderings: str) -> Order:
+    def order(self, tags: Tags | None, *own_orderings: str, stage: Stage = plain_stage) -> Order:
         if self.ordered:
-            return read_order(tags, own_orderings, **self.options)
+            return read_order(tags, own_orderings, stage, **self.options)
         return self.seeds("the dataset around it decides the order")
 
     def seeds(self, reason: str, **others: Any) -> Order:

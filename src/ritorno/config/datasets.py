@@ -9,7 +9,7 @@ from typing import Any
 
 from ritorno.config import audio_sources, composed_datasets, dataset_sources, generated_sources, joined_datasets
 from ritorno.config.building import Building
-from ritorno.config.orders import read_order
+from ritorno.config.orders import plain_stage, read_order
 from ritorno.data.dataset import ENDLESS, Dataset, SourceDataset, naming_dataset, require_data
 from ritorno.data.protocol import UsersDataset
 from ritorno.system.arguments import check_options, parameters
@@ -126,7 +126,8 @@ def _built_in(kind: str, given: Mapping[str, Any], building: Building) -> Datase
     source = _SOURCES[kind](**options)
     if copies:
         source.holds = (source.holds, cache)
-    order = building.seeds("it has no num_seqs") if len(source) == ENDLESS else building.order(source.tags)
+    stage = getattr(source, "stage", plain_stage)
+    order = building.seeds("it has no num_seqs") if len(source) == ENDLESS else building.order(source.tags, stage=stage)
     return SourceDataset(building.name, source, order)
 
 

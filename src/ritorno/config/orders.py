@@ -9,15 +9,23 @@ import numpy as np
 
 from ritorno.data.order import Curriculum, Order, Ordering
 from ritorno.data.tags import Tags, select_listed
-from ritorno.system.arguments import call_with_options
+from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.text.files import FilePath
 from ritorno.text.literals import read_dict
+
+Stage = Callable[..., Curriculum | None]
+
+
+def plain_stage(epochs: range, /, *, max_mean_len: float | None = None) -> Curriculum | None:
+    """Takes the options of an entry of `epoch_wise_filter`."""
+    return Curriculum(epochs, max_mean_len) if max_mean_len else None
 
 
 def read_order(
     tags: Tags | None,
     own_orderings: tuple[str, ...] = (),
+    stage: Stage = plain_stage,
     /,
     *,
     seq_ordering: str | Callable[..., str] | None = None,
@@ -53,7 +61,7 @@ def read_order(
         sort_keys=filed_lengths(tags, seq_order_seq_lens_file) if seq_order_seq_lens_file else None,
         groups=tags.find(tags) if unique_seq_tags else None,
         allowed=select_listed(tags, seq_list_filter_file) if seq_list_filter_file else None,
-        curricula=_curricula(epoch_wise_filter or {}),
+        curricula=_curricula(epoch_wise_filter or {}, stage),
     )
 
 
@@ -72,10 +80,7 @@ def filed_lengths(tags: Tags, path: FilePath) -> np.ndarray:
     return lengths
 
 
-def _curricula(epoch_wise_filter: Mapping[Any, Mapping[str, Any]]) -> tuple[Curriculum, ...]:
-    def read_stage(*, max_mean_len: float | None = None) -> float | None:
-        return max_mean_len
-
+def _curricula(epoch_wise_filter: Mapping[Any, Mapping[str, Any]], stage: Stage) -> tuple[Curriculum, ...]:
     stages = []
     for epochs, options in epoch_wise_filter.items():
         match epochs:
@@ -85,6 +90,7 @@ def _curricula(epoch_wise_filter: Mapping[Any, Mapping[str, Any]]) -> tuple[Curr
                 span = range(0)
         if not span:
             raise ConfigError(f"epoch_wise_filter's keys must be (first epoch, last epoch), not {brief(epochs)}.")
-        if max_mean_len := call_with_options(read_stage, options, "epoch_wise_filter"):
-            stages.append(Curriculum(span, max_mean_len))
+        check_options(parameters(stage), options, "epoch_wise_filter")
+        if curriculum := stage(span, **options):
+            stages.append(curriculum)
     return tuple(sorted(stages, key=lambda stage: (stage.epochs.start, stage.epochs.stop)))

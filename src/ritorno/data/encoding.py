@@ -8,7 +8,7 @@ import numpy as np
 
 from ritorno.data.block import Ragged
 from ritorno.data.source import Field
-from ritorno.system.errors import ConfigError, brief
+from ritorno.text.cleaners import clean
 from ritorno.text.vocabulary import UnknownLabelError, Vocabulary
 
 # A vocabulary that samples has one generator, which must not be seeded anew before it has drawn.
@@ -35,16 +35,10 @@ class TextEncoder:
             for row, (text, seed) in enumerate(zip(texts, seeds.tolist(), strict=True)):
                 self.vocab.set_random_seed(seed)
                 try:
-                    sequences.append(self.vocab.get_seq(self._clean(text)))
+                    sequences.append(self.vocab.get_seq(clean(text, self.cleaners)))
                 except UnknownLabelError as error:
                     if not self.skip_invalid:
                         raise UnknownLabelError(f"{place(row)}: {error}") from None
                     sequences.append([])
                     skipped[row] = True
         return Ragged.of_lists(sequences, self.dtype), skipped
-
-    def _clean(self, text: str) -> str:
-        for cleaner in self.cleaners:
-            if not isinstance(text := cleaner(text), str):
-                raise ConfigError(f"A function that post-processes text must return a string, not {brief(text)}.")
-        return text

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from ritorno.system.errors import ConfigError, brief
@@ -35,13 +35,20 @@ _NAMED: dict[str, list[Cleaner]] = {
 }
 
 
+def clean(text: str, cleaners: Iterable[Cleaner]) -> str:
+    for cleaner in cleaners:
+        if not isinstance(text := cleaner(text), str):
+            raise ConfigError(f"A function that post-processes text must return a string, not {brief(text)}.")
+    return text
+
+
 def parse_cleaners(text: str) -> list[Cleaner]:
     """From a name, a call such as `get_replace('-', ' ')`, or several with commas between. Nothing is evaluated."""
     try:
         return _from_syntax(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError):
         raise ConfigError(
-            f"The text post-processor {brief(text)} is not supported. Give a function, or one of "
+            f"The text post-processor {brief(text)} is not supported yet. Give a function, or one of "
             f"{', '.join(_NAMED)}, get_remove_chars('CHARACTERS'), get_replace('OLD', 'NEW')."
         ) from None
 

@@ -3,11 +3,12 @@
 import codecs
 import gzip
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, TypeGuard, cast
 
 from ritorno.system.errors import DataError
 
@@ -71,3 +72,15 @@ def decode(content: bytes, origin: FilePath, first_line: int = 1) -> str:
 
 def read_text(path: FilePath) -> str:
     return decode(read_bytes(path), path)
+
+
+def is_text(value: object) -> TypeGuard[str]:
+    """A string that UTF-8 can hold. An escape in JSON or Python can spell half a character."""
+    return isinstance(value, str) and (value.isascii() or not re.search(r"[\ud800-\udfff]", value))
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank. Unlike with `splitlines`, Unicode's other line breaks stay part of a text."""
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    # Where files were joined, each has left its byte order mark.
+    return ((number, bare) for number, line in enumerate(lines, 1) if (bare := line.lstrip("\ufeff")).strip())

@@ -1,0 +1,190 @@
+"""From samples to the frames that a config's `audio` dict asks for."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from ritorno.data.audio import spectra
+from ritorno.data.audio.convert import Converter
+from ritorno.data.audio.decode import decode
+from ritorno.data.audio.perturb import Perturbation
+from ritorno.system.arguments import call_with_options, check_options, parameters
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.log import warn_once
+from ritorno.text.files import FilePath, read_text
+
+Statistic = float | FilePath | np.ndarray | None
+"""A number, one for each feature, a text file of those, or "per_seq"."""
+
+_WINDOW_LEN, _STEP_LEN = 0.025, 0.01
+_AUGMENTER_KEYWORDS = ("audio", "sample_rate", "random_state")
+
+
+class ExtractAudioFeatures:
+    """Takes the options of the `audio` dict. docs/audio.md lists them in the order in which they apply."""
+
+    def __init__(
+        self,
+        window_len: float = _WINDOW_LEN,
+        step_len: float = _STEP_LEN,
+        num_feature_filters: int | None = None,
+        with_delta: bool | int = False,
+        norm_mean: Statistic = None,
+        norm_std_dev: Statistic = None,
+        features: str | Callable[..., np.ndarray] = "mfcc",
+        feature_options: Mapping[str, Any] | None = None,
+        random_permute: bool | Mapping[str, Any] | None = None,
+        random_state: np.random.RandomState | None = None,
+        raw_ogg_opts: Mapping[str, Any] | None = None,
+        pre_process: Callable[..., np.ndarray] | None = None,
+        post_process: Callable[..., np.ndarray] | None = None,
+        sample_rate: float | None = None,
+        num_channels: int | None = None,
+        peak_normalization: bool = True,
+        preemphasis: float | None = None,
+        join_frames: int | None = None,
+    ) -> None:
+        counts = {"num_channels": num_channels, "sample_rate": sample_rate, "join_frames": join_frames}
+        for option, value in {**counts, "num_feature_filters": num_feature_filters}.items():
+            if value is not None and not 1 <= value < 2**24:
+                raise ConfigError(f"audio's option {option!r} must be 1 or more, and below 2**24, not {value}.")
+        if not 0 <= (with_delta or 0) <= 8:
+            raise ConfigError(f"audio's option 'with_delta' must lie between 0 and 8, not {with_delta}.")
+        if raw_ogg_opts or features == "raw_ogg":
+            raise ConfigError("The audio features 'raw_ogg', a Vorbis decoder's inner state, are not supported.")
+        if num_channels and features != "raw":
+            raise ConfigError("audio's option 'num_channels' needs 'features': 'raw'.")
+        if random_permute and (num_channels or 1) > 1:
+            raise ConfigError("audio's option 'random_permute' works on one channel. Use pre_process for several.")
+
+        self.window_len, self.step_len, self.features = window_len, step_len, features
+        self.num_feature_filters = num_feature_filters or (1 if features in ("raw", "f0") else 40)
+        self.with_delta, self.join_frames = int(with_delta or 0), join_frames
+        self.sample_rate, self.num_channels = sample_rate, num_channels
+        self.preemphasis, self.peak_normalization = preemphasis, peak_normalization
+        self.random_state = random_state or np.random.RandomState(1)
+        self._convert = Converter(num_channels, sample_rate)
+        self._perturb = None
+        if random_permute:
+            ranges = random_permute if isinstance(random_permute, Mapping) else {}
+            self._perturb = call_with_options(Perturbation, ranges, "random_permute")
+        self._pre_process = pre_process and with_keywords(pre_process, "audio's pre_process", *_AUGMENTER_KEYWORDS)
+        self._post_process = post_process
+        self._frame = _framer(features, window_len, step_len, self.num_feature_filters, feature_options or {})
+        width = self.num_feature_filters * (self.with_delta + 1)
+        self._mean = _load_statistic("norm_mean", norm_mean, width)
+        self._std_dev = _load_statistic("norm_std_dev", norm_std_dev, width)
+
+    def get_feature_dimension(self) -> int:
+        return self.num_feature_filters * (self.with_delta + 1) * (self.join_frames or 1)
+
+    def get_audio_features_from_raw_bytes(self, raw_bytes: IO[bytes], seq_name: str | None = None) -> np.ndarray:
+        sound = decode(raw_bytes, seq_name or "the audio")
+        return self.get_audio_features(sound.samples, sound.rate, seq_name)
+
+    def get_audio_features(self, audio: np.ndarray, sample_rate: int, seq_name: str | None = None) -> np.ndarray:
+        """The frames of samples [time] or [time, channel]."""
+        samples = np.array(audio[:, None] if audio.ndim == 1 else audio, np.float64)
+        return self.extract(samples, sample_rate, origin=seq_name or "The audio", tag=seq_name)
+
+    def extract(
+        self, samples: np.ndarray, rate: int, *, origin: str, tag: str | None, seed: int | None = None
+    ) -> np.ndarray:
+        """The frames of samples [time, channel], which it overwrites. `origin` names their file in messages."""
+        draws = seed is not None and (self._perturb or self._pre_process or callable(self.features))
+        random = np.random.RandomState(seed) if draws else self.random_state
+        samples, rate = self._convert(samples, rate, origin)
+        if self.preemphasis:
+            samples[1:] -= self.preemphasis * samples[:-1]
+        if self.peak_normalization and (peak := np.abs(samples).max(initial=0)):
+            samples /= peak
+        if self._perturb:
+            samples = self._perturb(samples.ravel(), rate, random).reshape(-1, *samples.shape[1:])
+        if self._pre_process:
+            changed = self._pre_process(audio=samples, sample_rate=rate, random_state=random)
+            samples = _checked("pre_process", changed, samples.shape[1:], tag)
+        frames = self._frame(samples, rate, random)
+        frames = _checked("features", frames, (*samples.shape[1:], self.num_feature_filters), tag)
+        if self.with_delta:
+            deltas = [spectra.derivative(frames, order) for order in range(1, self.with_delta + 1)]
+            frames = np.concatenate([frames, *deltas], axis=-1)
+        frames = self._join(self._normalize(frames))
+        if self._post_process:
+            frames = _checked("post_process", self._post_process(frames, seq_name=tag), frames.shape[1:], tag)
+        return frames.astype(np.float32, copy=False)
+
+    def _normalize(self, frames: np.ndarray) -> np.ndarray:
+        if self._mean is not None and len(frames):
+            frames = frames - (frames.mean(axis=0) if isinstance(self._mean, str) else self._mean)
+        if self._std_dev is not None and len(frames):
+            frames = frames / (frames.std(axis=0).clip(min=0.01) if isinstance(self._std_dev, str) else self._std_dev)
+        return frames
+
+    def _join(self, frames: np.ndarray) -> np.ndarray:
+        """Make one frame of every `join_frames`. Copies of the last fill the last group."""
+        count = self.join_frames or 1
+        if count == 1:
+            return frames
+        filled = np.concatenate([frames, frames[-1:].repeat(-len(frames) % count, axis=0)])
+        return filled.reshape(len(filled) // count, *frames.shape[1:-1], frames.shape[-1] * count)
+
+
+def _framer(
+    features: str | Callable[..., np.ndarray], window_len: float, step_len: float, width: int, more: Mapping[str, Any]
+) -> Callable[[np.ndarray, int, np.random.RandomState], np.ndarray]:
+    """The step from samples and their rate to frames. `more` is `feature_options`, which wins over the others."""
+    options = {"window_len": window_len, "step_len": step_len, "num_feature_filters": width, **more}
+    if callable(features):
+        own = with_keywords(features, "audio's function 'features'", *_AUGMENTER_KEYWORDS, *options)
+        return lambda samples, rate, random: own(audio=samples, sample_rate=rate, random_state=random, **options)
+    if features in ("raw", "f0") and width != 1:
+        raise ConfigError(f"{features!r} gives one audio feature, not {width}. Remove num_feature_filters.")
+    if features == "raw":
+        if (window_len, step_len) != (_WINDOW_LEN, _STEP_LEN) or more:
+            warn_once("window_len, step_len and feature_options have no effect on raw audio.")
+        return lambda samples, *_: samples[..., None].astype(np.float32)
+    if features not in spectra.NAMED:
+        hint = did_you_mean(features, ["raw", *spectra.NAMED])
+        raise ConfigError(f"There are no audio features {brief(features)}. {hint}")
+    function = spectra.NAMED[features]
+    window_len, step_len, width = (options.pop(name) for name in list(options)[:3])
+    check_options(parameters(function), options, f"feature_options of {features!r}")
+    if not (0 < window_len < 5 and 0 < step_len < 5):
+        raise ConfigError(f"window_len and step_len are {window_len} and {step_len}. Give seconds, such as 0.025.")
+
+    def frame(samples: np.ndarray, rate: int, _: object) -> np.ndarray:
+        framing = spectra.Framing(rate, int(window_len * rate), int(step_len * rate), width)
+        if not (framing.window and framing.step):
+            raise ConfigError(f"window_len and step_len must each span a sample at {rate} Hz. Raise them.")
+        return function(samples, framing, **options).astype(np.float32)
+
+    return frame
+
+
+def _checked(option: str, result: object, frame_shape: tuple[int, ...], tag: str | None) -> np.ndarray:
+    if isinstance(result, np.ndarray) and result.ndim and result.shape[1:] == frame_shape:
+        return result
+    found = f"shape {result.shape}" if isinstance(result, np.ndarray) else brief(result)
+    wanted = ", ".join(["time", *map(str, frame_shape)])
+    raise ConfigError(f"audio's {option!r} must return an array [{wanted}], but gave {found} for {brief(tag)}.")
+
+
+def _load_statistic(option: str, value: Statistic, width: int) -> np.ndarray | str | None:
+    if value is None or (isinstance(value, str) and value == "per_seq"):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        numbers, origin = np.asarray(value, np.float32), option
+    else:
+        origin = f"{option} ({os.fspath(value)})"
+        try:
+            numbers = np.loadtxt(read_text(value).splitlines(), ndmin=1).astype(np.float32)
+        except ValueError as error:
+            raise DataError(f"{origin} must hold one number a line: {error}") from error
+    if numbers.shape not in ((), (width,)):
+        raise ConfigError(f"{origin} must have one number for each of the {width} features, not {numbers.shape}.")
+    if not np.isfinite(numbers).all() or (option == "norm_std_dev" and not numbers.all()):
+        raise ConfigError(f"{origin} would make features infinite. It holds {brief(numbers.tolist())}.")
+    return numbers

@@ -1,0 +1,182 @@
+"""Where audio files are, on the disk or in zip files. The index is in arrays, and no file stays open."""
+
+import io
+import lzma
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, cast
+
+import numpy as np
+
+from ritorno.data.audio.decode import DamagedAudioError
+from ritorno.data.block import Ragged
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import MAX_BYTES, unreadable
+
+_ZIP_ERRORS = (OSError, EOFError, RuntimeError, struct.error, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_MEMBER_FIELDS = ("header_offset", "compress_size", "file_size", "compress_type", "CRC", "flag_bits")
+_ENCRYPTED, _NAME_IS_UTF8 = 0x1, 0x800
+
+
+class Folder:
+    """A place that holds files by name. This one is on the disk."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(_on_disk(self.path, name))  # noqa: PTH113, since Path raises for over-long names
+
+
+class Zip(Folder):
+    """It holds an object for each member, so it serves only to build an index."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                self.members = {_name_of(member): member for member in archive.infolist()}
+        except (*_ZIP_ERRORS, ValueError) as error:
+            raise unreadable(path, error) from error
+
+    def has(self, name: str) -> bool:
+        return name in self.members
+
+    def read(self, name: str) -> bytes:
+        try:
+            with _open_member(self.path, self.members[name], whole=True) as file:
+                return file.read()
+        except _ZIP_ERRORS as error:
+            raise unreadable(f"{name} in {self.path}", error) from error
+
+
+Location = tuple[Folder, str]
+
+
+class AudioFiles:
+    def __init__(self, locations: Sequence[Location]) -> None:
+        numbers = {folder: number for number, folder in enumerate(dict.fromkeys(folder for folder, _ in locations))}
+        self._folders = [(folder.path, isinstance(folder, Zip)) for folder in numbers]
+        self._folder_of = np.array([numbers[folder] for folder, _ in locations], np.int32)
+        self._names = Ragged.of_strings([name for _, name in locations])
+        in_zips = any(is_zip for _, is_zip in self._folders)
+        self._members = np.full((len(locations) if in_zips else 0, len(_MEMBER_FIELDS)), -1, np.int64)
+        for row, (folder, name) in enumerate(locations):
+            if isinstance(folder, Zip) and (member := folder.members.get(name)):
+                self._members[row] = [getattr(member, field) for field in _MEMBER_FIELDS]
+
+    def _locate(self, row: int) -> tuple[str, bool, str]:
+        folder, is_zip = self._folders[self._folder_of[row]]
+        return folder, is_zip, self._names[row : row + 1].strings()[0]
+
+    def describe(self, row: int) -> str:
+        folder, is_zip, name = self._locate(row)
+        return f"{name} in {folder}" if is_zip else str(Path(folder, name))
+
+    def stamp(self, row: int) -> bytes:
+        """Changes with the file, and is had without opening it."""
+        folder, is_zip, name = self._locate(row)
+        with self._naming(row):
+            if is_zip:
+                member = self._member(row)
+                return f"{member.file_size} {member.CRC} {name}".encode()
+            status = (path := _on_disk(folder, name).absolute()).stat()
+            return os.fsencode(f"{status.st_size} {status.st_mtime_ns} {path}")
+
+    @contextmanager
+    def open(self, row: int, *, whole: bool) -> Iterator[IO[bytes]]:
+        """Unless it will be read `whole`, only the parts that are asked for are fetched."""
+        folder, is_zip, name = self._locate(row)
+        with self._naming(row):
+            if is_zip:
+                file = _open_member(folder, self._member(row), whole=whole)
+            else:
+                path = _on_disk(folder, name)
+                file = io.BytesIO(path.read_bytes()) if whole else _Section(path, 0, path.stat().st_size).buffered()
+        with file:
+            yield file
+
+    def _member(self, row: int) -> zipfile.ZipInfo:
+        folder, _, name = self._locate(row)
+        if self._members[row, 0] < 0:
+            raise DamagedAudioError(f"{folder} has no file {brief(name)}.")
+        member = zipfile.ZipInfo(name)
+        for field, value in zip(_MEMBER_FIELDS, self._members[row].tolist(), strict=True):
+            setattr(member, field, value)
+        return member
+
+    @contextmanager
+    def _naming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except (*_ZIP_ERRORS, ValueError) as error:
+            # A zip that has gone, or a file server that fails, is no reason to skip sequences.
+            lone = isinstance(error, FileNotFoundError | NotADirectoryError) and not self._locate(row)[1]
+            kind = DamagedAudioError if lone or not getattr(error, "errno", None) else DataError
+            raise kind(str(unreadable(self.describe(row), error))) from error
+
+
+def _on_disk(folder: str, name: str) -> Path:
+    """Names in lists are UTF-8, whatever the locale."""
+    return Path(folder, os.fsdecode(name.encode()))
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Many programs write names as UTF-8 without saying so."""
+    if not member.flag_bits & _NAME_IS_UTF8 and not member.filename.isascii():
+        with suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
+
+
+def _open_member(path: str, member: zipfile.ZipInfo, *, whole: bool) -> IO[bytes]:
+    """Without ZipFile, which would parse the whole directory again in each process."""
+    if member.flag_bits & _ENCRYPTED:
+        raise zipfile.BadZipFile("it is encrypted")
+    with Path(path).open("rb") as archive:
+        archive.seek(member.header_offset)
+        mark, name_size, extra_size = struct.unpack("<4s22xHH", archive.read(30))
+        if mark != b"PK\3\4":
+            raise zipfile.BadZipFile("it is not where the zip's directory says")
+        start = archive.seek(name_size + extra_size, os.SEEK_CUR)
+        if member.compress_type == zipfile.ZIP_STORED and not whole:
+            return _Section(Path(path), start, member.file_size).buffered()
+        if member.file_size > MAX_BYTES:
+            raise zipfile.BadZipFile(f"it holds more than {MAX_BYTES:,} bytes")
+        return io.BytesIO(zipfile.ZipExtFile(archive, "r", member).read())
+
+
+class _Section(io.RawIOBase):
+    """A stretch of a file, as a file. It has no name, from which soundfile would guess a format."""
+
+    def __init__(self, path: Path, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._place = path.open("rb", buffering=0), start, size, 0
+
+    def buffered(self) -> IO[bytes]:
+        return cast(IO[bytes], io.BufferedReader(self))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = max(offset + (0, self._place, self._size)[whence], 0)
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._place)
+        count = self._file.readinto(memoryview(buffer)[: max(self._size - self._place, 0)])
+        self._place += count
+        return count
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()

@@ -1,0 +1,148 @@
+"""The named audio features. They give librosa's numbers, without its import time and its compilation at first use.
+
+Each takes samples [time] and returns frames [time, feature]. Its further keywords are a config's `feature_options`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ritorno.system.errors import ConfigError
+from ritorno.system.extras import import_extra
+
+_DELTA_WIDTH = 9
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The options that all features share, with lengths in samples."""
+
+    rate: int
+    window: int
+    step: int
+    num_features: int
+
+    def cut(self, samples: np.ndarray, size: int, center: bool) -> np.ndarray:
+        padded = np.pad(samples, size // 2) if center else samples
+        return sliding_window_view(padded, size)[:: self.step] if len(padded) >= size else np.empty((0, size))
+
+    def power(self, frames: np.ndarray) -> np.ndarray:
+        spectrum = np.fft.rfft(frames * _hann(self.window, frames.shape[1]))
+        return spectrum.real**2 + spectrum.imag**2
+
+    def mel(self, frames: np.ndarray, count: int, fmin: float = 0, fmax: float | None = None) -> np.ndarray:
+        fmax = self.rate / 2 if fmax is None else fmax
+        if not 0 <= fmin < fmax:
+            raise ConfigError(f"audio's feature_options need 0 <= fmin < fmax, but these are {fmin} and {fmax}.")
+        return self.power(frames) @ _mel_filters(self.rate, self.window, count, fmin, fmax)
+
+
+def mfcc(
+    samples: np.ndarray,
+    framing: Framing,
+    /,
+    *,
+    n_mels: int = 128,
+    fmin: float = 0,
+    fmax: float | None = None,
+    center: bool = True,
+) -> np.ndarray:
+    """The first coefficient is replaced by the frame's root mean square."""
+    if n_mels < framing.num_features:
+        raise ConfigError(f"{framing.num_features} MFCCs need as many mel filters, but n_mels is {n_mels}. Raise it.")
+    frames = framing.cut(samples, framing.window, center)
+    cepstra = _decibels(framing.mel(frames, n_mels, fmin, fmax)) @ _cosines(n_mels, framing.num_features)
+    cepstra[:, 0] = np.sqrt(np.einsum("tw,tw->t", frames, frames) / framing.window)
+    return cepstra
+
+
+def log_mel_filterbank(samples: np.ndarray, framing: Framing, /) -> np.ndarray:
+    return np.log(framing.mel(framing.cut(samples, framing.window, True), framing.num_features).clip(min=1e-3))
+
+
+def log_log_mel_filterbank(samples: np.ndarray, framing: Framing, /) -> np.ndarray:
+    return _decibels(log_mel_filterbank(samples, framing) ** 2)
+
+
+def db_mel_filterbank(
+    samples: np.ndarray,
+    framing: Framing,
+    /,
+    *,
+    fmin: float = 0,
+    fmax: float | None = None,
+    min_amp: float = 1e-10,
+    center: bool = True,
+) -> np.ndarray:
+    if not min_amp > 0:
+        raise ConfigError(f"audio's feature option 'min_amp' must be above 0, not {min_amp}.")
+    power = framing.mel(framing.cut(samples, framing.window, center), framing.num_features, fmin, fmax)
+    return 20 * np.log10(power.clip(min=min_amp))
+
+
+def linear_spectrogram(samples: np.ndarray, framing: Framing, /, *, center: bool = True) -> np.ndarray:
+    """Magnitudes, without that of 0 Hz."""
+    if 2 * framing.num_features < framing.window:
+        raise ConfigError(
+            f"A linear spectrogram over windows of {framing.window} samples needs num_feature_filters of "
+            f"{math.ceil(framing.window / 2)} or more, not {framing.num_features}."
+        )
+    return np.sqrt(framing.power(framing.cut(samples, 2 * framing.num_features, center))[:, 1:])
+
+
+def f0(samples: np.ndarray, framing: Framing, /, *, fmin: float, fmax: float) -> np.ndarray:
+    """The pitch in Hz, and 0 where there is none."""
+    world, samples = import_extra("pyworld", "The audio feature 'f0'"), np.ascontiguousarray(samples, np.float64)
+    period = 1000 * framing.step / framing.rate
+    rough, times = world.dio(samples, framing.rate, f0_floor=fmin, f0_ceil=fmax, frame_period=period)
+    return np.nan_to_num(world.stonemask(samples, rough, times, framing.rate))[:, None]
+
+
+NAMED: dict[str, Callable[..., np.ndarray]] = {
+    function.__name__: function
+    for function in (mfcc, log_mel_filterbank, log_log_mel_filterbank, db_mel_filterbank, linear_spectrogram, f0)
+}
+
+
+def derivative(frames: np.ndarray, order: int) -> np.ndarray:
+    """Along time: that of the polynomial of this order that best fits the nine nearest frames, or all if fewer."""
+    width = min(_DELTA_WIDTH, len(frames))
+    if width <= order:
+        return np.zeros_like(frames)
+    weights = math.factorial(order) * np.linalg.pinv(np.vander(np.arange(width) - width // 2, order + 1))[0]
+    inner = sliding_window_view(frames, width, axis=0) @ weights
+    return inner[(np.arange(len(frames)) - width // 2).clip(0, len(inner) - 1)].astype(frames.dtype)
+
+
+def _decibels(power: np.ndarray) -> np.ndarray:
+    """Down to 80 below the sequence's peak."""
+    levels = 10 * np.log10(power.clip(min=1e-10))
+    return levels.clip(min=levels.max(initial=-100) - 80)
+
+
+@lru_cache
+def _hann(width: int, padded_width: int) -> np.ndarray:
+    margin = padded_width - width
+    return np.pad(np.hanning(width + 1)[:-1], (margin // 2, margin - margin // 2))
+
+
+@lru_cache
+def _cosines(size: int, count: int) -> np.ndarray:
+    """The orthonormal DCT-II, but for the scale of its first column."""
+    return np.sqrt(2 / size) * np.cos(np.pi / size * np.outer(np.arange(size) + 0.5, np.arange(count)))
+
+
+@lru_cache
+def _mel_filters(rate: int, size: int, count: int, fmin: float, fmax: float) -> np.ndarray:
+    """Slaney's: triangles of equal area, evenly spaced below 1000 Hz and logarithmically above."""
+    growth = math.log(6.4) / 27
+    low, high = (hertz * 0.015 if hertz < 1000 else 15 + math.log(hertz / 1000) / growth for hertz in (fmin, fmax))
+    mels = np.linspace(low, high, count + 2)
+    corners = np.where(mels < 15, mels / 0.015, 1000 * np.exp(growth * (mels - 15)))
+    bins = np.fft.rfftfreq(size, 1 / rate)
+    triangles = sliding_window_view(corners, 3)
+    return np.stack([np.interp(bins, at, [0, 2 / (at[2] - at[0]), 0]) for at in triangles], axis=1)

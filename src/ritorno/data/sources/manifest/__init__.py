@@ -1,0 +1,44 @@
+"""Corpora as other tools list them: tables, JSON Lines, Kaldi data folders and Lhotse cuts.
+
+Each format's reader gives records. `columns` makes utterances of them, `roots` finds their audio, and `durations`
+measures what they do not state.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ritorno.data.sources.manifest.columns import Schema
+from ritorno.data.sources.manifest.durations import fill_durations
+from ritorno.data.sources.manifest.json_lines import json_records
+from ritorno.data.sources.manifest.kaldi import kaldi_records
+from ritorno.data.sources.manifest.record import Record
+from ritorno.data.sources.manifest.roots import locate
+from ritorno.data.sources.manifest.table import table_records
+from ritorno.data.sources.speech import Utterance
+from ritorno.system.errors import brief
+from ritorno.system.log import warn_once
+from ritorno.text.files import read_text
+
+
+def read_manifest(path: str, schema: Schema, audio_roots: Sequence[str], *, skip_damaged: bool) -> list[Utterance]:
+    if Path(path).name == "wav.scp":
+        path = str(Path(path).parent)
+    utterances = schema.utterances(_records(path, schema), path)
+    if repeated := [tag for tag, count in Counter(u.tag for u in utterances).items() if count > 1]:
+        warn_once(f"{path}: {len(repeated)} of its ids are there more than once, such as {brief(repeated[0])}.")
+    if schema.needs_text and (silent := [u.tag for u in utterances if not u.text.strip()]):
+        warn_once(f"{path}: {len(silent)} of its texts are empty, such as that of {brief(silent[0])}.")
+    if schema.needs_audio:
+        locate(utterances, Path(path), audio_roots, skip_missing=skip_damaged)
+        fill_durations(utterances, Path(path), skip_damaged=skip_damaged)
+    return utterances
+
+
+def _records(path: str, schema: Schema) -> Iterator[Record]:
+    if Path(path).is_dir():
+        return kaldi_records(Path(path), with_audio=schema.needs_audio, with_text=schema.needs_text)
+    text = read_text(path)
+    if text.lstrip().startswith(("{", "[")):
+        return json_records(text, path, with_audio=schema.needs_audio)
+    return table_records(text, path, schema.roles)

@@ -1,0 +1,133 @@
+"""Which column of a manifest is which, and which rows are wanted."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ritorno.data.audio.files import Folder
+from ritorno.data.sources.manifest.record import Record
+from ritorno.data.sources.speech import Utterance
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.log import warn_once
+from ritorno.text.files import is_text
+
+# Of several in one manifest, the first here counts.
+USUAL_NAMES = {
+    "id": "id utt_id utterance_id uttid utt seq_name seq_tag segment_id audio_id key",
+    "file": "file audio_filepath path audio wav filename file_name filepath file_path audio_file audio_path "
+    "wav_filename wav_path",
+    "text": "text sentence transcript transcription wrd words txt normalized_text",
+    "start": "start offset start_time begin",
+    "end": "end end_time",
+    "duration": "duration dur duration_ms",
+}
+
+_NOWHERE = Folder("")
+
+
+def plain_name(column: str) -> str:
+    """What "Audio File", "audio-file" and "audio_file" have in common."""
+    return re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+
+
+class Schema:
+    """`columns` names the column for some roles, or None for none. `where` gives values that a row must have."""
+
+    def __init__(
+        self, columns: Mapping[str, str | None], where: Mapping[str, Any], *, needs_audio: bool, needs_text: bool
+    ) -> None:
+        for role in columns.keys() - USUAL_NAMES.keys():
+            raise ConfigError(f"'columns' has no key {brief(role)}. {did_you_mean(role, USUAL_NAMES)}")
+        self.needs_audio, self.needs_text, self._given = needs_audio, needs_text, columns
+        taken = {plain_name(column) for column in columns.values() if column}
+        self._names = {role: [n for n in names.split() if n not in taken] for role, names in USUAL_NAMES.items()}
+        self._names.update({role: [plain_name(column)] if column else [] for role, column in columns.items()})
+        self._where = {
+            column: set(map(str, wanted if isinstance(wanted, list | tuple | set) else [wanted]))
+            for column, wanted in where.items()
+        }
+        self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def roles(self, header: Collection[str]) -> dict[str, str]:
+        """For each role that one of these columns has, that column."""
+        by_name = {plain_name(column): column for column in header}
+        found = {role: [by_name[name] for name in names if name in by_name] for role, names in self._names.items()}
+        return {role: columns[0] for role, columns in found.items() if columns}
+
+    def utterances(self, records: Iterable[Record], path: str) -> list[Utterance]:
+        """Their files are not yet located."""
+        chosen, seen, splits = [], defaultdict(set), set()
+        has_segments = False
+        for record in records:
+            layout = self._layout(record)
+            cells = {column: str(record.values.get(layout[f"where {column}"])) for column in self._where}
+            if all(cell in self._where[column] for column, cell in cells.items()):
+                chosen.append(self._utterance(record, layout))
+                has_segments |= chosen[-1].start is not None
+                splits.add(str(record.values[layout["split"]]) if "split" in layout else "")
+            for column, cell in cells.items():
+                seen[column].add(cell)
+        for column, values in seen.items():
+            for value in sorted(self._where[column] - values):
+                raise ConfigError(f"where: no row of {path} has {value!r} as {column!r}. {did_you_mean(value, values)}")
+        if not chosen:
+            raise DataError(f"{path} has no row{' that meets all of `where`' if seen else 's'}.")
+        if len(splits) > 1 and "split" not in map(plain_name, self._where):
+            warn_once(
+                f"{path}: the splits {brief(sorted(splits))} are all used. To choose, set 'where': {{'split': ...}}."
+            )
+        if has_segments:
+            for utterance in chosen:
+                utterance.start = utterance.start or 0.0
+        return chosen
+
+    def _layout(self, record: Record) -> dict[str, str]:
+        header = tuple(record.values)
+        if header in self._layouts:
+            return self._layouts[header]
+        layout, by_name = self.roles(header), {plain_name(column): column for column in header}
+        needed = ["file"] * self.needs_audio + ["text"] * self.needs_text
+        for role in [*needed, *filter(self._given.get, self._given)]:
+            if role not in layout:
+                name = self._given.get(role) or role
+                raise record.error(
+                    f"there is no column {name!r}, only {brief(', '.join(header))}. "
+                    f"Name the right one, as in 'columns': {{{role!r}: ...}}."
+                )
+        for column in self._where:
+            if plain_name(column) not in by_name:
+                raise record.error(f"`where` asks for a column {column!r}. {did_you_mean(column, header)}")
+            layout[f"where {column}"] = by_name[plain_name(column)]
+        if "split" in by_name:
+            layout["split"] = by_name["split"]
+        self._layouts[header] = layout
+        return layout
+
+    def _utterance(self, record: Record, layout: dict[str, str]) -> Utterance:
+        tag, file, text = (_string(record, layout.get(role)) for role in ("id", "file", "text"))
+        for role, value, needed in (("id", tag, "id" in layout), ("file", file, self.needs_audio)):
+            if needed and not value.strip():
+                raise record.error(f"{layout[role]!r} is empty. Fill it in, or remove the row.")
+        start, end, duration = (_seconds(record, layout.get(role)) for role in ("start", "end", "duration"))
+        if end is not None:
+            start = start or 0.0
+            if end <= start:
+                raise record.error(f"it ends at {end} s, which is not after its start at {start} s.")
+            duration = end - start
+        tag = tag or (f"{file}@{start:.3f}" if start else file) or record.place
+        # A duration of 0 is how some tools leave it open.
+        location = _NOWHERE, file.replace("\\", "/")
+        return Utterance(tag, text, location, duration or None, start, record.channel, record.speed)
+
+
+def _string(record: Record, column: str | None) -> str:
+    value = record.values[column] if column else ""
+    if type(value) is not int and not is_text(value):
+        raise record.error(f"{column!r} must be a string, not {brief(value)}.")
+    return str(value)
+
+
+def _seconds(record: Record, column: str | None) -> float | None:
+    value = record.seconds(column)
+    return value / 1000 if value and column and column.lower().endswith(("_ms", "[ms]", "(ms)", " ms")) else value

@@ -1,0 +1,95 @@
+"""The durations that a manifest does not state are measured once, and kept in the user's cache folder.
+
+Format 1 is an .npz file for each manifest, with `ritorno_format`, `stamps` and `seconds`. A stamp is a 64-bit digest
+of an audio file's name, size, and time or checksum. So a changed file is measured again, and only that one.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from ritorno.data.audio.decode import DamagedAudioError, measure
+from ritorno.data.audio.files import AudioFiles
+from ritorno.data.sources.speech import Utterance
+from ritorno.system.atomic import atomic_write
+from ritorno.system.errors import DataError
+from ritorno.system.lock_file import LockFile
+from ritorno.system.log import log, warn_once
+
+FORMAT = 1
+
+_NUM_THREADS = 8  # They wait for the file server.
+_FILES_PER_TASK = 256
+
+
+def fill_durations(utterances: Sequence[Utterance], manifest: Path, *, skip_damaged: bool) -> None:
+    if not (open_ended := [utterance for utterance in utterances if utterance.duration is None]):
+        return
+    locations = list(dict.fromkeys(utterance.location for utterance in open_ended))
+    files = AudioFiles(locations)
+
+    def seconds_of(row: int) -> float:
+        try:
+            stamp = int.from_bytes(hashlib.sha256(files.stamp(row)).digest()[:8])
+            if stamp not in known:
+                with files.open(row, whole=False) as file:
+                    known[stamp] = measure(file, files.describe(row))
+        except DamagedAudioError as error:
+            if not skip_damaged:
+                raise error.as_final() from error
+            return 0.0  # It is named and counted when its turn comes.
+        return known[stamp]
+
+    rows = range(len(locations))
+    tasks = [rows[first : first + _FILES_PER_TASK] for first in rows[::_FILES_PER_TASK]]
+    with _remembered(manifest) as known, ThreadPoolExecutor(_NUM_THREADS) as threads:
+        found = chain.from_iterable(threads.map(lambda task: list(map(seconds_of, task)), tasks))
+        seconds = dict(zip(locations, found, strict=True))
+    for utterance in open_ended:
+        utterance.duration = max(seconds[utterance.location] / utterance.speed - (utterance.start or 0), 0)
+
+
+def cache_file(manifest: Path) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111, which never raises
+    name = hashlib.sha256(os.fsencode(manifest.resolve())).hexdigest()[:32]
+    return Path(home, "ritorno", f"durations-{FORMAT}", f"{name}.npz")
+
+
+@contextmanager
+def _remembered(manifest: Path) -> Iterator[dict[int, float]]:
+    """Seconds by stamp. What is added is kept, even after a failure. Of jobs that start together, one measures."""
+    path = cache_file(manifest)
+    with ExitStack() as stack:
+        with suppress(OSError):  # Without the folder or without locks, each job measures for itself.
+            stack.enter_context(LockFile(path.parent, f"{path.stem}.lock"))
+        known = _load(path)
+        before = len(known)
+        try:
+            yield known
+        finally:
+            if len(known) > before:
+                log.info("Measured the durations of %d audio files of %s.", len(known) - before, manifest)
+                _save(path, known)
+
+
+def _load(path: Path) -> dict[int, float]:
+    # A damaged file can raise anything, and what it held can be measured again.
+    with suppress(Exception), path.open("rb") as file, np.load(file) as stored:
+        if stored["ritorno_format"] == FORMAT:
+            return dict(zip(stored["stamps"].tolist(), stored["seconds"].tolist(), strict=True))
+    return {}
+
+
+def _save(path: Path, known: dict[int, float]) -> None:
+    try:
+        with atomic_write(path) as file:
+            stamps, seconds = np.fromiter(known, np.uint64), np.fromiter(known.values(), np.float64)
+            np.savez(file, ritorno_format=FORMAT, stamps=stamps, seconds=seconds)
+    except DataError as error:
+        warn_once(f"{error} The durations will be measured at each start. Set XDG_CACHE_HOME to another folder.")

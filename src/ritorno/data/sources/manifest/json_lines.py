@@ -1,0 +1,54 @@
+"""Manifests in JSON: an object a line, one list of objects, or one dict from id to object."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ritorno.data.sources.manifest.lhotse import cut_record, is_cut
+from ritorno.data.sources.manifest.record import Record
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import numbered_lines
+
+
+def json_records(text: str, path: str, *, with_audio: bool) -> Iterator[Record]:
+    for place, value in _objects(text, path):
+        if not isinstance(value, dict):
+            raise DataError(f"{place}: expected an object with keys such as file and text, not {brief(value)}.")
+        yield cut_record(Record(place, value), with_audio=with_audio) if is_cut(value) else Record(place, value)
+
+
+def _objects(text: str, path: str) -> Iterator[tuple[str, Any]]:
+    lines = list(numbered_lines(text))
+    first = lines[0][1].strip()
+    if len(lines) > 1 and first.startswith("{") and (first.endswith("}") or lines[1][1].startswith("{")):
+        for number, line in lines:
+            yield f"{path}, line {number}", _parse(line, path, number)
+        return
+    whole = _parse(text, path, 1)
+    if isinstance(whole, list):
+        yield from ((f"{path}, entry {number}", value) for number, value in enumerate(whole, 1))
+    elif all(isinstance(value, dict) for value in whole.values()):
+        yield from ((f"{path}, entry {brief(key)}", {"id": key, **value}) for key, value in whole.items())
+    else:
+        yield f"{path}, line {lines[0][0]}", whole
+
+
+def _parse(text: str, path: str, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        line, cause = first_line + error.lineno - 1, f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line, "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    raise DataError(f"{path}, line {line}: {cause}. Write JSON, with one object a line.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two entries with one key, JSON's parser would drop the first."""
+    if len(found := dict(pairs)) < len(pairs):
+        key = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
+        raise ValueError(f"an object that starts here or below has the key {brief(key)} twice")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)

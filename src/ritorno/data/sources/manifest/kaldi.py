@@ -1,0 +1,91 @@
+"""Kaldi's data folders: `wav.scp`, `text`, and perhaps `segments`, `utt2dur` and `utt2spk`."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from ritorno.data.sources.manifest.record import Record
+from ritorno.system.errors import DataError, brief
+from ritorno.system.log import warn_once
+from ritorno.text.files import numbered_lines, read_text
+
+# Commands that do nothing but decode one file, which can therefore be read in their place.
+_DECODERS = re.compile(
+    r"""(?:\S*/)?(?:
+        flac (?:[ ](?:-[cds]+|--decode|--stdout|--silent))+ [ ]FILE
+      | sph2pipe (?:[ ](?:-f[ ](?:wav|rif)|-p|-c[ ](?P<channel>[12])))* [ ]FILE
+      | sox [ ]FILE [ ]-t[ ]wav [ ]-
+      | cat [ ]FILE
+    )""",
+    re.VERBOSE,
+)
+_AUDIO_FILE = re.compile(r"[^$`*;&|<>]+\.(?:flac|sph|wv[12]|wav|ogg|opus|mp3)", re.IGNORECASE)
+
+_Table = dict[str, tuple[str, str]]
+"""For each line's first word: the line's place, and its rest."""
+
+
+def kaldi_records(folder: Path, *, with_audio: bool, with_text: bool) -> Iterator[Record]:
+    if not (folder / "wav.scp").exists() and (with_audio or not (folder / "text").exists()):
+        raise DataError(f"{folder} is a folder, but no Kaldi data folder: it has no wav.scp. Give a manifest's file.")
+    recordings, segments, texts, durations, speakers = (
+        _read_table(folder / name) if (folder / name).exists() or (name == "text" and with_text) else {}
+        for name in ("wav.scp", "segments", "text", "utt2dur", "utt2spk")
+    )
+    utterances = segments if (folder / "segments").exists() else recordings or texts
+    if strays := [tag for tag in texts if tag not in utterances]:
+        warn_once(f"{folder / 'text'}: {len(strays)} of its lines have no audio, such as that of {brief(strays[0])}.")
+    for tag, (place, rest) in utterances.items():
+        if with_text and tag not in texts:
+            raise DataError(f"{place}: {folder / 'text'} has no line for {brief(tag)}. Add one, or remove this one.")
+        record = Record(place, {"id": tag, "text": texts.get(tag, ("", ""))[1]})
+        if speakers:
+            record.values["speaker"] = speakers.get(tag, ("", ""))[1]
+        if segments:
+            tag = _read_segment(record, rest)
+        elif tag in durations:
+            line = Record(durations[tag][0], {"duration": durations[tag][1]})
+            record.values["duration"] = line.seconds("duration")
+        if with_audio:
+            if tag not in recordings:
+                raise record.error(f"wav.scp has no recording {brief(tag)}.")
+            record.values["file"], record.channel = _read_source(*recordings[tag])
+        yield record
+
+
+def _read_table(path: Path) -> _Table:
+    table: _Table = {}
+    for number, line in numbered_lines(read_text(path)):
+        key, *rest = line.strip().split(maxsplit=1)
+        if key in table:
+            raise DataError(f"{path}, line {number}: {brief(key)} is there twice. Remove one of its lines.")
+        table[key] = f"{path}, line {number}", "".join(rest)
+    return table
+
+
+def _read_segment(record: Record, fields: str) -> str:
+    """Returns the recording's name."""
+    match fields.split():
+        case [recording, start, end]:
+            record.values.update(start=start, end="" if re.fullmatch(r"-1(\.0*)?", end) else end)
+            return recording
+    raise record.error(f"expected a recording, a start and an end after the id, not {brief(fields)}.")
+
+
+def _read_source(place: str, source: str) -> tuple[str, int | None]:
+    """The file, and its channel if only one is meant."""
+    if re.search(r"\.ark:\d+$", source):
+        raise DataError(f"{place}: {brief(source)} lies in an archive of Kaldi's. Write the audio to files.")
+    if not source.endswith("|"):
+        return source, None
+    try:
+        words = shlex.split(source[:-1])
+    except ValueError:
+        words = []
+    files = [word for word in words if _AUDIO_FILE.fullmatch(word)]
+    if len(files) == 1 and (known := _DECODERS.fullmatch(" ".join("FILE" if w in files else w for w in words))):
+        return files[0], int(known["channel"]) - 1 if known["channel"] else None
+    raise DataError(
+        f"{place}: {brief(source)} is a command, and commands in data files are never run. Give the audio file itself."
+    )

@@ -1,0 +1,56 @@
+"""Where a manifest's audio files are."""
+
+import posixpath
+from collections.abc import Sequence
+from pathlib import Path
+
+from ritorno.data.audio.files import Folder, Location, Zip
+from ritorno.data.sources.speech import Utterance
+from ritorno.system.errors import DataError, brief
+
+_NUM_PROBES = 20
+_MAX_CHECKED = 20_000  # On a file server each look takes a while. Of more files, a sample is checked at the start.
+
+
+def locate(utterances: Sequence[Utterance], manifest: Path, given: Sequence[str], *, skip_missing: bool) -> None:
+    """Set each utterance's location to the first of the `given` folders and zips that has its file."""
+    names = list(dict.fromkeys(utterance.location[1] for utterance in utterances))
+    roots = [Folder(path) if Path(path).is_dir() else Zip(path) for path in given]
+    roots = roots or _guess_roots(manifest, _sample(names, _NUM_PROBES))
+    locations = {name: _location(name, roots) for name in names}
+    for utterance in utterances:
+        utterance.location = locations[utterance.location[1]]
+
+    checked = _sample(names, _MAX_CHECKED)
+    missing = [name for name in checked if not _exists(locations[name])]
+    if len(missing) == len(checked) or (missing and not skip_missing):
+        fix = "Set audio_root to their folder or zip" if len(missing) == len(checked) else "Set skip_damaged_audio"
+        looked = "" if posixpath.isabs(missing[0]) else f" in {', '.join(root.path for root in roots)}"
+        raise DataError(
+            f"{manifest}: there is no audio file {brief(missing[0])}{looked}. "
+            f"Of {len(checked)} files, {len(missing)} cannot be found. {fix}, or correct the list."
+        )
+
+
+def _guess_roots(manifest: Path, names: list[str]) -> list[Folder]:
+    """The likely folder that has most of the files, or else the zips beside the manifest."""
+    home = manifest if manifest.is_dir() else manifest.parent
+    # Common Voice has clips/. Kaldi's and Lhotse's paths start at the recipe, two levels above data/train.
+    folders = [Folder(str(path)) for path in (home, home / "clips", Path.cwd(), *home.absolute().parents[:2])]
+    counts = {folder: sum(map(folder.has, names)) for folder in folders}
+    if any(counts.values()):
+        return [max(folders, key=counts.__getitem__)]
+    return [*(Zip(str(path)) for path in sorted(home.glob("[!.]*.zip"))), folders[0]]
+
+
+def _location(name: str, roots: list[Folder]) -> Location:
+    choices = [(root, posixpath.normpath(name) if isinstance(root, Zip) else name) for root in roots]
+    return next(filter(_exists, choices[:-1]), choices[-1])
+
+
+def _exists(location: Location) -> bool:
+    return location[0].has(location[1])
+
+
+def _sample(names: list[str], count: int) -> list[str]:
+    return names[:: -(-len(names) // count)]

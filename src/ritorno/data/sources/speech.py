@@ -1,0 +1,140 @@
+"""Audio with transcriptions. Each format's reader lists its utterances, and this one source serves them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ritorno.data.audio.convert import resample
+from ritorno.data.audio.decode import DamagedAudioError, Sound, decode
+from ritorno.data.audio.extract import ExtractAudioFeatures
+from ritorno.data.audio.files import AudioFiles, Location
+from ritorno.data.block import Block, Column, Ragged
+from ritorno.data.encoding import TextEncoder
+from ritorno.data.source import Field, Source, block_size_for
+from ritorno.data.tags import ListedTags
+from ritorno.system.errors import DataError, brief
+from ritorno.system.log import warn_once
+from ritorno.text import Utf8ByteTargets
+
+MAX_SECONDS = 1e9
+
+_MAX_NAMED_FILES = 10
+_TYPICAL_SECONDS = 10
+
+
+@dataclass(slots=True)
+class Utterance:
+    tag: str
+    text: str
+    location: Location
+    duration: float | None = None
+    """In seconds, as the corpus states it."""
+    start: float | None = None
+    """None for the whole file, whatever `duration` says."""
+    channel: int | None = None
+    speed: float = 1.0
+    """The file is played at this speed. `start` and `duration` count after that."""
+
+
+class SpeechSource(Source):
+    """The keys are "data" (with `audio`), "classes" (with `targets`), and the text as bytes ("orth") and as is ("raw").
+
+    `origin` names the corpus in messages. Orderings sort by duration, or by the text's length if one is missing.
+    """
+
+    def __init__(
+        self,
+        utterances: Sequence[Utterance],
+        audio: ExtractAudioFeatures | None,
+        targets: TextEncoder | None,
+        *,
+        origin: str,
+        skip_damaged: bool = False,
+    ) -> None:
+        self._audio, self._targets, self._origin, self._skip_damaged = audio, targets, origin, skip_damaged
+        self.tags = ListedTags.of([utterance.tag for utterance in utterances], origin)
+        self._texts = Ragged.of_strings([utterance.text for utterance in utterances])
+        self._files = AudioFiles([utterance.location for utterance in utterances] if audio else [])
+        # None becomes NaN.
+        self._spans = np.array([(u.duration, u.start, u.channel, u.speed) for u in utterances], float).reshape(-1, 4)
+        durations = self._spans[:, 0]
+        by_text = np.isnan(durations).any()
+        self._sort_keys = np.array([len(u.text) for u in utterances] if by_text else durations * 100, np.int64)
+        self._num_named_files = 0
+
+        spec: dict[str, Field] = {}
+        size = 0.0
+        if audio:
+            channels = (audio.num_channels,) if audio.num_channels else ()
+            spec["data"] = Field("float32", (None, *channels, audio.get_feature_dimension()))
+            seconds = np.nan_to_num(durations, nan=_TYPICAL_SECONDS).sum()
+            size = seconds * 4 * (audio.sample_rate or 16_000) * (audio.num_channels or 1)
+        if targets:
+            spec["classes"] = targets.field
+        self.spec = {**spec, "orth": Field.of_labels(Utf8ByteTargets(), "uint8"), "raw": Field("string", ())}
+        self.block_size = min(block_size_for(size, len(self)), 64 if audio else 1024)
+        self.num_readers, self.runs_python = (4, False) if audio else (0, True)
+
+    def sort_keys(self) -> np.ndarray:
+        return self._sort_keys
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        orth = self._texts[indices]
+        texts = orth.strings()
+        columns: dict[str, Column] = {"orth": orth, "raw": np.array(texts)}
+        damaged = None
+        if self._audio and "data" in self.spec:
+            found = [self._frames(self._audio, *job) for job in zip(indices.tolist(), seeds.tolist(), strict=True)]
+            nothing = np.empty([size or 0 for size in self.spec["data"].shape], np.float32)
+            columns["data"] = Ragged.of_arrays([nothing if frames is None else frames for frames in found])
+            damaged = np.array([frames is None for frames in found]) if self._skip_damaged else None
+        if self._targets and "classes" in self.spec:
+            columns["classes"], _ = self._targets.encode(
+                texts, seeds, lambda row: f"The text of {brief(self.tags[indices[row]])} in {self._origin}"
+            )
+        return Block({key: columns[key] for key in self.spec}, damaged, "with damaged audio (skip_damaged_audio=True)")
+
+    def _frames(self, audio: ExtractAudioFeatures, index: int, seed: int) -> np.ndarray | None:
+        """None if the file is damaged, and such are skipped."""
+        origin = self._files.describe(index)
+        duration, start, channel, speed = (None if np.isnan(x) else x for x in self._spans[index].tolist())
+        stated = (duration or 0) * (speed := speed or 1)
+        try:
+            with self._files.open(index, whole=start is None) as file:
+                sound = decode(file, origin, start and start * speed, stated)
+            if start and not len(sound.samples):
+                raise DamagedAudioError(f"{origin} ends before {start:.2f} s, where {brief(self.tags[index])} starts.")
+            self._check_length(sound, stated, origin if start is None else f"{origin} from {start:.2f} s on")
+        except DamagedAudioError as error:
+            if not self._skip_damaged:
+                raise error.as_final() from error
+            self._name_file(f"{error} It is skipped.")
+            return None
+        samples = sound.samples
+        if channel is not None:
+            if channel >= samples.shape[1]:
+                raise DataError(f"{self._origin} asks for channel {channel + 1:.0f} of {origin}, which has fewer.")
+            samples = samples[:, [int(channel)]]
+        if speed != 1:
+            samples = resample(samples, sound.rate * speed, sound.rate)
+        return audio.extract(samples, sound.rate, origin=origin, tag=self.tags[index], seed=seed)
+
+    def _check_length(self, sound: Sound, stated: float, origin: str) -> None:
+        """Lossy formats and rounding leave small gaps, which are no fault."""
+        for seconds, witness in ((stated, "the corpus"), (sound.promised_seconds, "its header")):
+            if sound.seconds < 0.98 * seconds - 0.1:
+                fault = f"{origin} holds {sound.seconds:.2f} s of audio, but {witness} states {seconds:.2f} s."
+                if self._skip_damaged:
+                    raise DamagedAudioError(fault)
+                self._name_file(f"{fault} Is it damaged? The option skip_damaged_audio leaves such files out.")
+                return
+        if stated and sound.seconds > 1.02 * stated + 1:
+            self._name_file(f"{origin} holds {sound.seconds:.2f} s, not the stated {stated:.2f} s. It is read whole.")
+
+    def _name_file(self, message: str) -> None:
+        self._num_named_files += 1
+        if self._num_named_files <= _MAX_NAMED_FILES:
+            warn_once(message)
+        else:
+            warn_once(f"{self._origin} has more files that are damaged or of another length. They are not named.")
