@@ -94,7 +94,7 @@ def test_common_voice_has_bare_quotation_marks_and_a_folder_of_clips(corpus):
 
 
 @pytest.mark.parametrize("root", ["folder", zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
-def test_segments_of_files_and_of_zip_members(corpus, root):
+def test_segments_of_files_and_of_zip_members(corpus, root, caplog):
     root = corpus if root == "folder" else zip_folder(Path("audio.zip"), corpus, compression=root)
     rows = [
         {"audio_filepath": "a.wav", "text": "a", "duration": 0.1},
@@ -103,6 +103,7 @@ def test_segments_of_files_and_of_zip_members(corpus, root):
         {"audio_filepath": "b.flac", "text": "a", "offset": 0.2},
     ]
     found = read(write_json_lines(corpus / "list.json", rows), audio_root=root)
+    assert "such as 'a.wav', have no start" in caplog.text
     assert [tag for tag, *_ in found] == ["a.wav", "a.wav@0.100", "b.flac@0.050", "b.flac@0.200"]
     assert [samples for *_, samples in found] == [x.tolist() for x in (A[:800], A[800:2400], B[400:800], B[1600:])]
 
@@ -158,6 +159,7 @@ def test_audio_alone_and_odd_rows(caplog):
         ('{"file": "a.wav", "text": "\\ud800"}', {}, "'text' must be a string"),
         ('{"file": "a.wav", "text": "x", "duration": NaN}', {}, "'duration' is nan"),
         ("[" * 100_000, {}, "nested too deeply"),
+        ('# mine\n{"file": "a.wav", "text": "x"}', {}, "line 1: Expecting value"),
         ("[1]", {}, "entry 1: expected an object"),
         (TSV, {"where": {"id": "aa"}}, "no row of corpus/list.tsv has 'aa' as 'id'"),
         (TSV, {"where": {"id": "a", "text": "naïve"}}, "no row that meets all of"),

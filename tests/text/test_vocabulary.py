@@ -31,6 +31,7 @@ def test_files_as_people_save_them(tmp_path, text, name, encoding, ending):
     ("lines", "warning"),
     [
         (["UNK", "", "", "a"], "line 2: the label '' is blank, but takes an id (2 lines in all)"),
+        (["UNK", " ", "  ", "a"], "line 3: the label '  ' is blank"),
         (["UNK", "a", "b", "a"], "line 2: the label 'a' is there more than once"),
         (["UNK", "b 12", "c", "a"], "line 2: the label 'b 12' has white space in it"),
         (["UNK", "b", "c", "a\xa0"], "line 4: the label 'a\\xa0' is read without the white space"),
@@ -49,6 +50,7 @@ def test_odd_lines_keep_their_ids_and_are_reported(tmp_path, caplog, lines, warn
         (b"UNK\nna\xefve\n", "line 2: found the byte 0xef"),
         ("UNK\n".encode("utf-16-le"), "zero bytes"),
         (b"{'UNK': 0, 'a': 2}", "no label has the id 1"),
+        (b"# mine\n{'UNK': 0, 'a': 1}", "looks like a dict, but starts with '# mine'"),
         (b"{0: 'UNK'}", "must be a string and its integer id"),
         (b"{'UNK': 0,\n'a': 1", "never closed"),
     ],
@@ -72,6 +74,12 @@ def test_a_word_in_another_unicode_form_is_reported(caplog, in_vocab, in_text):
     assert caplog.text.count("only in Unicode form") == 1
     with pytest.raises(DataError, match="only in Unicode form"):
         Vocabulary(labels=labels, unknown_label=None).get_seq(word)
+
+
+@pytest.mark.parametrize("character", ["\xa0", "\u2019", "\uff41"])
+def test_a_character_whose_plain_twin_is_a_label_is_reported(caplog, character):
+    assert CharacterTargets(labels=["@", " ", "'", "a"]).get_seq(f"z{character}") == [0, 0]
+    assert f"differs from {character!a} only in" in caplog.text
 
 
 def test_decomposed_characters_are_reported(caplog):

@@ -3,6 +3,7 @@
 import numbers
 import operator
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import compress
@@ -15,6 +16,8 @@ from ritorno.text.literals import is_pickle, parse_literal, read_pickle
 
 Numbering = tuple[list[str], dict[str, int]]
 """The label of each id, and the id of each label. Several labels may share an id, and several ids a label."""
+
+_DICT_ENTRY = re.compile(r"""['"]\s*:\s*\d+\s*(?:[,}]|$)""")
 
 
 def read_labels(path: FilePath, *, with_ids: bool = False, with_spaces: bool = False) -> Numbering:
@@ -31,6 +34,8 @@ def read_labels(path: FilePath, *, with_ids: bool = False, with_spaces: bool = F
     if text.lstrip().startswith("{"):
         return _from_dict(parse_literal(text, path), name)
     lines = text.splitlines()
+    if 2 * sum(bool(_DICT_ENTRY.search(line)) for line in lines[:100]) >= len(lines[:100]):
+        raise DataError(f"{name} looks like a dict, but starts with {brief(lines[0])}. It must start with {{.")
     return _from_dict(_parse_pairs(lines, name), name) if with_ids else _from_lines(lines, name, with_spaces)
 
 
@@ -47,7 +52,7 @@ def _from_lines(lines: list[str], name: str, with_spaces: bool) -> Numbering:
             warn_once(f"{name}, line {flawed[0] + 1}: the label {brief(lines[flawed[0]])} {flaw}{others}.")
 
     counts = Counter(lines)
-    report("is blank, but takes an id", (not line for line in lines))
+    report("is blank, but takes an id", (not line or (line.isspace() and line[1:]) for line in lines))
     report("is there more than once, and the last id is used", (line and counts[line] > 1 for line in lines))
     if with_spaces:
         return number_labels(lines)

@@ -22,6 +22,7 @@ Label = str | int
 """A label, or its id."""
 
 _SPECIAL_OPTIONS = ("unknown_label", "bos_label", "eos_label", "pad_label", "control_symbols", "user_defined_symbols")
+_PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013", "''\"\"--", "\ufeff\u200b\xad")
 
 
 class UnknownLabelError(DataError, KeyError):
@@ -127,7 +128,8 @@ class Vocabulary:
             return self.to_id(label, allow_none=True)
         except (KeyError, TypeError):
             raise ConfigError(
-                f"{option} is {brief(label)}, which is not in {self._title}. Set it to one of its labels, or to None."
+                f"{option} is {brief(label)}, which is not in {self._title}.{self._twin_hint(str(label))} "
+                "Set it to one of its labels, or to None."
             ) from None
 
     @property
@@ -191,15 +193,15 @@ class Vocabulary:
 
     def _twin_hint(self, label: str) -> str:
         """A sentence for a message, if the label is unknown for a reason that cannot be seen."""
-        if (twin := self._labels_by_look.get(_look(label))) is not None:
-            return f" It has {twin!a}, which differs from {label!a} only in Unicode form or white space."
+        if (twin := self._labels_by_look.get(_look(label), label)) != label:
+            return f" It has {twin!a}, which differs from {label!a} only in Unicode form or typography."
         if len(label) == 1 and unicodedata.combining(label):
             return " It is a combining mark, so the text may be in Unicode form NFD and the vocabulary in NFC."
         return ""
 
     @cached_property
     def _labels_by_look(self) -> dict[str, str]:
-        return {_look(label): label for label in self._ids if label.strip()}
+        return {_look(label): label for label in self._ids if label}
 
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         """The text of some ids."""
@@ -254,7 +256,7 @@ class Utf8ByteTargets(Vocabulary):
 
 def _look(label: str) -> str:
     """What labels that look the same have in common."""
-    return unicodedata.normalize("NFC", label.replace("\ufeff", "").strip())
+    return unicodedata.normalize("NFKC", label).translate(_PLAIN_PUNCTUATION).strip() or " "
 
 
 def _read_special_symbols(path: FilePath) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ritorno.data.sources.manifest.columns import Schema
 from ritorno.data.sources.manifest.durations import fill_durations
-from ritorno.data.sources.manifest.json_lines import json_records
+from ritorno.data.sources.manifest.json_lines import is_json, json_records
 from ritorno.data.sources.manifest.kaldi import kaldi_records
 from ritorno.data.sources.manifest.record import Record
 from ritorno.data.sources.manifest.roots import locate
@@ -39,6 +39,6 @@ def _records(path: str, schema: Schema) -> Iterator[Record]:
     if Path(path).is_dir():
         return kaldi_records(Path(path), with_audio=schema.needs_audio, with_text=schema.needs_text)
     text = read_text(path)
-    if text.lstrip().startswith(("{", "[")):
+    if is_json(text):
         return json_records(text, path, with_audio=schema.needs_audio)
     return table_records(text, path, schema.roles)

@@ -58,13 +58,11 @@ class Schema:
     def utterances(self, records: Iterable[Record], path: str) -> list[Utterance]:
         """Their files are not yet located."""
         chosen, seen, splits = [], defaultdict(set), set()
-        has_segments = False
         for record in records:
             layout = self._layout(record)
             cells = {column: str(record.values.get(layout[f"where {column}"])) for column in self._where}
             if all(cell in self._where[column] for column, cell in cells.items()):
                 chosen.append(self._utterance(record, layout))
-                has_segments |= chosen[-1].start is not None
                 splits.add(str(record.values[layout["split"]]) if "split" in layout else "")
             for column, cell in cells.items():
                 seen[column].add(cell)
@@ -77,9 +75,12 @@ class Schema:
             warn_once(
                 f"{path}: the splits {brief(sorted(splits))} are all used. To choose, set 'where': {{'split': ...}}."
             )
-        if has_segments:
-            for utterance in chosen:
-                utterance.start = utterance.start or 0.0
+        if 0 < len(unplaced := [utterance for utterance in chosen if utterance.start is None]) < len(chosen):
+            warn_once(
+                f"{path}: {len(unplaced)} rows, such as {brief(unplaced[0].tag)}, have no start. It is taken as 0."
+            )
+            for utterance in unplaced:
+                utterance.start = 0.0
         return chosen
 
     def _layout(self, record: Record) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Manifests in JSON: an object a line, one list of objects, or one dict from id to object."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,11 @@ from ritorno.data.sources.manifest.lhotse import cut_record, is_cut
 from ritorno.data.sources.manifest.record import Record
 from ritorno.system.errors import DataError, brief
 from ritorno.text.files import numbered_lines
+
+
+def is_json(text: str) -> bool:
+    """Also where a stray line stands above it, so that the error is about that line."""
+    return bool(re.match(r'\s*+(?:[\[{]|.*+\s*+(?:\{\s*+"|\[\s*+\{))', text))
 
 
 def json_records(text: str, path: str, *, with_audio: bool) -> Iterator[Record]:
