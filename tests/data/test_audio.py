@@ -45,10 +45,11 @@ def test_a_wav_file_with_a_placeholder_for_its_size(tmp_path, caplog, size):
     assert not caplog.text
 
 
-def test_a_small_gap_is_no_damage(tmp_path, caplog):
+def test_a_small_gap_is_no_damage_but_counted(tmp_path, caplog):
+    caplog.set_level("INFO", "ritorno")
     spec = spec_of(tmp_path, sound(tone(44_100), 44_100, "MP3"), duration=1.06, skip_damaged_audio=True)
     assert len(sequences({**spec, "audio": {**RAW, "sample_rate": 16_000}})["0"]) == 16_000
-    assert "states" not in caplog.text
+    assert "a little shorter than stated: 1 so far" in caplog.text
 
 
 def cut(content):

@@ -226,6 +226,22 @@ def test_cached_files_in_a_config(cache, files):
     assert (sequences(spec), cached(cache)) == ({"line-0": [ord("b")] * SIZE}, "ab")
 
 
+def test_the_command_lists_and_cleans(cache, files, cli):
+    leave(cache, files[0], 0.5)
+    cache.get_file(files[1])
+    leave(cache, files[2], 3)
+    directory = "--directory", cache.cache_directory
+    listed = [line.split() for line in cli("cache", *directory).splitlines()]
+    assert [line[2:] for line in listed[:3]] == [
+        ["unused", "for", "3", "days", files[2]],
+        ["unused", "for", "12", "h", files[0]],
+        ["in", "use", files[1]],
+    ]
+    assert "Removed 1 copy (1000 bytes)" in cli("cache", "clean", "--older-than", 1, *directory)
+    assert "1 in use" in cli("cache", "clean", *directory)
+    assert cached(cache) == "b"
+
+
 def test_cf_caches_on_a_clusters_node_only(cache, files, tmp_path, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "laptop")
     assert cf(files[0]) == files[0]

@@ -4,7 +4,7 @@ import argparse
 import math
 import time
 
-from ritorno.system.file_cache import FileCache, configure, get_instance
+from ritorno.system.file_cache import FileCache, get_instance
 from ritorno.system.file_cache.cache import in_units
 
 SUMMARY = "list the file cache's copies, or remove unused ones"
@@ -17,14 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    configure(None)
     cache = FileCache(cache_directory=arguments.directory) if arguments.directory else get_instance()
     now = time.time()
     since = now - arguments.older_than * 24 * 60 * 60 if arguments.older_than else math.inf
     chosen = [listing for listing in cache.entries() if listing.last_used <= since]
     if arguments.action == "clean":
         gone = [listing for listing in chosen if listing.entry.evict(since)]
-        kept = f" {len(chosen) - len(gone)} in use stay." if len(gone) < len(chosen) else ""
+        kept = f" Kept {len(chosen) - len(gone)} in use." if len(gone) < len(chosen) else ""
         print(f"Removed {_total([listing.size for listing in gone])} from {cache.cache_directory}.{kept}")
         return
     for listing in chosen:

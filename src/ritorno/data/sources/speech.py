@@ -14,12 +14,13 @@ from ritorno.data.encoding import TextEncoder
 from ritorno.data.source import Field, Source, block_size_for
 from ritorno.data.tags import ListedTags
 from ritorno.system.errors import DataError, brief
-from ritorno.system.log import warn_once
+from ritorno.system.log import log, warn_once
 from ritorno.text import Utf8ByteTargets
 
 MAX_SECONDS = 1e9
 
 _MAX_NAMED_FILES = 10
+_ROUNDING_SECONDS = 0.01
 _TYPICAL_SECONDS = 10
 
 
@@ -61,7 +62,8 @@ class SpeechSource(Source):
         durations = self._spans[:, 0]
         by_text = np.isnan(durations).any()
         self._sort_keys = np.array([len(u.text) for u in utterances] if by_text else durations * 100, np.int64)
-        self._num_named_files = 0
+        self._faults: set[str] = set()
+        self._slightly_short: set[int] = set()
 
         spec: dict[str, Field] = {}
         size = 0.0
@@ -105,7 +107,7 @@ class SpeechSource(Source):
                 sound = decode(file, origin, start and start * speed, stated)
             if start and not len(sound.samples):
                 raise DamagedAudioError(f"{origin} ends before {start:.2f} s, where {brief(self.tags[index])} starts.")
-            self._check_length(sound, stated, origin if start is None else f"{origin} from {start:.2f} s on")
+            self._check_length(index, sound, stated, origin if start is None else f"{origin} from {start:.2f} s on")
         except DamagedAudioError as error:
             if not self._skip_damaged:
                 raise error.as_final() from error
@@ -120,7 +122,7 @@ class SpeechSource(Source):
             samples = resample(samples, sound.rate * speed, sound.rate)
         return audio.extract(samples, sound.rate, origin=origin, tag=self.tags[index], seed=seed)
 
-    def _check_length(self, sound: Sound, stated: float, origin: str) -> None:
+    def _check_length(self, index: int, sound: Sound, stated: float, origin: str) -> None:
         """Lossy formats and rounding leave small gaps, which are no fault."""
         for seconds, witness in ((stated, "the corpus"), (sound.promised_seconds, "its header")):
             if sound.seconds < 0.98 * seconds - 0.1:
@@ -131,10 +133,14 @@ class SpeechSource(Source):
                 return
         if stated and sound.seconds > 1.02 * stated + 1:
             self._name_file(f"{origin} holds {sound.seconds:.2f} s, not the stated {stated:.2f} s. It is read whole.")
+        elif sound.seconds < stated - _ROUNDING_SECONDS and index not in self._slightly_short:
+            self._slightly_short.add(index)
+            if (count := len(self._slightly_short)) in (1, 10, 100, 1000, 10_000, 100_000):
+                log.info("Files a little shorter than stated: %d so far, the last being %s.", count, origin)
 
     def _name_file(self, message: str) -> None:
-        self._num_named_files += 1
-        if self._num_named_files <= _MAX_NAMED_FILES:
+        if message in self._faults or len(self._faults) < _MAX_NAMED_FILES:
+            self._faults.add(message)
             warn_once(message)
         else:
             warn_once(f"{self._origin} has more files that are damaged or of another length. They are not named.")

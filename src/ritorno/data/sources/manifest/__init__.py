@@ -16,7 +16,7 @@ from ritorno.data.sources.manifest.record import Record
 from ritorno.data.sources.manifest.roots import locate
 from ritorno.data.sources.manifest.table import table_records
 from ritorno.data.sources.speech import Utterance
-from ritorno.system.errors import brief
+from ritorno.system.errors import DataError, brief
 from ritorno.system.log import warn_once
 from ritorno.text.files import read_text
 
@@ -38,6 +38,8 @@ def read_manifest(path: str, schema: Schema, audio_roots: Sequence[str], *, skip
 def _records(path: str, schema: Schema) -> Iterator[Record]:
     if Path(path).is_dir():
         return kaldi_records(Path(path), with_audio=schema.needs_audio, with_text=schema.needs_text)
+    if path.endswith(".zip"):
+        raise DataError(f"{path} is no manifest. Give it as audio_root, or if it holds its list, to OggZipDataset.")
     text = read_text(path)
     if is_json(text):
         return json_records(text, path, with_audio=schema.needs_audio)

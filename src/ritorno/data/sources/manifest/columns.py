@@ -76,9 +76,7 @@ class Schema:
                 f"{path}: the splits {brief(sorted(splits))} are all used. To choose, set 'where': {{'split': ...}}."
             )
         if 0 < len(unplaced := [utterance for utterance in chosen if utterance.start is None]) < len(chosen):
-            warn_once(
-                f"{path}: {len(unplaced)} rows, such as {brief(unplaced[0].tag)}, have no start. It is taken as 0."
-            )
+            warn_once(f"{path}: {len(unplaced)} rows, such as {brief(unplaced[0].tag)}, have no start, so 0 counts.")
             for utterance in unplaced:
                 utterance.start = 0.0
         return chosen
