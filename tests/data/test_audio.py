@@ -113,8 +113,10 @@ def test_names_in_a_zip_that_does_not_say_they_are_utf8(tmp_path):
 @pytest.mark.parametrize("features", SPECTRAL)
 @pytest.mark.parametrize("length", [0, 1, 640])
 def test_silent_and_very_short_audio_gives_finite_frames(features, length):
-    extractor = ExtractAudioFeatures(features=features, num_feature_filters=100, with_delta=2, norm_std_dev="per_seq")
-    frames = extractor.get_audio_features(np.zeros(length), 8000)
+    extractor = ExtractAudioFeatures(
+        features=features, num_feature_filters=100, with_delta=2, norm_std_dev="per_seq", sample_rate=8000
+    )
+    frames = extractor.get_audio_features(np.zeros(2 * length), 16_000)
     assert (frames.shape, frames.dtype) == ((1 + length // 80, 300), np.float32)
     assert np.isfinite(frames).all()
 
@@ -159,6 +161,7 @@ def test_perturbation_follows_the_place_in_the_epoch(tmp_path):
         ({"norm_std_dev": 0}, "would make features infinite"),
         ({"num_channels": 2}, "needs 'features': 'raw'"),
         ({"pre_process": lambda signal: signal}, "pre_process is called with the keywords audio, sample_rate"),
+        ({"features": lambda audio: audio, "feature_options": {"gain": 2}}, "does not take 'gain'"),
         ({"random_state": None}, "seeds the draws"),
     ],
 )

@@ -59,9 +59,11 @@ def until(condition):
 
 def test_one_copy_is_made_however_many_ask(cache, files, caplog):
     caplog.set_level("INFO", "ritorno")
+    Path(files[0]).chmod(0o400)
     with ThreadPoolExecutor(8) as threads:
         (path,) = set(threads.map(lambda _: get_instance().get_file(files[0]), range(8)))
     assert (Path(path).name, Path(path).read_text()) == ("a", "a" * SIZE)
+    assert Path(path).stat().st_mode & 0o777 == 0o600
     assert path.startswith(cache.cache_directory)
     assert caplog.text.count("copying") == 1
 
@@ -150,7 +152,7 @@ def test_files_are_released_with_their_cache(cache, files):
 
 
 def test_files_in_use_stay_fresh_and_come_back_if_removed(cache, files, monkeypatch, caplog):
-    monkeypatch.setattr("ritorno.system.file_cache.cache._TOUCH_SECONDS", 0.01)
+    monkeypatch.setattr("ritorno.system.file_cache.holds._TOUCH_SECONDS", 0.01)
     copy = Path(cache.get_file(files[0]))
     everything = [copy, *copy.parents[:2], *copy.parents[2].glob("*.lock")]
     for path in everything:

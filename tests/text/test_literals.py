@@ -40,6 +40,19 @@ def test_a_plain_listing_does_not_need_the_slow_parser(monkeypatch):
     assert parse_literal("""[\n{'text': "it's", 'duration': 1.5},\n]""", "file") == [{"text": "it's", "duration": 1.5}]
 
 
+@pytest.mark.parametrize("score", ["-inf", "float('-inf')", "-float('inf')"])
+def test_the_scores_of_a_search(score):
+    (first, second, third), rest = parse_literal(f"[[(-1.5, 'inf (a)'), ({score}, ''), (nan, 'x')], ('b')]", "file")
+    assert (list(first), list(second), rest) == ([-1.5, "inf (a)"], [-np.inf, ""], "b")
+    assert np.isnan(third[0])
+
+
+def test_a_search_output_does_not_need_the_slow_parser(monkeypatch):
+    monkeypatch.setattr(ast, "literal_eval", None)
+    text = "{\n'a': [\n(-1e-05, 'x'),\n(-inf, ''),\n],\n}"
+    assert parse_literal(text, "file") == {"a": [[-1e-05, "x"], [-np.inf, ""]]}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -16,6 +16,8 @@ from ritorno.text.files import FilePath, read_bytes, read_text
 _STRING = re.compile(r"""('[^'\\\n]*+(?:\\.[^'\\\n]*+)*+'|"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")""")
 _LAST_COMMA = re.compile(r"(?<=[^\[{\s])\s*+,(?=\s*+[\]}])")
 _STRING_OR_COMMENT = re.compile(rf"{_STRING.pattern}|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
+_SCORE_TUPLE = re.compile(r"\((?=[-+\w.]+,\s*\Z)")
+_NAMED_FLOATS = ("inf", "-inf", "nan")
 _NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 
 # What pickles of plain dicts, lists and NumPy numbers refer to.
@@ -39,7 +41,7 @@ def parse_literal(text: str, origin: FilePath) -> Any:
             return json.loads(_respell_as_json(text), strict=False)
         source = text.lstrip()
         try:
-            return ast.literal_eval(source)
+            return ast.literal_eval(_NamedFloats().visit(ast.parse(source, mode="eval")))
         except _NOT_A_LITERAL as error:
             line, cause = _locate(error)
     if line:
@@ -57,7 +59,24 @@ def _respell_as_json(text: str) -> str:
     ]
     # The 0 stands for the string before the gap.
     parts[::2] = [_LAST_COMMA.sub("", f"0{gap}")[1:] if "}" in gap or "]" in gap else gap for gap in parts[::2]]
+    parts[::2] = [_respell_scores(gap) if "(" in gap or ")" in gap else gap for gap in parts[::2]]
     return "".join(parts)
+
+
+def _respell_scores(gap: str) -> str:
+    """Search outputs hold millions of (score, text). They become lists. Other brackets then fail to match."""
+    gap = _SCORE_TUPLE.sub("[", gap).replace(")", "]")
+    return gap.replace("inf", "Infinity").replace("nan", "NaN")
+
+
+class _NamedFloats(ast.NodeTransformer):
+    """`inf` and `nan`, as Python prints them, or as `float("inf")`."""
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        match node:
+            case ast.Name(name) | ast.Call(ast.Name("float"), [ast.Constant(str(name))], []) if name in _NAMED_FLOATS:
+                return ast.Constant(float(name))
+        return self.generic_visit(node)
 
 
 def _locate(error: Exception) -> tuple[int | None, str]:

@@ -139,6 +139,8 @@ def _framer(
     options = {"window_len": window_len, "step_len": step_len, "num_feature_filters": width, **more}
     if callable(features):
         own = with_keywords(features, "audio's function 'features'", *_AUGMENTER_KEYWORDS, *options)
+        if own is not features and (unused := more.keys() - parameters(features)):
+            raise ConfigError(f"audio's function 'features' does not take {min(unused)!r} of feature_options.")
         return lambda samples, rate, random: own(audio=samples, sample_rate=rate, random_state=random, **options)
     if features in ("raw", "f0") and width != 1:
         raise ConfigError(f"{features!r} gives one audio feature, not {width}. Remove num_feature_filters.")
@@ -150,7 +152,7 @@ def _framer(
         hint = did_you_mean(features, ["raw", *spectra.NAMED])
         raise ConfigError(f"There are no audio features {brief(features)}. {hint}")
     function = spectra.NAMED[features]
-    window_len, step_len, width = (options.pop(name) for name in list(options)[:3])
+    window_len, step_len, width = map(options.pop, ("window_len", "step_len", "num_feature_filters"))
     check_options(parameters(function), options, f"feature_options of {features!r}")
     if not (0 < window_len < 5 and 0 < step_len < 5):
         raise ConfigError(f"window_len and step_len are {window_len} and {step_len}. Give seconds, such as 0.025.")

@@ -1,14 +1,12 @@
-"""FileCache: who may copy, what has to go for it, and which copies this process holds."""
+"""FileCache: who may copy, and what has to go for it."""
 
 import errno
 import getpass
 import math
 import os
-import resource
 import shutil
 import stat
 import string
-import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -21,12 +19,12 @@ from typing import Any
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.file_cache.cached_file import CachedFile, replace_cached_files
 from ritorno.system.file_cache.entry import FORMAT, Entry, Listing, Version, list_entries
+from ritorno.system.file_cache.holds import Holds
 from ritorno.system.lock_file import LockFile
 from ritorno.system.log import log, warn_once
 
 _DAY = 24 * 60 * 60
 _CLEANUP_SECONDS = 600
-_TOUCH_SECONDS = 5.0  # RETURNN's jobs, which may share the folder, take a file for unused after 10.
 
 
 class NoRoomError(DataError, OSError):
@@ -41,14 +39,6 @@ class MissingSourceError(DataError, FileNotFoundError):
 class CleanupResult:
     freed: int = 0
     abort_reason: str | None = None
-
-
-@dataclass
-class _Hold:
-    entry: Entry
-    version: Version
-    lock: FileIO
-    count: int = 1
 
 
 class FileCache:
@@ -85,14 +75,12 @@ class FileCache:
         self._start_holding()
 
     def _start_holding(self) -> None:
-        self._holds: dict[str, _Hold] = {}
-        self._mutex = threading.Lock()
-        self._keeper: threading.Thread | None = None
-        weakref.finalize(self, _release_all, self._holds)
+        self._holds = Holds(self._take)
+        weakref.finalize(self, self._holds.release_all)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process holds nothing: the files stay held by the original."""
-        return {name: value for name, value in vars(self).items() if name not in ("_holds", "_mutex", "_keeper")}
+        return {name: value for name, value in vars(self).items() if name != "_holds"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -120,12 +108,8 @@ class FileCache:
 
     def release_files(self, filenames: str | Iterable[str]) -> None:
         """Undo one `get_file` for each of these results of it. The copies stay until their room is wanted."""
-        with self._mutex:
-            for name in [filenames] if isinstance(filenames, str) else filenames:
-                if hold := self._holds.get(name):
-                    hold.count -= 1
-                    if not hold.count:
-                        self._holds.pop(name).lock.close()
+        for name in [filenames] if isinstance(filenames, str) else filenames:
+            self._holds.release(name)
 
     def handle_cached_files_in_config(self, config: Any) -> tuple[Any, list[str]]:
         """`config` with the path of a copy for each CachedFile in it, and those paths."""
@@ -148,24 +132,13 @@ class FileCache:
             return CleanupResult(self._make_room(need_at_least_free_space_size))
 
     def _hold(self, version: Version) -> str:
-        _allow_open_files(len(self._holds))
-        entry = Entry(self._root / version.key)
-        path, lock = str(entry.copy_of(version)), self._take(entry, version)
-        with self._mutex:
-            earlier = self._holds.get(path)
-            self._holds[path] = _Hold(entry, version, lock, earlier.count + 1 if earlier else 1)
-            if earlier:
-                earlier.lock.close()
-            if self._keeper is None or not self._keeper.is_alive():
-                self._keeper = threading.Thread(target=_keep, args=[weakref.ref(self)], name="file cache", daemon=True)
-                self._keeper.start()
+        path = self._holds.add(Entry(self._root / version.key), version)
         if time.time() > self._next_cleanup:
             with suppress(OSError):
                 self.cleanup()
         return path
 
     def _take(self, entry: Entry, version: Version) -> FileIO:
-        """Have the copy made if it is not there, and return the lock that keeps it."""
         with entry.taking(version) as lock:
             if not entry.has(version):
                 with entry.copier():
@@ -205,52 +178,6 @@ class FileCache:
         if free + freed < needed:
             raise NoRoomError(f"{in_units(needed)} are needed, and only {in_units(free + freed)} are free")
         return freed
-
-    def _refresh(self) -> None:
-        with self._mutex:
-            holds = list(self._holds.items())
-        for path, hold in holds:
-            try:
-                hold.entry.touch(hold.version)
-            except OSError:
-                if path in self._holds:
-                    self._restore(path, hold)
-
-    def _restore(self, path: str, hold: _Hold) -> None:
-        """Someone has removed files of the cache behind its back."""
-        warn_once(f"File cache: {path} was removed while in use. It is copied again.")
-        try:
-            lock = self._take(hold.entry, hold.version)
-        except OSError:
-            return  # The next round tries again.
-        with self._mutex:
-            if self._holds.get(path) is hold:
-                lock, hold.lock = hold.lock, lock
-        lock.close()
-
-
-def _keep(reference: weakref.ref[FileCache]) -> None:
-    while True:
-        time.sleep(_TOUCH_SECONDS)
-        if (cache := reference()) is None:
-            return
-        cache._refresh()
-        del cache  # so that it can end while this thread sleeps
-
-
-def _release_all(holds: dict[str, _Hold]) -> None:
-    for hold in holds.values():
-        hold.lock.close()
-
-
-def _allow_open_files(held: int) -> None:
-    """Each held copy takes a file descriptor. Half of them are left for all else."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and held >= soft // 2:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (2 * held + 2, hard))
-        except ValueError:
-            raise OSError(errno.EMFILE, f"{held} copies are in use, and `ulimit -n` is {soft}") from None
 
 
 def _expand(directory: str) -> str:

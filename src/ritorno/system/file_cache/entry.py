@@ -114,6 +114,8 @@ class Entry:
     def fill(self, version: Version) -> None:
         """Copy into the reserved room. The copy appears whole or not at all, even after a power cut."""
         with version.path.open("rb") as source, self._draft.open("r+b") as draft:
+            # Nobody is to read the copy who may not read the source.
+            os.fchmod(draft.fileno(), os.fstat(draft.fileno()).st_mode & (os.fstat(source.fileno()).st_mode | 0o600))
             shutil.copyfileobj(source, draft, 2**22)
             if draft.tell() != version.size or Version.of(version.path) != version:
                 raise OSError(errno.ESTALE, "it changed while it was copied")
