@@ -41,7 +41,7 @@ def parse_literal(text: str, origin: FilePath) -> Any:
             return json.loads(_respell_as_json(text), strict=False)
         source = text.lstrip()
         try:
-            return ast.literal_eval(_NamedFloats().visit(ast.parse(source, mode="eval")))
+            return _evaluate(ast.parse(source, mode="eval"))
         except _NOT_A_LITERAL as error:
             line, cause = _locate(error)
     if line:
@@ -67,6 +67,13 @@ def _respell_scores(gap: str) -> str:
     """Search outputs hold millions of (score, text). They become lists. Other brackets then fail to match."""
     gap = _SCORE_TUPLE.sub("[", gap).replace(")", "]")
     return gap.replace("inf", "Infinity").replace("nan", "NaN")
+
+
+def _evaluate(tree: ast.Expression) -> Any:
+    try:
+        return ast.literal_eval(tree)
+    except ValueError:  # A walk over the whole tree is slow, so it comes second.
+        return ast.literal_eval(_NamedFloats().generic_visit(tree))
 
 
 class _NamedFloats(ast.NodeTransformer):
