@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frontend import module_cases, op_cases  # noqa: F401 (they register their cases)
+from tests.frontend import array_cases, loop_cases, module_cases, op_cases, tensor_cases  # noqa: F401 (they register their cases)
 from tests.frontend.harness import CASES
 
 ALL_SETTINGS = [
@@ -10,3 +10,6 @@ ALL_SETTINGS = [
     for name, function in CASES.items()
     for version, train in function.settings
 ]
+
+
+MODULE_SETTINGS = [setting for setting in ALL_SETTINGS if setting.values[0].__module__ == module_cases.__name__]

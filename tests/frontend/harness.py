@@ -17,17 +17,28 @@ from returnn.util.basic import BehaviorVersion
 CASES = {}
 
 
-def case(function=None, *, versions=(38,), train=(True,), leaks_padding=False, switches=None):
-    """Register a case. One that `leaks_padding` reads it on purpose, as with `use_mask=False`."""
+def case(
+    function=None,
+    *,
+    versions=(38,),
+    train=(True,),
+    leaks_padding=False,
+    mixes_batch=False,
+    switches=None,
+    register=True,
+):
+    """Register a case. One that `leaks_padding` reads it on purpose, and one that `mixes_batch` reads other rows."""
 
-    def register(function):
+    def mark(function):
         function.settings = [(version, flag) for version in versions for flag in train]
         function.leaks_padding = leaks_padding
+        function.mixes_batch = mixes_batch
         function.switches = switches or {}
-        CASES[function.__name__] = function
+        if register:
+            CASES[function.__name__] = function
         return function
 
-    return register(function) if function else register
+    return mark(function) if function else mark
 
 
 def fixed_values(name, shape):
@@ -35,11 +46,15 @@ def fixed_values(name, shape):
 
 
 class Inputs:
-    """Three sequences over the time dims T and U, with `filler` and `extra` more frames as their padding."""
+    """Three sequences over the time dims T and U, with `filler` and `extra` more frames as their padding.
 
-    def __init__(self, filler, extra):
-        self._filler, self._extra = filler, extra
-        self.leaves, self.modules = {}, []
+    If `alone`, the last and shortest one has other batch mates, of its own length.
+    """
+
+    def __init__(self, filler, extra, alone):
+        self._filler, self._extra, self._alone = filler, extra, alone
+        self._longest = {}
+        self.leaves, self.leaf_dims, self.modules = {}, {}, []
         batch_dim.reset_eager()
         batch_dim.dyn_size_ext = rf.convert_to_tensor(torch.tensor(3, dtype=torch.int32), dims=[])
         self.B, self.F, self.V = batch_dim, Dim(8, name="F"), Dim(5, name="V")
@@ -49,8 +64,10 @@ class Inputs:
         self.labels = self.ints("labels", [self.B, self.U], self.V)
 
     def time(self, name, lengths):
+        longest, lengths = max(lengths), lengths[-1:] * 3 if self._alone else lengths
         sizes = rf.convert_to_tensor(torch.tensor(lengths, dtype=torch.int32), dims=[self.B])
         dim = Dim(sizes, name=name)
+        self._longest[dim] = longest
         if self._extra:
             from ritorno.dims.dim import set_lengths
 
@@ -59,20 +76,25 @@ class Inputs:
 
     def floats(self, name, dims, **options):
         raw = self._padded(name, dims, lambda values: values, self._filler)
-        self.leaves[name] = raw.requires_grad_()
+        self.leaves[name], self.leaf_dims[name] = raw.requires_grad_(), dims
         return rf.convert_to_tensor(raw, dims=dims, **options)
 
     def ints(self, name, dims, sparse_dim):
         size = sparse_dim.dimension
-        raw = self._padded(name, dims, lambda values: (values.abs() * 1000).int() % size, int(self._filler) % size)
+        raw = self._padded(
+            name, dims, lambda values: (values.abs() * 1000).int() % size, int(np.nan_to_num(self._filler)) % size
+        )
         return rf.convert_to_tensor(raw, dims=dims, sparse_dim=sparse_dim)
 
     def _padded(self, name, dims, convert, filler):
         widths = [int(dim.get_dim_value()) for dim in dims]
         tight = [int(dim.dyn_size.max()) if is_ragged(dim) else width for dim, width in zip(dims, widths, strict=True)]
-        values = convert(fixed_values(name, tight))
+        values = fixed_values(name, [self._longest.get(dim, width) for dim, width in zip(dims, tight, strict=True)])
+        if self._alone and self.B in dims:
+            values.narrow(dims.index(self.B), 0, 2).add_(1)
+        values = convert(values)
         raw = torch.full(widths, filler, dtype=values.dtype)
-        raw[tuple(map(slice, tight))] = values
+        raw[tuple(map(slice, tight))] = values[tuple(map(slice, tight))]
         return raw.masked_fill(~real_frames(dims, widths), filler)
 
     def module(self, module):
@@ -80,7 +102,7 @@ class Inputs:
         mirror = rf_module_to_pt_module(module)
         for name, value in mirror.state_dict().items():
             values = fixed_values(f"{len(self.modules)}{name}", value.shape) * 0.3
-            value.copy_(values.abs() + 0.5 if "variance" in name else values)
+            value.copy_(values.abs() + 0.5 if "_var" in name else values)
         self.modules.append((module, mirror))
         return module
 
@@ -119,18 +141,23 @@ def behaving_as(version, switches):
         yield
 
 
-def observe(function, version, train, *, filler=7.0, extra=0):
-    """A flat dict of facts and arrays. Arrays hold the real frames only, in the order of the raw tensor."""
-    with behaving_as(version, function.switches):
+def run(function, version, train, *, filler=7.0, extra=0, alone=False, autocast=False):
+    with behaving_as(version, function.switches), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         rf.init_train_step_run_ctx(train_flag=train)
-        inputs = Inputs(filler, extra)
+        inputs = Inputs(filler, extra, alone)
         results = function(inputs)
+    return inputs, results if isinstance(results, (tuple, list)) else [results]
+
+
+def observe(function, version, train, *, filler=7.0, extra=0, autocast=False):
+    """A flat dict of facts and arrays. Arrays hold the real frames only, in the order of the raw tensor."""
+    inputs, results = run(function, version, train, filler=filler, extra=extra, autocast=autocast)
     seen, objective = {}, torch.zeros((), requires_grad=True)
-    for index, result in enumerate(results if isinstance(results, (tuple, list)) else [results]):
+    for index, result in enumerate(results):
         if not isinstance(result, Tensor):
             seen[f"{index}"] = describe(result, inputs) if isinstance(result, Dim) else result
             continue
-        raw = result.raw_tensor
+        raw = torch.as_tensor(result.raw_tensor)
         values = (torch.view_as_real(raw) if raw.is_complex() else raw)[real_frames(result.dims, raw.shape)]
         seen[f"{index} dims"] = [describe(dim, inputs) for dim in result.dims]
         seen[f"{index} feature and sparse dim"] = [describe(d, inputs) for d in (result.feature_dim, result.sparse_dim)]
@@ -146,8 +173,30 @@ def observe(function, version, train, *, filler=7.0, extra=0):
         seen[f"module {index} parameters"] = [name for name, _ in module.named_parameters()]
         seen[f"module {index} checkpoint"] = [(name, list(value.shape)) for name, value in mirror.state_dict().items()]
         for name, value in mirror.named_parameters():
-            seen[f"module {index} gradient of {name}"] = None if value.grad is None else value.grad.numpy()
+            seen[f"module {index} gradient of {name}"] = None if value.grad is None else value.grad.float().numpy()
         seen |= {f"module {index} {name}": value.detach().numpy() for name, value in mirror.named_buffers()}
+    return seen
+
+
+def observe_last_sequence(function, *, alone):
+    """The real frames of the last sequence in each result, and their gradients by its inputs."""
+    inputs, results = run(function, 38, False, alone=alone)
+
+    def last_of(raw, dims):
+        mask = real_frames(dims, raw.shape)
+        return raw.select(dims.index(inputs.B), 2)[mask.select(dims.index(inputs.B), 2)]
+
+    seen, objective = {}, torch.zeros((), requires_grad=True)
+    for index, result in enumerate(results):
+        if isinstance(result, Tensor) and inputs.B in result.dims and isinstance(result.raw_tensor, torch.Tensor):
+            values = last_of(result.raw_tensor, result.dims)
+            values = torch.view_as_real(values) if values.is_complex() else values
+            seen[f"{index} values"] = values.detach().float().numpy()
+            objective = objective + (values * fixed_values(f"weights{index}", values.shape)).sum()
+    objective.backward()
+    for name, leaf in inputs.leaves.items():
+        if leaf.grad is not None and inputs.B in inputs.leaf_dims[name]:
+            seen[f"gradient of {name}"] = last_of(leaf.grad, inputs.leaf_dims[name]).numpy()
     return seen
 
 

@@ -1,18 +1,19 @@
-"""Each op in use. `d` holds the inputs: x is [B, T, F], y is [B, U, F], and labels are [B, U] of V."""
+"""Each op in use that computes. `d` holds the inputs: x is [B, T, F], y is [B, U, F], and labels are [B, U] of V."""
 
 import returnn.frontend as rf
 import torch
-from returnn.tensor import Dim, Tensor
+from returnn.tensor import Dim, single_step_dim
 
 from tests.frontend.harness import case
 
 
 @case
 def elementwise(d):
-    names = "abs cos exp gelu identity log_sigmoid relu relu_square sigmoid silu sin square swish tanh"
+    names = "abs ceil cos elu exp expm1 floor gelu identity is_finite is_infinite is_neg_infinite log_sigmoid neg relu "
+    names += "relu_square round selu sigmoid silu sin square swish tanh"
     positive = rf.abs(d.x) + 0.1
     return [getattr(rf, name)(d.x) for name in names.split()] + [
-        *(function(positive) for function in (rf.log, rf.sqrt, rf.rsqrt, rf.safe_log)),
+        *(function(positive) for function in (rf.log, rf.sqrt, rf.rsqrt, rf.safe_log, rf.log1p, rf.reciprocal)),
         rf.safe_log(d.x, eps=0.5),
         rf.logical_not(d.x > 0),
         -d.x,
@@ -31,6 +32,37 @@ def arithmetic(d):
         rf.combine(d.x, "squared_difference", row),
         *(rf.combine(row, "+", d.x), rf.combine_bc(row, "+", d.x), rf.maximum(row, d.x), rf.combine_bc(d.x, "+", d.y)),
         rf.combine_bc(row, "*", d.labels, dim_order=[d.U, d.B]),
+    ]
+
+
+@case
+def named_binary_ops(d):
+    row, positive = d.floats("row", [d.F]), abs(d.x) + 0.5
+    names = "add sub mul squared_difference log_add_exp equal not_equal less less_equal greater greater_equal"
+    above = d.x > 0
+    return [
+        *(getattr(rf, name)(d.x, row) for name in names.split()),
+        *(rf.true_divide(row, positive), rf.pow(positive, row)),
+        *(function(d.labels + 3, d.labels + 1) for function in (rf.floor_divide, rf.ceil_divide, rf.mod)),
+        *(
+            function(a, b)
+            for function in (rf.opt_logical_and, rf.opt_logical_or)
+            for a in (True, above)
+            for b in (False, above)
+        ),
+    ]
+
+
+@case
+def clipping_and_blending(d):
+    row = d.floats("row", [d.F])
+    limits = [(-0.5, 0.7), (0.1, None), (None, row), (row, 2.5), (row - 1, row)]
+    return [
+        *(rf.clip_by_value(d.x, *each) for each in limits),
+        rf.clip_by_value(d.labels, 1, 3),
+        rf.clip_by_value(row, d.floats("low", [d.V]), 3.0, allow_broadcast_all_sources=True),
+        *(rf.lerp(d.x, row, 0.3), rf.lerp(row, d.x, rf.sigmoid(d.x))),
+        *(rf.cumsum(d.x, spatial_dim=d.T), rf.cumsum(d.labels, spatial_dim=d.U)),
     ]
 
 
@@ -69,50 +101,54 @@ def creation(d):
 
 
 @case
-def dim_arithmetic(d):
-    dims = [d.T + 1, 2 + d.T, d.T - 5, d.T.sub_left(2), d.T * 2, 3 * d.T, d.T // 3, d.T.ceildiv_right(4)]
-    dims += [d.T + d.U, d.U - d.T, d.T * d.U, d.B * d.T, d.F + d.V, d.F.div_left(2), d.F * d.V, d.T + d.F]
-    dims += [2 + (d.T - 5), d.T.sub_left(5) + 1, d.T - 5 + d.U]
-    same = [(d.F + d.F, 2 * d.F), (d.T + d.U - d.U, d.T), (d.F * d.V // d.V, d.F), (d.T - 1 + 1, d.T)]
-    same += [(d.T // 2 // 2, d.T // 4), (d.F + d.V, d.V + d.F), (2 * d.F, d.F * 2), (d.T // 2 * 2, d.T)]
-    return dims + [a == b for a, b in same]
-
-
-@case
-def members(d):
-    declared = [Tensor("a", dim=4), Tensor("b", dim=3, sparse=True), Tensor("c", dim_tags=[d.F, d.B, d.T])]
-    names = [
-        "shape",
-        "batch_shape",
-        "ndim",
-        "batch_ndim",
-        "batch_dim_axis",
-        "time_dim_axis",
-        "feature_dim_axis",
-        "dim",
-        "sparse",
-        "dtype",
-    ]
-    facts = [getattr(tensor, name) for tensor in declared for name in names]
-    facts += [d.x.get_axis_from_description(d.T), d.x.dims_set == {d.F, d.T, d.B}]
-    return [*facts, declared[2].get_time_dim_tag(), declared[2].get_sequence_lengths().tolist()]
-
-
-@case(leaks_padding=True)
-def widths_and_masks(d):
-    widths = [int(dim.get_dim_value()) for dim in (d.B, d.T, d.T - 5, d.T + d.U, d.U - d.T, d.B * d.T)]
-    masks = [d.T.get_mask(), d.T.get_mask(dim_order=[d.T, d.B]), rf.sequence_mask([d.B, d.T]), rf.sequence_mask(d.F)]
-    filled = d.x.copy_masked(-1.0).raw_tensor.tolist()
-    return [widths, filled, *masks, *(mask.raw_tensor.tolist() for mask in masks), rf.sequence_mask([d.B, d.U, d.T])]
-
-
-@case
 def reductions(d):
     modes = ["sum", "mean", "max", "min", "logsumexp", "argmax", "argmin"]
     results = [getattr(rf, f"reduce_{mode}")(d.x, axis=axis) for mode in modes for axis in (d.T, d.F)]
     results += [rf.reduce(d.x, mode=mode, axis=axis) for mode in ("sum", "mean") for axis in ([d.B, d.T], d.x.dims)]
     results += [function(d.x > -1, axis=d.F) for function in (rf.reduce_all, rf.reduce_any)]
     return [*results, rf.reduce_max(d.x, axis=d.x.dims), rf.reduce_sum(d.labels, axis=d.U), *rf.moments(d.x, d.T)]
+
+
+@case
+def more_reductions(d):
+    return [
+        rf.reduce_logmeanexp(d.x, axis=d.T),
+        *(rf.reduce_out(d.x, mode=mode, num_pieces=2) for mode in ("max", "mean")),
+        *(rf.normalize(d.x, axis=d.T), rf.normalize(d.x, axis=[d.T, d.F], epsilon=0.1)),
+        *(
+            *rf.moments(d.x, d.T, correction=1),
+            *rf.moments(d.x, d.F, correction=1),
+            *rf.moments(d.x, d.T, distributed=True),
+        ),
+        rf.reduce_sum(d.x, axis=d.T, distributed=True),
+    ]
+
+
+@case
+def gradient_ops(d):
+    row = rf.stop_gradient(d.floats("row", [d.F]))
+    with rf.stop_gradient_scope():
+        frozen = d.x * 2
+    with rf.gradient_checkpoint_scope():
+        recomputed = rf.tanh(d.x * row) * d.x
+    leaf = rf.stop_gradient(d.x)
+    rf.set_requires_gradient(leaf)
+    return [
+        *(frozen * d.x, recomputed * d.x, rf.scaled_gradient(d.x, -0.5), rf.scaled_gradient(d.x, 0.0) * d.x),
+        rf.scaled_gradient_ext(d.x, scale=row, shift=0.25, scale_shift_by_sum_over_axis=d.F),
+        rf.scaled_gradient_ext(row * d.floats("shifted", [d.F]), scale=2.0, shift=0.25),
+        rf.gradient(rf.reduce_sum(leaf * leaf * d.x, axis=leaf.dims), leaf),
+    ]
+
+
+@case
+def labels_to_distributions(d):
+    return [
+        *(rf.one_hot(d.labels), rf.smooth_one_hot(d.labels, label_prob=0.8), rf.label_smoothing(d.labels, 0.1)),
+        rf.label_smoothing(rf.softmax(d.x, axis=d.F), 0.2),
+        rf.sparse_to_dense(d.labels, label_value=rf.reduce_sum(d.y, axis=d.F), other_value=-1.0, axis=d.F),
+        rf.sparse_to_dense(2, label_value=0.0, other_value=-1e30, axis=d.V),
+    ]
 
 
 @case(versions=(33, 34), leaks_padding=True)
@@ -132,78 +168,12 @@ def softmaxes(d):
 
 
 @case
-def reshaping(d):
-    one, two, four = Dim(1, name="one"), Dim(2, name="two"), Dim(4, name="four")
-    parts = rf.split_dims(d.x, axis=d.F, dims=[two, four])
-    return [
-        *(parts, rf.expand_dim(d.x, two), rf.expand_dim(d.x, d.U), rf.expand_dim(d.labels, two)),
-        rf.squeeze(rf.expand_dim(d.x, one), one),
-        *rf.merge_dims(parts, dims=[four, two]),
-        *rf.merge_dims(d.x, dims=[d.T, d.F]),
-        *rf.merge_dims(parts, dims=[two, four], out_dim=d.F),
-        *rf.split(d.x, axis=d.F, out_dims=[d.V, Dim(3, name="rest")]),
-        *rf.stack([d.x, d.x.copy_transpose([d.F, d.T, d.B]) * 2]),
-        *rf.replace_dim(d.x, in_dim=d.T),
-        *rf.replace_dim(d.x, in_dim=d.T, out_dim=Dim(None, name="other")),
-    ]
-
-
-@case
 def matmuls(d):
     matrix, square = d.floats("matrix", [d.V, d.F]), d.floats("square", [d.F.copy(match_priority=1), d.F])
     return [
         *(rf.matmul(d.x, matrix, reduce=d.F), rf.matmul(matrix, d.x, reduce=d.F), rf.matmul(d.x, square, reduce=d.F)),
         *(rf.dot(d.x.copy_transpose([d.T, d.B, d.F]), d.y, reduce=d.F), rf.matmul(matrix, matrix, reduce=[d.F, d.V])),
     ]
-
-
-@case
-def gathers(d):
-    table, scores = d.floats("table", [d.V, d.F]), d.floats("scores", [d.B, d.U, d.V], feature_dim=d.V)
-    return [
-        *(rf.gather(table, indices=d.labels), rf.gather(scores, indices=d.labels), rf.gather(d.x, indices=2, axis=d.F)),
-        rf.gather(table.copy_transpose([d.F, d.V]), indices=d.labels),
-        rf.gather(d.x, indices=d.labels + 2, axis=d.T, clip_to_valid=True),
-        rf.gather(d.x, indices=rf.last_frame_position_of_dim(d.T)),
-        rf.gather(d.x, indices=6, axis=d.T, clip_to_valid=True),
-        rf.gather(table, indices=rf.convert_to_tensor(3), axis=d.V),
-    ]
-
-
-@case
-def slices(d):
-    options = [{"start": 2}, {"end": -1}, {"start": 1, "end": -2}, {"start": 1, "size": 3}, {"size": d.T - 2}]
-    results = [part for each in options for part in rf.slice(d.x, axis=d.T, **each)]
-    results += rf.slice(d.x, axis=d.T, start=d.U.get_size_tensor() - 2, size=2)
-    return [*results, *rf.slice(d.x, axis=d.F, start=2, end=5), rf.shift_right(d.labels, axis=d.U, pad_value=4)]
-
-
-@case(versions=(20, 21))
-def padding(d):
-    before, (longer,) = rf.pad(d.labels, axes=[d.U], padding=[(1, 0)], value=3)
-    both, _ = rf.pad(d.x, axes=[d.T, d.F], padding=[(2, 1), (0, 1)], value=0.5)
-    after, _ = rf.pad(d.labels, axes=[d.U], padding=[(0, 1)], value=4, out_dims=[longer])
-    by_tensor, _ = rf.pad(d.x, axes=[d.T], padding=[(1, 2)], value=d.floats("frame", [d.B, d.F]))
-    shifted = rf.shift_right(d.x, axis=d.T, pad_value=d.floats("row", [d.F], feature_dim=d.F), amount=2)
-    return before, both, after, by_tensor, shifted, rf.pad(d.x, axes=[d.F], padding=[(1, 1)])[0]
-
-
-@case
-def concatenation(d):
-    extra = d.floats("extra", [d.V, d.B])
-    return [
-        *rf.concat((d.x, d.T), (d.y, d.U), (d.x, d.T)),
-        *rf.concat((d.x, d.F), (d.x.copy_transpose([d.F, d.B, d.T]), d.F)),
-        *rf.concat((d.x, d.F), (extra, d.V), allow_broadcast=True),
-        *rf.cum_concat_step(d.floats("frame", [d.B, d.F]), prev_accum=d.x, axis=d.T),
-    ]
-
-
-@case
-def packing(d):
-    packed, frames = rf.pack_padded(d.x, dims=[d.B, d.T], enforce_sorted=False)
-    by_time, _ = rf.pack_padded(d.labels, dims=[d.U, d.B])
-    return packed, by_time, rf.pad_packed(packed, in_dim=frames, dims=[d.B, d.T])
 
 
 @case
@@ -233,6 +203,61 @@ def ctc(d):
         rf.ctc_loss(logits=logits, targets=d.labels, **options),
         rf.ctc_loss(logits=rf.log_softmax(logits, axis=classes), logits_normalized=True, targets=d.labels, **options),
         rf.ctc_loss(logits=logits, targets=d.ints("beams", [d.B, beam, d.U], d.V), **options),
+    ]
+
+
+@case
+def ctc_paths(d):
+    classes = d.V + 1
+    logits = d.floats("logits", [d.B, d.T, classes], feature_dim=classes)
+    path, where = d.ints("path", [d.B, d.T], Dim(3, name="path")), {"path_spatial_dim": d.T, "blank_index": 2}
+    return [
+        *rf.ctc_greedy_decode(logits, in_spatial_dim=d.T, blank_index=5, target_dim=d.V),
+        *rf.ctc_greedy_decode(logits, in_spatial_dim=d.T, blank_index=0, wb_target_dim=classes),
+        *rf.ctc_durations_from_path(path=path, **where),
+        *rf.ctc_no_label_loop_blank_durations_from_path(path=path, **where),
+    ]
+
+
+@case(versions=(22, 23, 24, 37), leaks_padding=True)
+def average_pooling_before_the_newest_version(d):
+    options = [(3, "same", 1), (3, "same", 2), (3, 1, 2), (2, "same", None), (4, "same", 3)]
+    return [
+        rf.pool1d(d.x, mode="avg", pool_size=size, padding=padding, strides=strides, in_spatial_dim=d.T)[0]
+        for size, padding, strides in options
+    ]
+
+
+@case
+def more_pooling(d):
+    volume = d.floats("volume", [d.B, d.T, d.F, d.V])
+    return [
+        *rf.pool1d(d.x, mode="avg", pool_size=3, strides=2, in_spatial_dim=d.T),
+        *rf.pool1d(d.x, mode="avg", pool_size=2, padding="same", in_spatial_dim=d.T),
+        *rf.pool1d(d.x, mode="avg", pool_size=3, padding="same", strides=1, in_spatial_dim=d.F),
+        *(rf.pool3d(volume, mode=mode, pool_size=2, in_spatial_dims=[d.T, d.F, d.V])[0] for mode in ("max", "avg")),
+        *rf.max_pool1d(d.x, pool_size=2, dilation_rate=2, strides=1, in_spatial_dim=d.T),
+        rf.max_pool(d.x, pool_size=2, in_spatial_dims=[d.T, d.F])[0],
+    ]
+
+
+@case
+def window_lengths(d):
+    lengths = [7, d.T.get_size_tensor(), d.T]
+    forwards = [{"padding": padding, "stride": 2} for padding in ("same", "valid", 1)]
+    backwards = [
+        {"padding": "valid"},
+        {"padding": "same", "stride": 2},
+        {"padding": "valid", "stride": 2, "output_padding": 1},
+    ]
+    return [
+        *(rf.calc_conv_out_length(length, filter_size=3, **each) for length in lengths for each in forwards),
+        *(
+            rf.calc_transposed_conv_out_length(length, filter_size=3, **each)
+            for length in lengths
+            for each in backwards
+        ),
+        *rf.make_transposed_conv_out_spatial_dims([d.T, d.F], filter_size=[3, 2], strides=2, padding="valid"),
     ]
 
 
@@ -292,10 +317,12 @@ def position_encodings(d):
         *rf.relative_positional_encoding(
             query_spatial_dim=d.U, key_value_spatial_dim=d.T, feat_dim=d.F, query_offset=2
         ),
+        *rf.relative_positional_encoding(query_spatial_dim=single_step_dim, key_value_spatial_dim=d.V, feat_dim=d.F),
+        rf.sinusoidal_encoding(d.labels, feat_dim=d.F, base=50),
     ]
 
 
-@case
+@case(mixes_batch=True)
 def marked_losses(d):
     ctx = rf.get_run_ctx()
     by_frame = rf.reduce_sum(d.x, axis=d.F)
@@ -304,4 +331,5 @@ def marked_losses(d):
     by_frame.mark_as_loss("custom", use_normalized_loss=True, custom_inv_norm_factor=d.U.get_size_tensor())
     (d.labels > 1).mark_as_loss("error", as_error=True)
     ctx.mark_as_loss(d.floats("raw", [d.B, d.F]).raw_tensor, "raw", use_normalized_loss=True)
-    return ctx.total_loss()
+    loss = ctx.losses["custom"]
+    return ctx.total_loss(), loss.get_summed_loss(), loss.get_mean_loss(), loss.get_scaled_reduced_loss()

@@ -93,7 +93,7 @@ def test_the_train_flag_can_be_set_for_one_function():
 def test_random_values_lie_in_their_ranges():
     many = Dim(2000)
     assert set(rf.random_uniform([many], minval=2, maxval=5, dtype="int32").raw_tensor.tolist()) == {2, 3, 4}
-    limits = rf.convert_to_tensor([1.0, 2.0, 3.0], dims=[A])
+    limits = rf.convert_to_tensor([1.0, 2.0, 3.0], dims=[A], dtype="float32")
     highest = rf.reduce_max(rf.random_uniform([many, A], minval=-1, maxval=limits), axis=many)
     torch.testing.assert_close(highest.raw_tensor, limits.raw_tensor, atol=0.02, rtol=0)
     assert rf.random_normal([many], mean=3, stddev=0.1).raw_tensor.mean() == pytest.approx(3, abs=0.02)
@@ -117,7 +117,7 @@ def test_negative_slice_bounds_count_from_each_sequences_end():
         (lambda: rf.reduce_sum(rf.ones([A]), axis=0), "as a Dim or a list of Dims, not as 0"),
         (lambda: rf.dropout(rf.ones([A]), 1.5), "below 1, not 1.5"),
         (lambda: rf.split(rf.ones([C]), axis=C, out_dims=[A, B]), "do not add up"),
-        (lambda: rf.pad(rf.ones([A]), axes=[A], padding=[(1, 1)], mode="reflect"), "mode='reflect'"),
+        (lambda: rf.pad(rf.ones([A]), axes=[A], padding=[(1, 1)], mode="reflekt"), "Did you mean 'reflect'"),
         (lambda: rf.Module()(), "defines `__call__`, not `forward`"),
         (lambda: rf.ones([A]).mark_as_output("x"), "belongs in forward_step"),
         (lambda: [rf.ones([A]).mark_as_loss("ce") for _ in range(2)], "'ce' twice"),

@@ -1,13 +1,14 @@
 """The import finder that answers for `returnn` and all below it."""
 
 import importlib
+import importlib.util
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ritorno.compat.names import MODULES, SAME_MODULES
+from ritorno.compat.names import FILES, MODULES, SAME_MODULES
 from ritorno.system.errors import UserError, unsupported_name
 
 
@@ -44,14 +45,25 @@ class _Finder(MetaPathFinder, Loader):
         return _Namespace(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ in SAME_MODULES:
-            sys.modules[module.__name__] = importlib.import_module(SAME_MODULES[module.__name__])
-        else:
-            vars(module)["__all__"] = list(_homes(module.__name__))
+        name = module.__name__
+        if name not in SAME_MODULES:
+            vars(module)["__all__"] = list(_homes(name))
+            return
+        package = sys.modules[name] = importlib.import_module(SAME_MODULES[name])
+        # Its files count as imported at once, since importing `rf.conv` later would replace the function of that name.
+        for file in FILES.get(name, "").split():
+            namespace = importlib.util.module_from_spec(ModuleSpec(f"{name}.{file}", self, is_package=True))
+            self.exec_module(namespace)
+            sys.modules[namespace.__name__] = namespace
+            vars(package).setdefault(file, namespace)
 
 
 def _homes(module: str) -> dict[str, str]:
-    return {name: home for home, names in MODULES.get(module, {}).items() for name in names.split()}
+    homes = {name: home for home, names in MODULES.get(module, {}).items() for name in names.split()}
+    package, _, file = module.rpartition(".")
+    if file in FILES.get(package, "").split():
+        return dict.fromkeys(sys.modules[package].__all__, SAME_MODULES[package]) | homes
+    return homes
 
 
 _finder = _Finder()

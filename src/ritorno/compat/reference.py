@@ -1,9 +1,8 @@
 """Prints the manual's list of public names: `python -m ritorno.compat.reference > docs/api.md`."""
 
-import importlib
 from collections.abc import Iterable
+from importlib import import_module
 
-from ritorno.compat import activate
 from ritorno.compat.names import MODULES, SAME_MODULES
 
 _INTRO = """\
@@ -18,18 +17,19 @@ public members are those without a leading `_` that RETURNN's class has too. Any
 ## Ritorno's names
 
 `import ritorno.frontend as rf` gives RETURNN's `rf`, with its signatures.
-`rf.set_behavior_version(version, **switches)` is Ritorno's own, for scripts that run without a config.
+Ritorno's own are `rf.set_behavior_version(version, **switches)`, for scripts that run without a config, the short name
+`rf.TensorArray`, and `rope_base` of the rotary attention modules.
 """
 
 _RETURNNS = """
 ## RETURNN's names
 
-After `ritorno.compat.activate()`, `returnn.frontend` and its sub-modules are the modules above. There are also:
+After `ritorno.compat.activate()`, `returnn.frontend` and its sub-modules are the modules above. Its other files,
+such as `returnn.frontend.state`, each offer all of `rf`. There are also:
 """
 
 
 def api_page() -> str:
-    activate()
     own = _table(["ritorno", "ritorno.compat", *SAME_MODULES.values()])
     return "\n".join([_INTRO, *own, _RETURNNS, *_table(name for name in MODULES if MODULES[name]), ""])
 
@@ -37,7 +37,9 @@ def api_page() -> str:
 def _table(modules: Iterable[str]) -> list[str]:
     rows = ["| Module | Names |", "|---|---|"]
     for module in sorted(set(modules)):
-        names = sorted(importlib.import_module(module).__all__)
+        names = sorted(
+            " ".join(MODULES[module].values()).split() if module in MODULES else import_module(module).__all__
+        )
         rows.append(f"| `{module}` | {', '.join(f'`{name}`' for name in names)} |")
     return rows
 

@@ -16,7 +16,8 @@ Switches = dataclasses.make_dataclass(
     "Switches",
     [
         *(_switch(change) for change in behavior.CHANGES.values() if change.switch),
-        ("rf_dropout_broadcast", bool | None, option("If `False`, layers draw a dropout mask for each frame.", None)),
+        *((name, bool | None, option(meaning, None)) for name, meaning in behavior.SETTINGS.items()),
+        ("inf_value", float | None, option("A large number that `rf.softmax` masks with, in place of infinity.", None)),
     ],
     namespace={"__doc__": "Switches that override `behavior_version`"},
     frozen=True,

@@ -12,17 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ritorno.dims.extent import Extent
+    from ritorno.dims.origin import Origin
 
 
 class Leaf:
     """The identity of a dim that a user made. Only `extent` changes from step to step."""
 
-    __slots__ = ("extent", "kind", "name", "size", "vocab")
+    __slots__ = ("capacity", "extent", "kind", "name", "origin", "size", "vocab")
 
-    def __init__(self, name: str | None, size: int | None, kind: str | None) -> None:
+    def __init__(self, name: str | None, size: int | None, kind: str | None, origin: Origin) -> None:
         self.name = name
         self.size = size
         self.kind = kind
+        self.origin = origin
+        self.capacity: int | None = None
         self.vocab: Any = None
         self.extent: Extent | None = None
 

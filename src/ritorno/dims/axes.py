@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ritorno.dims.origin import tell_origins
 from ritorno.system.errors import DimError
 
 if TYPE_CHECKING:
     from ritorno.dims.dim import Dim
+
+_ALL = slice(None)
 
 
 def axis_of(dims: Sequence[Dim], dim: Dim) -> int:
@@ -39,12 +42,14 @@ def align(raw: Any, dims: Sequence[Dim], target: Sequence[Dim]) -> Any:
     """A view of `raw` with the axes of `target`. Those that `dims` lacks have size 1."""
     if same_axes(dims, target):
         return raw
+    if (index := _new_axes(dims, target)) is not None:
+        return raw[index]
     order = axis_order(dims, target)
     present = [axis for axis in order if axis is not None]
     if present != sorted(present):
         raw = raw.permute(present) if hasattr(raw, "permute") else raw.transpose(present)
     if len(present) < len(order):
-        raw = raw[tuple(None if axis is None else slice(None) for axis in order)]
+        raw = raw[tuple(None if axis is None else _ALL for axis in order)]
     return raw
 
 
@@ -69,10 +74,22 @@ def union(*dim_lists: Sequence[Dim]) -> tuple[Dim, ...]:
 
 
 def missing_dim(dim: Dim, dims: Sequence[Dim]) -> DimError:
-    message = f"Expected {dim!r} among the dims {list(dims)}."
-    if any(other.name == getattr(dim, "name", None) and other != dim for other in dims):
-        message += " One of them has the same name but was made separately: use one Dim object for both."
-    return DimError(message)
+    if not hasattr(dim, "match_priority"):
+        return DimError(f"An axis is given as a Dim, such as one of {list(dims)}, not as {dim!r}.")
+    return DimError(f"Expected {dim!r} among the dims {list(dims)}.{tell_origins([dim, *dims])}")
+
+
+def _new_axes(dims: Sequence[Dim], target: Sequence[Dim]) -> tuple[Any, ...] | None:
+    """In the common case that `target` only adds axes to the very same `dims`: the index that adds them."""
+    index: list[Any] = []
+    found, count = 0, len(dims)
+    for dim in target:
+        if found < count and dims[found] is dim:
+            found += 1
+            index.append(_ALL)
+        else:
+            index.append(None)
+    return tuple(index) if found == count else None
 
 
 def _best_match(dims: Sequence[Dim], matches: list[int]) -> int:

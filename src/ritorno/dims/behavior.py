@@ -3,6 +3,7 @@
 Old versions keep their numbers, because checkpoints depend on them. Each flaw warns once when it is first hit.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -30,9 +31,14 @@ CHANGES = {
     "tied_scaled_embedding": Change(20, "TransformerDecoder's embedding is not tied, scaled or dropped out by default"),
     "pad_each_sequence": Change(21, "rf.pad appends after the batch's longest sequence, not after each one"),
     "tensor_has_no_truth_value": Change(22, "a Tensor counts as true in an `if`, whatever it holds"),
-    "mask_windows": Change(23, "convolution, pooling and STFT read padding as if it were data", "rf_use_mask"),
+    "mask_windows": Change(
+        23, "convolution, pooling, STFT, rf.window and rf.scatter read padding as if it were data", "rf_use_mask"
+    ),
     "fixed_same_padding": Change(
         24, 'with strides, padding="same" depends on the batch\'s width', "rf_use_consistent_same_padding"
+    ),
+    "scatter_skips_padding": Change(
+        25, "rf.scatter's indices on padded frames can change its result", "rf_scatter_use_fixed_masking"
     ),
     "modules_keep_dtype": Change(
         27, "Linear and the norms lift autocast output to float32", "rf_module_output_keep_dtype"
@@ -47,6 +53,19 @@ CHANGES = {
     "moments_obey_use_mask": Change(
         34, "rf.moments masks its mean despite use_mask=False", "rf_moments_use_fixed_masking"
     ),
+    "no_padding_anywhere": Change(
+        38, "average pooling and rf.masked_select take padding for data", "rf_use_mask_everywhere"
+    ),
+}
+
+# The ops for which a switch such as `rf_use_mask_conv` stands in where `rf_use_mask` is not set.
+MASKING_OPS = "BatchNorm", "conv", "pool", "scatter", "stft", "transposed_conv", "window"
+
+# The settings that no version changes, and what each does.
+SETTINGS = {
+    "rf_dropout_broadcast": "If `False`, layers draw a dropout mask for each frame.",
+    "rf_batch_norm_distributed": "If `True`, `BatchNorm` takes its statistics over all ranks by default.",
+    **{f"rf_use_mask_{op}": f"`rf_use_mask` for `rf.{op}` alone, where that is not set." for op in MASKING_OPS},
 }
 
 
@@ -58,9 +77,9 @@ class _Active:
 _active = _Active()
 
 
-def set_behavior_version(version: int | None, **switches: bool | None) -> None:
+def set_behavior_version(version: int | None, **switches: float | None) -> None:
     """Choose the version for this process, and any `rf_...` switches. The command line does so from the config."""
-    if unknown := switches.keys() - {change.switch for change in CHANGES.values()} - {"rf_dropout_broadcast"}:
+    if unknown := switches.keys() - {change.switch for change in CHANGES.values()} - {*SETTINGS, "inf_value"}:
         raise ConfigError(f"There is no behaviour switch called {min(unknown)!r}.")
     set_version(OLDEST if version is None else version)
     _active.switches = switches
@@ -90,6 +109,22 @@ def switch(name: str) -> bool | None:
     """The value that the user has given to a switch, if any."""
     value = _active.switches.get(name)
     return None if value is None else bool(value)
+
+
+def infinity() -> float:
+    """What a softmax takes away from padded frames."""
+    return _active.switches.get("inf_value") or math.inf
+
+
+def mask_switch(op: str) -> bool | None:
+    general = switch("rf_use_mask")
+    return switch(f"rf_use_mask_{op}") if general is None else general
+
+
+def masks(op: str, use_mask: bool | None) -> bool:
+    """Whether one of the `MASKING_OPS` keeps away from padding: by its argument, its switch, or else the version."""
+    use_mask = mask_switch(op) if use_mask is None else use_mask
+    return is_on("mask_windows") if use_mask is None else use_mask
 
 
 def is_on(name: str) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ritorno.dims import algebra
 from ritorno.dims.algebra import Leaf, Node
 from ritorno.dims.extent import Extent, bind, extent_of
 from ritorno.dims.late_ops import ops
+from ritorno.dims.origin import Origin, here
 from ritorno.system.errors import DimError, brief
 from ritorno.text import Vocabulary
 
@@ -33,14 +34,25 @@ class _BatchLeaf(Leaf):
         return "_BATCH"  # an unpickled batch dim is this process's batch dim
 
 
-_BATCH = _BatchLeaf("batch", None, DimTypes.Batch)
+_BATCH = _BatchLeaf("batch", None, DimTypes.Batch, Origin())
+
+_OPERATIONS = {"+": "add", "*": "mul", "//": "floordiv_right", "/": "truediv_right", "^/": "ceildiv_right"}
+_OPERATIONS |= {"/left": "truediv_left", "^/left": "ceildiv_left"}
+
+
+class Formula(NamedTuple):
+    """How a derived dim is made."""
+
+    kind: str
+    inputs: list[Dim]
 
 
 class Dim:
     """An axis, told from others by identity and never by name or size.
 
     `dimension` is an int for a static dim. For a dynamic one it is None, or an int Tensor with the lengths.
-    Arithmetic gives derived dims, whose lengths follow those of their sources.
+    Arithmetic gives derived dims, whose lengths follow those of their sources. A `capacity` fixes the padded size,
+    which is otherwise the longest length. `bounded_by` is RETURNN's hint for capturing a step, and changes no result.
     """
 
     Types = DimTypes
@@ -58,6 +70,8 @@ class Dim:
         dyn_size_ext: Tensor | None = None,
         vocab: Any = None,
         match_priority: int = 0,
+        capacity: int | None = None,
+        bounded_by: Dim | None = None,
     ) -> None:
         sizes: Any = dyn_size_ext
         if dimension is None or isinstance(dimension, int):
@@ -68,8 +82,10 @@ class Dim:
             self.dimension, sizes = None, dimension
         else:
             raise DimError(f"A Dim's size is an int, None or an int Tensor, not {brief(dimension)}.")
-        self._node = _BATCH if kind == DimTypes.Batch else Leaf(name or description, self.dimension, kind)
+        self._node = _BATCH if kind == DimTypes.Batch else Leaf(name or description, self.dimension, kind, here())
         self.match_priority = match_priority
+        if capacity is not None:
+            self.capacity = capacity
         if vocab is not None:
             self.vocab = vocab
         if sizes is not None and self.dimension is None:
@@ -80,6 +96,11 @@ class Dim:
 
     def __hash__(self) -> int:
         return hash(self._node)
+
+    def __lt__(self, other: Dim) -> bool:
+        """Dims sort in the order of their making."""
+        mine, others = ([leaf.origin.serial for leaf in algebra.leaves(dim._node)] for dim in (self, other))
+        return mine < others
 
     def __copy__(self) -> Dim:
         return self
@@ -114,6 +135,16 @@ class Dim:
         take_lengths(separate, self)
         return separate
 
+    def declare_same_as(self, other: Dim) -> None:
+        """From now on, be equal to `other`. Dims that were derived from this one before stay as they are."""
+        if None not in (self.dimension, other.dimension) and self.dimension != other.dimension:
+            raise DimError(f"{self!r} cannot be the same as {other!r}: their sizes differ.")
+        if other.dimension is None and other.dyn_size is None:
+            take_lengths(other, self)
+        if self.is_batch_dim():
+            self, other = other, self
+        self._node, self.dimension = other._node, other.dimension
+
     # What it is
 
     @property
@@ -146,8 +177,37 @@ class Dim:
             raise DimError(f"{self!r} is derived and cannot hold a vocab. Make a Dim({self.dimension}) for it.")
         self._node.vocab = as_vocabulary(vocab)
 
+    @property
+    def capacity(self) -> int | None:
+        return getattr(self._node, "capacity", None) if self.dimension is None else self.dimension
+
+    @capacity.setter
+    def capacity(self, capacity: int | None) -> None:
+        if not isinstance(self._node, Leaf):
+            raise DimError(f"{self!r} is derived and cannot hold a capacity. Set that of its source.")
+        self._node.capacity = capacity
+        self.dyn_size_ext = self.dyn_size_ext
+
+    @property
+    def derived_from_op(self) -> Formula | None:
+        if not isinstance(self._node, algebra.Expr):
+            return None
+        return Formula(_OPERATIONS[self._node.op], [_from_node(arg) for arg in self._node.args])
+
+    def get_same_base(self) -> Dim:
+        return self
+
     def is_batch_dim(self) -> bool:
         return self._node is _BATCH
+
+    def is_feature_dim(self) -> bool:
+        return self.kind == DimTypes.Feature
+
+    def is_spatial_dim(self) -> bool:
+        return self.kind == DimTypes.Spatial
+
+    def is_dim_known(self) -> bool:
+        return self.dimension is not None or self._node is _BATCH or self.dyn_size_ext is not None
 
     def is_static(self) -> bool:
         return self.dimension is not None
@@ -160,7 +220,9 @@ class Dim:
         if self.dimension is not None or self._node is _BATCH:
             return False
         sizes = extent_of(self._node).sizes
-        return sizes is None or len(sizes.dims) > 0
+        return sizes is None or len(sizes.dims) > 0 or self.capacity is not None
+
+    is_dynamic_seq_length = need_masking
 
     # Its lengths in this step
 
@@ -171,7 +233,7 @@ class Dim:
     @dyn_size_ext.setter
     def dyn_size_ext(self, sizes: Tensor | None) -> None:
         if self.dimension is None:
-            bind(self._node, Extent(sizes))
+            bind(self._node, Extent(sizes, self.capacity))
         elif sizes is not None:
             raise DimError(f"{self!r} is static and cannot take lengths. Make it with Dim(None).")
 
@@ -183,6 +245,11 @@ class Dim:
         """Forget the lengths and all that was derived from them. `dyn_size_ext` stays as a template."""
         if (sizes := self.dyn_size_ext) is not None:
             self.dyn_size_ext = sizes.copy_template()
+
+    reset_raw = reset_batch_and_raw = reset_eager
+
+    def get_dyn_size_ext_for_device(self, device: str | None) -> Tensor:
+        return self.get_size_tensor(device=device or "cpu")
 
     def get_size_tensor(self, *, device: str | None = None) -> Tensor:
         """The lengths, or a static size as a scalar. They are on the CPU unless `device` says otherwise."""
@@ -200,8 +267,8 @@ class Dim:
         return value if isinstance(value, int) else value.raw_tensor
 
     def get_dim_value_tensor(self) -> Tensor | int:
-        if self.dimension is not None:
-            return self.dimension
+        if self.capacity is not None:
+            return self.capacity
         sizes, extent = bound(self)
         if hasattr(extent.lengths, "new_full"):
             return sizes.with_raw(extent.lengths.new_full((), extent.width, device="cpu"), ())
@@ -221,6 +288,9 @@ class Dim:
     def __radd__(self, other: int) -> Dim:
         return self._derive(algebra.add(_node_of(other), self._node))
 
+    def __neg__(self) -> Dim:
+        return -1 * self
+
     def __sub__(self, other: Dim | int) -> Dim:
         return self._derive(algebra.add(self._node, algebra.negate(_node_of(other))))
 
@@ -229,6 +299,9 @@ class Dim:
 
     def __mul__(self, other: Dim | int) -> Dim:
         return self._derive(algebra.multiply(self._node, _node_of(other)))
+
+    def __rsub__(self, other: int) -> Dim:
+        return self._derive(algebra.add(_node_of(other), algebra.negate(self._node)))
 
     def __rmul__(self, other: int) -> Dim:
         return self._derive(algebra.multiply(_node_of(other), self._node))
@@ -266,12 +339,14 @@ def _node_of(operand: Dim | int) -> Node:
         return operand._node
     if isinstance(operand, numbers.Integral):
         return int(operand)
-    raise DimError(f"Dim arithmetic takes Dims and ints, not {brief(operand)}.")
+    if hasattr(operand, "dims"):
+        return Dim(operand, name="size")._node
+    raise DimError(f"Dim arithmetic takes Dims, ints and int Tensors, not {brief(operand)}.")
 
 
 def _from_node(node: Node, match_priority: int = 0) -> Dim:
-    dim = Dim(None, match_priority=match_priority)
-    dim._node = node
+    dim = object.__new__(Dim)
+    dim._node, dim.dimension, dim.match_priority = node, None, match_priority
     if all(leaf.size is not None for leaf in algebra.leaves(node)):
         dim.dimension = max(algebra.evaluate(node, lambda leaf: leaf.size), 0)
     return dim
@@ -317,10 +392,10 @@ def fill_in_lengths(dim: Dim, source: Dim) -> None:
     Those that an op filled in hold until their source or the batch changes, so one dim can serve every step.
     """
     extent = extent_of(dim._node)
-    if extent.lengths is None or any(extent_of(node).lengths is not lengths for node, lengths in extent.origin):
+    if extent.lengths is None or any(extent_of(node).lengths is not lengths for node, lengths in extent.filled_from):
         take_lengths(dim, source)
         nodes = [_BATCH, source._node] if source.dimension is None else [_BATCH]
-        extent_of(dim._node).origin = [(node, extent_of(node).lengths) for node in nodes]
+        extent_of(dim._node).filled_from = [(node, extent_of(node).lengths) for node in nodes]
 
 
 batch_dim = Dim(None, kind=DimTypes.Batch)

@@ -23,14 +23,16 @@ class Extent:
     `width` is the padded size of the axis. It is the longest length, unless one is given.
     """
 
-    __slots__ = ("_cache", "_shortest", "_width", "_width_is_given", "derived", "lengths", "origin", "sizes", "version")
+    __slots__ = (
+        "_cache", "_shortest", "_width", "_width_is_given", "derived", "filled_from", "lengths", "sizes", "version",
+    )  # fmt: skip
 
     def __init__(self, sizes: Tensor | None = None, width: int | None = None) -> None:
         self.sizes = sizes
         self.lengths: Any = None if sizes is None else sizes.raw_tensor
         self.version = _version(self.lengths)
         self.derived: dict[Node, tuple[list[tuple[Any, int]], Extent]] = {}
-        self.origin: list[tuple[Node, Any]] = []  # if an op filled in these lengths: the dims that they came from
+        self.filled_from: list[tuple[Node, Any]] = []  # the dims from which an op filled in these lengths
         self._width = width
         self._width_is_given = width is not None
         self._shortest: int | None = None

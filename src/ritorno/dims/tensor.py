@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ritorno.dims import behavior
-from ritorno.dims.axes import align, axis_of, missing_dim
-from ritorno.dims.dim import Dim, batch_dim, width_of
+from ritorno.dims.axes import align, missing_dim
+from ritorno.dims.backends import Backend, dtype_name, get_backend_by_raw_tensor_type
+from ritorno.dims.copies import Copies
+from ritorno.dims.dim import Dim, batch_dim, bound
 from ritorno.dims.late_ops import ops
 from ritorno.dims.shorthand import default_feature_dim, dims_from_shape, sparse_dim_from
 from ritorno.system.errors import DimError, brief
@@ -22,17 +25,45 @@ def _operator(kind: str, *, swapped: bool = False) -> Callable[[Tensor, Any], Te
     return method
 
 
-class Tensor:
+def _arithmetic(kind: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[Tensor, Any], Tensor]]:
+    """An operator and its mirror image. They skip `binary` for the cases that torch's own broadcasting gets right."""
+    function = getattr(operator, kind)
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        dims, feature_dim = self.dims, self.feature_dim
+        if type(other) is float or type(other) is int:
+            return wrap(function(self._raw, other), dims, feature_dim, self.sparse_dim)
+        if isinstance(other, Tensor) and other.sparse_dim is None is self.sparse_dim:
+            place, features = len(dims) - len(other.dims), other.feature_dim
+            if place >= 0 and (features is None or features is feature_dim):
+                for dim in other.dims:
+                    if dim is not dims[place]:
+                        break
+                    place += 1
+                else:
+                    try:
+                        return wrap(function(self._raw, other._raw), dims, feature_dim)
+                    except RuntimeError:
+                        pass  # lengths on the host, say, which `binary` moves to the device
+        return ops.binary(self, kind, other)
+
+    def mirrored(self: Tensor, other: Any) -> Tensor:
+        if type(other) is float or type(other) is int:
+            return wrap(function(other, self._raw), self.dims, self.feature_dim, self.sparse_dim)
+        return ops.binary(other, kind, self)
+
+    return method, mirrored
+
+
+class Tensor(Copies):
     """`raw_tensor` is a torch tensor, a NumPy array, or None in a template. Its axes are `dims`, in that order.
 
     With a `sparse_dim`, the values are indices into that dim. `feature_dim` names the axis that ops take by default.
     In place of `dims`, the shorthand of `shape`, `dim` and `sparse` makes new dims: `dim=80` is [batch, time, 80].
     """
 
-    __slots__ = ("_dtype", "_raw", "available_for_inference", "dims", "feature_dim", "name", "sparse_dim")
+    __slots__ = ("_dtype", "available_for_inference", "name")
     __array_ufunc__ = None  # makes `numpy_scalar * tensor` come to our operators
-    _raw: Any
-    dims: tuple[Dim, ...]
 
     def __init__(
         self,
@@ -85,6 +116,9 @@ class Tensor:
         feature_dim = self.feature_dim
         return wrap(raw, dims, feature_dim if feature_dim and feature_dim in dims else None, self.sparse_dim)
 
+    def __class_getitem__(cls, raw_type: Any) -> type:
+        return cls  # for annotations such as Tensor[torch.Tensor]
+
     def __repr__(self) -> str:
         parts = [f"[{', '.join(dim.short_repr() for dim in self.dims)}]", self.dtype]
         if self.sparse_dim is not None:
@@ -124,87 +158,23 @@ class Tensor:
     def device(self) -> str | None:
         return None if self._raw is None else str(getattr(self._raw, "device", "cpu"))
 
-    # Dims
-
     @property
-    def dims_set(self) -> set[Dim]:
-        return set(self.dims)
+    def _raw_backend(self) -> type[Backend] | None:
+        return None if self._raw is None else get_backend_by_raw_tensor_type(type(self._raw))
 
-    @property
-    def dim_tags(self) -> tuple[Dim, ...]:
-        return self.dims
+    def get_dim(self, axis: int) -> Any:
+        """The padded size of an axis."""
+        return self.dims[axis].dimension if self._raw is None else self._raw.shape[axis]
 
-    @property
-    def batch_shape(self) -> tuple[int | None, ...]:
-        return tuple(dim.dimension for dim in self.dims)
+    def get_sequence_mask_broadcast(self, axis: Dim | int | None = None) -> Any:
+        """Raw booleans that broadcast against `raw_tensor`, true on the real frames of `axis` or else of time."""
+        position = self.get_axis_from_description("time" if axis is None else axis)
+        sizes, extent = bound(self.dims[position])
+        mask = extent.mask(self.get_dim(position), self.device)
+        return align(mask, (*sizes.dims, self.dims[position]), self.dims)
 
-    @property
-    def batch_ndim(self) -> int:
-        return len(self.dims)
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """The sizes without the batch axis."""
-        return tuple(dim.dimension for dim in self.dims if not dim.is_batch_dim())
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def batch_dim_axis(self) -> int | None:
-        return self.dims.index(batch_dim) if batch_dim in self.dims else None
-
-    @property
-    def time_dim_axis(self) -> int | None:
-        """That of the first dynamic dim other than the batch."""
-        return next((axis for axis, dim in enumerate(self.dims) if dim.is_dynamic() and dim != batch_dim), None)
-
-    @property
-    def feature_dim_axis(self) -> int | None:
-        return None if self.feature_dim is None else self.dims.index(self.feature_dim)
-
-    @feature_dim_axis.setter
-    def feature_dim_axis(self, axis: int | None) -> None:
-        self.feature_dim = None if axis is None else self.dims[axis]
-
-    @property
-    def feature_dim_or_sparse_dim(self) -> Dim | None:
-        return self.sparse_dim or self.feature_dim
-
-    @property
-    def dim(self) -> int | None:
-        features = self.feature_dim_or_sparse_dim
-        return None if features is None else features.dimension
-
-    @property
-    def sparse(self) -> bool:
-        return self.sparse_dim is not None
-
-    @property
-    def vocab(self) -> Any:
-        return self.sparse_dim and self.sparse_dim.vocab
-
-    def get_axis_from_description(self, axis: Dim) -> int:
-        return axis_of(self.dims, axis)
-
-    def get_time_dim_tag(self) -> Dim:
-        if self.time_dim_axis is None:
-            raise DimError(f"{self!r} has no time dim.")
-        return self.dims[self.time_dim_axis]
-
-    def get_sequence_lengths(self) -> Any:
-        return self.get_time_dim_tag().get_size_tensor().raw_tensor
-
-    def remaining_dims(self, remove: Dim | Sequence[Dim] | None = None) -> list[Dim]:
-        dims = list(self.dims)
-        for dim in [remove] if isinstance(remove, Dim) else remove or ():
-            if dim not in dims:
-                raise missing_dim(dim, self.dims)
-            dims.remove(dim)
-        return dims
-
-    # Copies. They share the raw tensor's memory.
+    def reset(self) -> None:
+        self.raw_tensor = None
 
     def copy(self, name: str | None = None) -> Tensor:
         result = self.with_raw(self._raw)
@@ -216,26 +186,6 @@ class Tensor:
         result = self.copy(name)
         result._raw, result._dtype = None, dtype or self.dtype
         return result
-
-    def copy_template_new_dim_tags(self, new_dim_tags: Sequence[Dim], name: str | None = None) -> Tensor:
-        return Tensor(name or self.name, new_dim_tags, self.dtype, sparse_dim=self.sparse_dim)
-
-    def copy_transpose(self, perm: Sequence[Dim | int]) -> Tensor:
-        dims = tuple(self.dims[item] if isinstance(item, int) else item for item in perm)
-        if len(dims) > len(self.dims):
-            raise DimError(f"Cannot transpose {self!r} to {list(dims)}.")
-        result = self.copy()
-        result.dims, result._raw = dims, None if self._raw is None else align(self._raw, self.dims, dims)
-        return result
-
-    def copy_compatible_to_dims_raw(self, dims: Sequence[Dim], *, unbroadcast: bool = False) -> Any:
-        """The raw tensor with the axes `dims`. Those that it lacks have size 1, or with `unbroadcast` their own."""
-        raw = align(self._raw, self.dims, dims)
-        return raw.expand([-1 if dim in self.dims else width_of(dim) for dim in dims]) if unbroadcast else raw
-
-    def copy_masked(self, mask_value: float, *, dims: Sequence[Dim] | None = None) -> Tensor:
-        """A copy with `mask_value` on the padding of `dims`, or of all dims."""
-        return ops.masked(self, mask_value, self.dims if dims is None else dims)
 
     # The run context
 
@@ -251,13 +201,13 @@ class Tensor:
 
     # Operators
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", swapped=True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swapped=True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swapped=True)
+    __add__, __radd__ = _arithmetic("add")
+    __sub__, __rsub__ = _arithmetic("sub")
+    __mul__, __rmul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__ = _arithmetic("truediv")
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv")
+    __mod__, __rmod__ = _arithmetic("mod")
+    __pow__, __rpow__ = _arithmetic("pow")
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", swapped=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", swapped=True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
@@ -277,6 +227,12 @@ class Tensor:
 
     def __neg__(self) -> Tensor:
         return self.with_raw(-self._raw)
+
+    def __ceil__(self) -> Tensor:
+        return ops.ceil(self)
+
+    def __floor__(self) -> Tensor:
+        return ops.floor(self)
 
     def __abs__(self) -> Tensor:
         return self.with_raw(abs(self._raw))
@@ -301,8 +257,3 @@ def wrap(raw: Any, dims: tuple[Dim, ...], feature_dim: Dim | None = None, sparse
     tensor._dtype = None
     tensor.available_for_inference = True
     return tensor
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name that a torch or NumPy dtype has in Tensors and configs."""
-    return "string" if getattr(dtype, "kind", "") in ("U", "S", "O") else str(dtype).removeprefix("torch.")

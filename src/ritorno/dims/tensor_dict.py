@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from ritorno.dims.dim import Dim, batch_dim, set_lengths
+from ritorno.dims.late_ops import ops
 from ritorno.dims.tensor import Tensor
 from ritorno.system.errors import DimError, brief, did_you_mean
 
@@ -44,9 +48,72 @@ class TensorDict:
     def copy_template(self) -> TensorDict:
         return TensorDict({key: tensor.copy_template() for key, tensor in self.data.items()})
 
+    def all_dims(self) -> list[Dim]:
+        return list(dict.fromkeys(dim for tensor in self.data.values() for dim in tensor.dims))
+
     def reset_content(self) -> None:
         """Drop the raw tensors, and the lengths of their dims."""
         for tensor in self.data.values():
             tensor.raw_tensor = None
-            for dim in tensor.dims:
-                dim.reset_eager()
+        for dim in self.all_dims():
+            dim.reset_eager()
+
+    def as_raw_tensor_dict(
+        self,
+        *,
+        include_const_sizes: bool = False,
+        include_scalar_dyn_sizes: bool = True,
+        exclude_duplicate_dims: bool = False,
+        expected_value_type: Any = object,
+    ) -> dict[str, Any]:
+        """Each raw tensor under its key, followed by the lengths of its dynamic dims as "key:size0" and so on."""
+        raw = {}
+        for key, tensor, axes in self._with_axes(exclude_duplicate_dims):
+            raw[key] = tensor.raw_tensor
+            for name, dim in axes.items():
+                if dim.is_static():
+                    raw |= {name: dim.dimension} if include_const_sizes else {}
+                elif include_scalar_dyn_sizes or dim.need_masking():
+                    raw[name] = dim.get_size_tensor().raw_tensor
+        for name, value in raw.items():
+            if not isinstance(value, expected_value_type):
+                raise DimError(f"{name!r} holds {brief(value)}, where {expected_value_type} was expected.")
+        return raw
+
+    def assign_from_raw_tensor_dict_(
+        self,
+        raw_tensor_dict: Mapping[str, Any],
+        *,
+        with_scalar_dyn_sizes: bool = True,
+        duplicate_dims_are_excluded: bool = False,
+    ) -> None:
+        """The reverse of `as_raw_tensor_dict`. A size that all sequences share may be left out."""
+
+        def entry(name: str) -> Any:
+            if name not in raw_tensor_dict:
+                raise DimError(f"The raw tensors lack {name!r}. They are: {', '.join(raw_tensor_dict)}.")
+            return raw_tensor_dict[name]
+
+        for key, tensor, axes in self._with_axes(duplicate_dims_are_excluded):
+            raw = tensor.raw_tensor = entry(key)
+            for name, dim in axes.items():
+                if dim.is_static():
+                    continue
+                width = raw.shape[tensor.dims.index(dim)]
+                if dim.need_masking() or (with_scalar_dyn_sizes and name in raw_tensor_dict):
+                    lengths = entry(name)
+                else:
+                    lengths = (
+                        np.int32(width)
+                        if isinstance(raw, np.ndarray)
+                        else ops.convert_to_tensor(width, device="cpu").raw_tensor
+                    )
+                template = dim.dyn_size_ext
+                outer = (batch_dim,)[: lengths.ndim] if template is None else template.dims
+                set_lengths(dim, Tensor(name, outer, raw_tensor=lengths), width)
+
+    def _with_axes(self, each_dim_once: bool) -> Iterator[tuple[str, Tensor, dict[str, Dim]]]:
+        seen: set[Dim] = set()
+        for key, tensor in self.data.items():
+            yield key, tensor, {f"{key}:size{axis}": dim for axis, dim in enumerate(tensor.dims) if dim not in seen}
+            seen.update(tensor.dims if each_dim_once else ())

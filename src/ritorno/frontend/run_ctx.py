@@ -12,10 +12,13 @@ import torch
 from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
 from ritorno.dims.axes import axis_order
 from ritorno.frontend.ops.create import convert_to_tensor
-from ritorno.frontend.ops.masking import count_elements
+from ritorno.frontend.ops.logic import truth
+from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.shape import chosen, unpadded_dim
 from ritorno.system.errors import DimError, UserError, did_you_mean
+
+__all__ = ["Loss", "RunCtx", "get_run_ctx", "get_run_ctx_step", "init_forward_step_run_ctx", "init_train_step_run_ctx"]
 
 
 @dataclass
@@ -36,10 +39,23 @@ class Loss:
         is_number = not isinstance(scale, torch.Tensor)
         if self.as_error or (is_number and scale == 0):
             return None
-        value = self.summed
-        if self.use_normalized_loss:
-            value = value / (self.count + (self.count == 0))  # a batch of empty sequences gives 0, not NaN
+        value = self._mean() if self.use_normalized_loss else self.summed
         return value if is_number and scale == 1 else value * scale
+
+    def get_summed_loss(self) -> Tensor:
+        return convert_to_tensor(self.summed)
+
+    def get_mean_loss(self) -> Tensor:
+        return convert_to_tensor(self._mean())
+
+    def get_inv_norm_factor(self) -> Tensor | float:
+        return convert_to_tensor(self.count) if isinstance(self.count, torch.Tensor) else self.count
+
+    def get_scaled_reduced_loss(self) -> Tensor:
+        return (self.get_mean_loss() if self.use_normalized_loss else self.get_summed_loss()) * self.scale
+
+    def _mean(self) -> torch.Tensor:
+        return self.summed / (self.count + (self.count == 0))  # a batch of empty sequences gives 0, not NaN
 
 
 class RunCtx:
@@ -55,13 +71,19 @@ class RunCtx:
         expected_outputs: TensorDict | None = None,
     ) -> None:
         self.stage = stage
-        self.train_flag = train_flag
+        self.train_flag = truth(train_flag)
         self.step = step
         self.epoch = epoch
         self.expected_outputs = expected_outputs
         self.losses: dict[str, Loss] = {}
         self.outputs = TensorDict()
         self._train_flags: dict[Callable[..., Any], bool] = {}
+
+    def get_step_tensor(self) -> Tensor:
+        return convert_to_tensor(self.step)
+
+    def get_epoch_tensor(self) -> Tensor:
+        return convert_to_tensor(self.epoch)
 
     def is_train_flag_enabled(self, *, func: Callable[..., Any] | None) -> bool:
         return self._train_flags.get(func, self.train_flag) if self._train_flags and func else self.train_flag
@@ -71,7 +93,7 @@ class RunCtx:
         self, train_flag: bool, *, func: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None
     ) -> Iterator[None]:
         """Override the train flag for a while, in general or only for some functions, such as `rf.dropout`."""
-        previous = self.train_flag, self._train_flags
+        previous, train_flag = (self.train_flag, self._train_flags), truth(train_flag)
         if func is None:
             self.train_flag = train_flag
         else:
@@ -103,7 +125,7 @@ class RunCtx:
         tensor = convert_to_tensor(loss, dims=dims)
         if not tensor.raw_tensor.is_floating_point():
             tensor = tensor.with_raw(tensor.raw_tensor.float())
-        count = count_elements(tensor) if custom_inv_norm_factor is None else _total(custom_inv_norm_factor)
+        count = _count(tensor) if custom_inv_norm_factor is None else _total(custom_inv_norm_factor)
         self.losses[name] = Loss(tensor, name, _total(tensor), count, scale, as_error, use_normalized_loss)
 
     def total_loss(self) -> Tensor:
@@ -136,11 +158,22 @@ class RunCtx:
     def mark_as_default_output(self, tensor: Tensor | torch.Tensor, *, shape: Sequence[Dim] | None = None) -> None:
         self.mark_as_output(tensor, "output", dims=shape)
 
+    def check_outputs_complete(self) -> None:
+        if missing := [name for name in (self.expected_outputs or TensorDict()).data if name not in self.outputs]:
+            raise UserError(f"model_outputs declares {missing}, but forward_step did not mark that as an output.")
+
     def _check_mark(self, method: str, stage: str, name: str, marked: dict[str, Any]) -> None:
         if self.stage != stage:
             raise UserError(f"{method} belongs in {stage}, but was called during {self.stage}.")
         if name in marked:
             raise UserError(f"{method} got the name {name!r} twice in one step. Give each its own.")
+
+
+def _count(x: Tensor) -> Any:
+    """The number of real elements. It is worked out on the host."""
+    if not any(dim.need_masking() for dim in x.dims):
+        return x.raw_tensor.numel()
+    return _total(num_elements_of_shape(x.dims, source=x, device="cpu"))
 
 
 def _total(value: Tensor | torch.Tensor | float) -> Any:
@@ -181,6 +214,10 @@ _current = _Current()
 
 def get_run_ctx() -> RunCtx:
     return _current.ctx
+
+
+def get_run_ctx_step() -> Tensor:
+    return _current.ctx.get_step_tensor()
 
 
 def reset_run_ctx() -> None:

@@ -20,11 +20,12 @@ def attention(
     """Fused attention. All inputs have the same rank, and their leading axes broadcast.
 
     `mask` (true where a key may be seen) and `bias` (added to the scaled scores) are [..., queries, keys].
-    `causal` goes with neither. A query that sees no key gives zeros.
+    `causal` goes with no mask. A query that sees no key gives zeros.
     """
     if dropout and query.is_cpu:  # torch has no fused kernel for that, and its fallback is slower than ours
         return plain_attention(query, keys, values, scale=scale, mask=mask, bias=bias, causal=causal, dropout=dropout)
     if bias is not None:
+        mask, causal = (_triangle(bias) if causal else mask), False
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     batch = query.shape[:-2]
     if len(batch) == 2 and keys.shape[:-2] == batch == values.shape[:-2]:
@@ -57,7 +58,7 @@ def plain_attention(
     """`attention`, step by step."""
     scores = (query * scale) @ keys.mT
     if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        mask = _triangle(scores)
     if bias is not None:
         scores = scores + bias
     if mask is not None:  # not -inf, which would make NaN of a row without keys
@@ -67,13 +68,17 @@ def plain_attention(
     return result if mask is None or causal else result * mask.any(-1, keepdim=True)
 
 
+def _triangle(scores: torch.Tensor) -> torch.Tensor:
+    return torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+
+
 def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:
-    """From [..., T, 2T-1] by distance to [..., T, T] by key: `result[i, j] = scores[i, j - i + T - 1]`.
+    """From [..., Q, Q+K-1] by distance to [..., Q, K] by key: `result[i, j] = scores[i, j - i + Q - 1]`.
 
     Reading the rows with a stride that is one too short shifts each by one, so this is a view.
     """
-    length = scores.shape[-2]
-    if length <= 1:
+    queries, distances = scores.shape[-2:]
+    if queries <= 1:
         return scores
-    flat = scores.flatten(-2).narrow(-1, length - 1, length * (2 * length - 2))
-    return flat.unflatten(-1, (length, 2 * length - 2))[..., :length]
+    flat = scores.flatten(-2).narrow(-1, queries - 1, queries * (distances - 1))
+    return flat.unflatten(-1, (queries, distances - 1))[..., : distances - queries + 1]

@@ -7,13 +7,15 @@ import torch
 
 class _ScaleAndShift(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, scale: Any, shift: Any, axis: int) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, scale: Any, shift: Any, axis: int | None) -> torch.Tensor:
         ctx.settings = scale, shift, axis
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         scale, shift, axis = ctx.settings
+        if axis is None:
+            return grad * scale + shift, None, None, None
         shift = shift * torch.linalg.vector_norm(grad, 1, axis, keepdim=True)
         if isinstance(scale, torch.Tensor):
             return torch.addcmul(shift, grad, scale), None, None, None
@@ -21,7 +23,7 @@ class _ScaleAndShift(torch.autograd.Function):
 
 
 def scale_and_shift_gradient(
-    x: torch.Tensor, scale: torch.Tensor | float, shift: torch.Tensor | float, axis: int
+    x: torch.Tensor, scale: torch.Tensor | float, shift: torch.Tensor | float, axis: int | None
 ) -> torch.Tensor:
-    """Turns the gradient `g` into `scale * g + shift * sum(|g|, axis)`, in two passes over it."""
+    """Turns the gradient `g` into `scale * g + shift`. With an `axis`, `shift` is multiplied by `sum(|g|, axis)`."""
     return _ScaleAndShift.apply(x, scale, shift, axis)

@@ -1,9 +1,9 @@
 """Which `returnn.*` modules there are, and what each holds. Nothing is imported before it is asked for."""
 
 from ritorno.compat.names import data, files, models, training
-from ritorno.compat.names.models import SAME_MODULES
+from ritorno.compat.names.models import FILES, SAME_MODULES
 
-__all__ = ["MODULES", "SAME_MODULES"]
+__all__ = ["FILES", "MODULES", "SAME_MODULES"]
 
 # For each module that is not Ritorno's own under a second name: where its names are, and those names.
 MODULES: dict[str, dict[str, str]] = {"returnn": {"ritorno": "__version__"}}

@@ -1,6 +1,6 @@
 """Features and augmentation for speech."""
 
 from ritorno.frontend.audio.mel import log_mel_filterbank_from_raw, mel_filterbank
-from ritorno.frontend.audio.spec_masks import specaugment
+from ritorno.frontend.audio.spec_masks import mask, random_mask, specaugment
 
-__all__ = ["log_mel_filterbank_from_raw", "mel_filterbank", "specaugment"]
+__all__ = ["log_mel_filterbank_from_raw", "mask", "mel_filterbank", "random_mask", "specaugment"]

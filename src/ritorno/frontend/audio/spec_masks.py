@@ -1,12 +1,20 @@
 """SpecAugment (Park et al., 2019): zero out random stretches of time and of features."""
 
+from collections.abc import Collection
+from typing import Any
+
 import torch
 
 from ritorno.dims import Dim, Tensor, behavior
-from ritorno.dims.axes import align, axis_of
-from ritorno.frontend.ops.masking import length_mask, move
+from ritorno.dims.axes import axis_of
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.binary import combine_bc, maximum, minimum, where
+from ritorno.frontend.ops.masking import move, raw_for
+from ritorno.frontend.ops.random import random_uniform
+from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.kernels.lengths import length_mask
 
 
 def specaugment(
@@ -16,7 +24,7 @@ def specaugment(
     feature_dim: Dim | None = None,
     global_train_step_dependent: bool = True,
     only_on_train: bool = True,
-    max_consecutive_spatial_dims: int = 20,
+    max_consecutive_spatial_dims: Tensor | int = 20,
     max_consecutive_feature_dims: int | None = None,
     num_spatial_mask_factor: int = 100,
     num_masks_per_seq: bool | None = None,
@@ -33,41 +41,58 @@ def specaugment(
     feature_dim = feature_dim or feature_dim_of(x, "feature_dim")
     first, second, third = (int(not global_train_step_dependent or ctx.step >= step) for step in steps)
 
-    # The masks are small, and drawing them on the host spares the device a wait for their number.
-    others = x.remaining_dims([spatial_dim, feature_dim])
-    raw = x.raw_tensor
-    shape = [raw.shape[axis_of(x.dims, dim)] for dim in others]
-    num_frames, num_features = raw.shape[axis_of(x.dims, spatial_dim)], raw.shape[axis_of(x.dims, feature_dim)]
-    lengths = spatial_dim.get_size_tensor(device="cpu").copy_compatible_to_dims_raw(others).expand(shape)
-    if max_consecutive_feature_dims is None:
-        max_consecutive_feature_dims = num_features // 5
+    widest = (
+        x.get_dim(axis_of(x.dims, feature_dim)) // 5
+        if max_consecutive_feature_dims is None
+        else max_consecutive_feature_dims
+    )
 
-    hidden = []
-    if num_spatial_mask_factor > 0 and max_consecutive_spatial_dims > 0:
+    if num_spatial_mask_factor > 0 and (
+        isinstance(max_consecutive_spatial_dims, Tensor) or max_consecutive_spatial_dims > 0
+    ):
         per_sequence = behavior.is_on("masks_per_sequence") if num_masks_per_seq is None else num_masks_per_seq
-        basis = lengths if per_sequence else torch.full(shape, num_frames)
-        most = (basis // num_spatial_mask_factor).clamp(min=2) * (first + second + 2 * third)
-        counts = _between(basis.clamp(max=second + third), most.minimum(basis))
-        hidden.append((spatial_dim, _stretches(lengths, num_frames, counts, max_consecutive_spatial_dims)))
-    if max_consecutive_feature_dims > 0:
-        counts = _between(torch.full(shape, second + third), 2 * first + second + 2 * third)
-        everywhere = torch.full(shape, num_features)
-        hidden.append((feature_dim, _stretches(everywhere, num_features, counts, max_consecutive_feature_dims)))
-    for dim, mask in hidden:
-        raw = raw.masked_fill(align(move(mask, raw.device), (*others, dim), x.dims), 0)
-    return x.with_raw(raw)
+        basis = spatial_dim.get_size_tensor(device="cpu") if per_sequence else x.get_dim(axis_of(x.dims, spatial_dim))
+        most = maximum(basis // num_spatial_mask_factor, 2) * (first + second + 2 * third)
+        counts = {"min_num": minimum(basis, second + third), "max_num": minimum(most, basis)}
+        x = random_mask(
+            x, mask_axis=spatial_dim, broadcast_axis=feature_dim, max_dims=max_consecutive_spatial_dims, **counts
+        )
+    if widest > 0:
+        counts = {"min_num": second + third, "max_num": 2 * first + second + 2 * third}
+        x = random_mask(x, mask_axis=feature_dim, broadcast_axis=spatial_dim, max_dims=widest, **counts)
+    return x
 
 
-def _between(low: torch.Tensor, high: torch.Tensor | int) -> torch.Tensor:
-    """Uniform integers, both ends included."""
-    return low + (torch.rand(low.shape, dtype=torch.float64) * (high - low + 1)).long()
+def random_mask(
+    x: Tensor,
+    *,
+    mask_axis: Dim,
+    broadcast_axis: Dim | Collection[Dim],
+    min_num: Any,
+    max_num: Any,
+    max_dims: Tensor | int,
+    mask_value: Any = 0.0,
+) -> Tensor:
+    """Hide from `min_num` to `max_num` stretches of `mask_axis`, each up to `max_dims` long and with its own start.
 
-
-def _stretches(lengths: torch.Tensor, width: int, counts: torch.Tensor, longest: int) -> torch.Tensor:
-    """[..., width], true on `counts` stretches in each row. They start at different positions within its length."""
-    real = length_mask(lengths, width)
-    most = min(int(counts.max()), width)
+    They are the same along `broadcast_axis`, and drawn anew along all other dims.
+    """
+    # The masks are small, and drawing them on the host spares the device a wait for their number.
+    others = x.remaining_dims([mask_axis, *([broadcast_axis] if isinstance(broadcast_axis, Dim) else broadcast_axis)])
+    counts = random_uniform(others, minval=min_num, maxval=max_num + 1, dtype="int64", device="cpu")
+    lengths = raw_for(counts, mask_axis.get_size_tensor(device="cpu")).expand(counts.raw_tensor.shape)
+    width = x.get_dim(axis_of(x.dims, mask_axis))
+    real, most = length_mask(lengths, width), min(int(counts.raw_tensor.max()), width)
     starts = torch.rand(real.shape).masked_fill(~real, -1).topk(most).indices
-    sizes = torch.randint(1, longest + 1, starts.shape) * length_mask(counts, most)
+    longest = torch.as_tensor(raw_for(counts, max_dims))[..., None]
+    sizes = (1 + (torch.rand(starts.shape) * longest).long()) * length_mask(counts.raw_tensor, most)
     offsets = torch.arange(width) - starts.unsqueeze(-1)
-    return ((offsets >= 0) & (offsets < sizes.unsqueeze(-1))).any(-2) & real
+    hidden = ((offsets >= 0) & (offsets < sizes.unsqueeze(-1))).any(-2) & real
+    return where(wrap(move(hidden, x.device), (*others, mask_axis)), mask_value, x)
+
+
+def mask(x: Tensor, *, mask_axis: Dim, pos: Tensor, max_amount: Any, mask_value: Any = 0.0) -> Tensor:
+    """Hide one stretch of `mask_axis`, from `pos` on and up to `max_amount` long."""
+    size = random_uniform(pos.dims, minval=1, maxval=max_amount + 1, dtype="int32", device=pos.device)
+    offsets = combine_bc(range_over_dim(mask_axis, device=pos.device), "-", pos)
+    return where((offsets >= 0) & (offsets < size), mask_value, x)

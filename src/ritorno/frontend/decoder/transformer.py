@@ -6,20 +6,30 @@ from typing import Any
 
 from ritorno.dims import Dim, Tensor, behavior, single_step_dim
 from ritorno.dims.dim import width_of
-from ritorno.frontend.nn.attention import CausalSelfAttention, CrossAttention
-from ritorno.frontend.nn.block import DropoutModule, FeedForward, as_dim, build_attention, build_layers, make_norm
+from ritorno.frontend.nn.attention import CrossAttention
+from ritorno.frontend.nn.block import (
+    DropoutModule,
+    FeedForward,
+    FeedForwardGated,
+    as_dim,
+    build_attention,
+    build_layers,
+    make_norm,
+)
 from ritorno.frontend.nn.build import NotSpecified, build_own_part
+from ritorno.frontend.nn.containers import Sequential
 from ritorno.frontend.nn.linear import Embedding, Linear
-from ritorno.frontend.nn.module import Sequential
 from ritorno.frontend.nn.norm import LayerNorm
 from ritorno.frontend.nn.position import sinusoidal_positional_encoding
+from ritorno.frontend.nn.self_attention import CausalSelfAttention
 from ritorno.frontend.nn.state import State
 from ritorno.frontend.nn.transformer_input import TransformerInput
 from ritorno.frontend.ops.create import zeros
-from ritorno.frontend.ops.index import gather, last_frame_position_of_dim
+from ritorno.frontend.ops.index import gather
+from ritorno.frontend.ops.ranges import last_frame_position_of_dim
 from ritorno.system.errors import UserError
 
-__all__ = ["FeedForward", "TransformerDecoder", "TransformerDecoderLayer", "make_norm"]
+__all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer", "make_norm"]
 
 _DEFAULT_WIDTH = Dim(512, name="model")
 

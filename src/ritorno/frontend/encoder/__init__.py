@@ -1,5 +1,5 @@
 """Encoders."""
 
-from ritorno.frontend.encoder import base, conformer, transformer
+from ritorno.frontend.encoder import base, conformer, conformer_v2, e_branchformer, transformer
 
-__all__ = ["base", "conformer", "transformer"]
+__all__ = ["base", "conformer", "conformer_v2", "e_branchformer", "transformer"]

@@ -8,17 +8,19 @@ from typing import Any
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.dim import width_of
 from ritorno.frontend.encoder.base import ISeqDownsamplingEncoder
-from ritorno.frontend.nn.attention import RelPosSelfAttention
 from ritorno.frontend.nn.block import DropoutModule, FeedForward, as_dim, build_attention, build_layers, make_norm
 from ritorno.frontend.nn.build import NotSpecified, build_own_part, build_part
+from ritorno.frontend.nn.containers import ModuleList, Sequential
 from ritorno.frontend.nn.conv import Conv1d, Conv2d
 from ritorno.frontend.nn.linear import Linear
-from ritorno.frontend.nn.module import Module, ModuleList, Sequential
+from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.norm import BatchNorm, LayerNorm
 from ritorno.frontend.nn.position import build_position_encoding
+from ritorno.frontend.nn.relative_attention import RelPosSelfAttention
 from ritorno.frontend.ops.activation import gating, relu, swish
-from ritorno.frontend.ops.conv import make_conv_out_spatial_dims, pool
+from ritorno.frontend.ops.pool import pool
 from ritorno.frontend.ops.shape import merge_dims
+from ritorno.frontend.ops.windows import make_conv_out_spatial_dims
 from ritorno.system.errors import UserError
 
 __all__ = [
@@ -27,15 +29,30 @@ __all__ = [
     "ConformerEncoder",
     "ConformerEncoderLayer",
     "ConformerPositionwiseFeedForward",
+    "conv_norm_use_mask_default",
+    "make_ff",
+    "make_norm",
 ]
 
-_DEFAULT_WIDTH = Dim(512, name="model")
+DEFAULT_WIDTH = Dim(512, name="model")
 
 
 class ConformerPositionwiseFeedForward(FeedForward):
     """`FeedForward`, with swish by default."""
 
     default_activation = staticmethod(swish)
+
+
+def make_ff(*, out_dim: Dim, ff: Any, ff_dim: Any, ff_activation: Any, dropout: float) -> Any:
+    options = {"out_dim": out_dim, "ff_dim": ff_dim, "dropout": dropout, "activation": ff_activation}
+    return build_own_part(ff, ConformerPositionwiseFeedForward, **options)
+
+
+def conv_norm_use_mask_default() -> bool | None:
+    """The `use_mask` of the convolution block's batch norm."""
+    return behavior.switch("rf_conformer_conv_norm_use_mask") or (
+        None if behavior.is_on("mask_conformer_norm") else False
+    )
 
 
 class ConformerConvBlock(Module):
@@ -115,7 +132,7 @@ class ConformerEncoderLayer(DropoutModule):
 
     def __init__(
         self,
-        out_dim: Dim = _DEFAULT_WIDTH,
+        out_dim: Dim = DEFAULT_WIDTH,
         *,
         ff: Any = NotSpecified,
         ff_dim: Any = NotSpecified,
@@ -131,15 +148,13 @@ class ConformerEncoderLayer(DropoutModule):
         norm: Any = LayerNorm,
     ) -> None:
         super().__init__(out_dim, dropout)
-        ff_options = {"out_dim": out_dim, "ff_dim": ff_dim, "dropout": dropout, "activation": ff_activation}
-        self.ffn1 = build_own_part(ff, ConformerPositionwiseFeedForward, **ff_options)
-        self.ffn1_layer_norm = make_norm(norm, out_dim)
-        self.ffn2 = build_own_part(ff, ConformerPositionwiseFeedForward, **ff_options)
-        self.ffn2_layer_norm = make_norm(norm, out_dim)
+        half = {"out_dim": out_dim, "ff": ff, "ff_dim": ff_dim, "ff_activation": ff_activation, "dropout": dropout}
+        self.ffn1, self.ffn1_layer_norm = make_ff(**half), make_norm(norm, out_dim)
+        self.ffn2, self.ffn2_layer_norm = make_ff(**half), make_norm(norm, out_dim)
 
         norm_options = dict(conv_norm_opts or {})
         if conv_norm in (NotSpecified, BatchNorm) and "use_mask" not in norm_options:
-            norm_options["use_mask"] = None if behavior.is_on("mask_conformer_norm") else False
+            norm_options["use_mask"] = conv_norm_use_mask_default()
         conv_norm = build_part(conv_norm, BatchNorm, out_dim, **norm_options)
         self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=conv_norm)
         self.conv_layer_norm = make_norm(norm, out_dim)
@@ -169,7 +184,7 @@ class ConformerEncoder(DropoutModule, ISeqDownsamplingEncoder):
     def __init__(
         self,
         in_dim: Dim,
-        out_dim: Dim | int = _DEFAULT_WIDTH,
+        out_dim: Dim | int = DEFAULT_WIDTH,
         *,
         num_layers: int,
         input_layer: Any,

@@ -1,25 +1,18 @@
-"""Multi-head attention modules. Within the fused projections, each head's parts lie side by side."""
+"""Multi-head attention. Within the fused projections, each head's parts lie side by side."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
-from ritorno.dims import Dim, Tensor, single_step_dim
+from ritorno.dims import Dim, Tensor
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.linear import Linear
 from ritorno.frontend.nn.module import Module
-from ritorno.frontend.nn.parameter import Parameter
-from ritorno.frontend.nn.position import LearnedRelativePositionalEncoding, relative_positional_encoding
 from ritorno.frontend.nn.state import State
-from ritorno.frontend.ops.attention import attend, attention_dropout_is_shared
-from ritorno.frontend.ops.binary import combine_bc
-from ritorno.frontend.ops.create import range_over_dim, zeros
-from ritorno.frontend.ops.join import concat, cum_concat_step
-from ritorno.frontend.ops.random import dropout
-from ritorno.frontend.ops.shape import merge_dims, replace_dim, split, split_dims
-from ritorno.kernels.attention import distances_to_positions
+from ritorno.frontend.ops.attention import attend, attention_dropout_is_shared, without_padding
+from ritorno.frontend.ops.shape import merge_dims, split, split_dims
 from ritorno.system.errors import DimError
+
+__all__ = ["CrossAttention", "SelfAttentionBase"]
 
 
 class _MultiHead(Module):
@@ -104,103 +97,6 @@ class SelfAttentionBase(_MultiHead):
         return self._by_head(self.qkv(source), self.qkv_dim_total, self.qkv_dim_per_head, *parts)
 
 
-class SelfAttention(SelfAttentionBase):
-    """Each frame attends to all frames of its sequence."""
-
-    def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
-        return self.attention(*self.forward_qkv(source), kv_axis=axis)
-
-
-class CausalSelfAttention(SelfAttentionBase):
-    """Each frame attends to itself, the frames before it, and those in `state`. `axis` may be `single_step_dim`."""
-
-    def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> tuple[Tensor, State]:
-        q, k, v = self.forward_qkv(source)
-        if axis == single_step_dim:
-            if not state:
-                raise DimError("A single step needs a `state`: start with default_initial_state(batch_dims=...).")
-            k, history = cum_concat_step(k, prev_accum=state.k_accum, axis=state.accum_axis)
-            v, _ = cum_concat_step(v, prev_accum=state.v_accum, axis=state.accum_axis, out_spatial_dim=history)
-            result = self.attention(q, k, v, kv_axis=history)
-        elif not state or state.accum_axis.dimension == 0:
-            history = axis
-            result = self._attention(q, k, v, axis, causal_dim=axis)
-        else:
-            k, history = concat((state.k_accum, state.accum_axis), (k, axis))
-            v, _ = concat((state.v_accum, state.accum_axis), (v, axis))
-            earlier = state.accum_axis.get_size_tensor()
-            visible = Dim(combine_bc(earlier, "+", range_over_dim(axis, device=earlier.device)) + 1, name="visible")
-            keys, values = (replace_dim(x, in_dim=history, out_dim=visible)[0] for x in (k, v))
-            result = self.attention(q, keys, values, kv_axis=visible)
-        return result, State(k_accum=k, v_accum=v, accum_axis=history)
-
-    def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> State:
-        history = Dim(0, name="history")
-        keys, values = (
-            zeros([*batch_dims, history, self.num_heads, features])
-            for features in (self.key_dim_per_head, self.value_dim_per_head)
-        )
-        return State(k_accum=keys, v_accum=values, accum_axis=history)
-
-
-class RelPosSelfAttention(SelfAttentionBase):
-    """Self-attention whose scores also depend on the distance between frames, as in Transformer-XL."""
-
-    def __init__(
-        self,
-        in_dim: Dim,
-        proj_dim: Dim | None,
-        *,
-        with_linear_pos: bool = True,
-        with_pos_bias: bool = True,
-        learnable_pos_emb: bool = False,
-        learnable_pos_emb_clipping: int = 16,
-        separate_pos_emb_per_head: bool = True,
-        pos_emb_dropout: float = 0.0,
-        **options: Any,
-    ) -> None:
-        """Also takes the options of `SelfAttentionBase`."""
-        super().__init__(in_dim, proj_dim, **options)
-        self.separate_pos_emb_per_head = separate_pos_emb_per_head
-        self.pos_emb_dropout = pos_emb_dropout
-        key_dim = self.key_dim_total if separate_pos_emb_per_head else self.key_dim_per_head
-        self.pos_emb_feat_dim = in_dim if with_linear_pos else key_dim
-        self.linear_pos = Linear(in_dim, key_dim, with_bias=False) if with_linear_pos else None
-        self.learned_pos_emb = (
-            LearnedRelativePositionalEncoding(self.pos_emb_feat_dim, clipping=learnable_pos_emb_clipping)
-            if learnable_pos_emb
-            else None
-        )
-        self.pos_bias_u, self.pos_bias_v = (
-            Parameter([self.num_heads, self.key_dim_per_head], initial=Glorot()) if with_pos_bias else None
-            for _ in "uv"
-        )
-
-    def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
-        q, k, v = self.forward_qkv(source)
-        by_content = q if self.pos_bias_u is None else q + self.pos_bias_u
-        by_distance = q if self.pos_bias_v is None else q + self.pos_bias_v
-        return self._attention(by_content, k, v, axis, bias=self._distance_scores(by_distance, axis))
-
-    def _distance_scores(self, q: Tensor, axis: Dim) -> Tensor:
-        """[other dims, query position, key position]"""
-        encode: Any = self.learned_pos_emb or functools.partial(
-            relative_positional_encoding, feat_dim=self.pos_emb_feat_dim, device=q.device
-        )
-        encoding, distance = encode(query_spatial_dim=axis, key_value_spatial_dim=axis)
-        encoding = dropout(encoding, self.pos_emb_dropout)
-        if self.linear_pos is not None:
-            encoding = self.linear_pos(encoding)
-        if self.separate_pos_emb_per_head:
-            (encoding,) = self._by_head(encoding, self.key_dim_total, self.key_dim_per_head)
-
-        features = self.key_dim_per_head
-        others = q.remaining_dims([axis, features])
-        queries = q.copy_compatible_to_dims_raw([*others, axis, features])
-        keys = encoding.copy_compatible_to_dims_raw([*others, features, distance]) * queries.shape[-1] ** -0.5
-        return wrap(distances_to_positions(queries @ keys), (*others, axis, axis))
-
-
 class CrossAttention(_MultiHead):
     """Attends to an encoder's output. `transform_encoder` computes its keys and values once for all steps."""
 
@@ -237,7 +133,7 @@ class CrossAttention(_MultiHead):
         return self._by_head(self.q(source), self.key_dim_total, self.key_dim_per_head)[0]
 
     def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
-        keys, values = self.forward_kv(encoder)
+        keys, values = without_padding(axis, *self.forward_kv(encoder))
         return State(k=keys, v=values, kv_axis=axis)
 
     def __call__(self, q: Tensor, encoder: State) -> Tensor:

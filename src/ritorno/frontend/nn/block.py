@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ritorno.dims import Dim, Tensor
+from ritorno.dims.dim import width_of
 from ritorno.frontend.nn.build import NotSpecified, build_own_part, build_part
 from ritorno.frontend.nn.linear import Linear
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.norm import LayerNorm
-from ritorno.frontend.ops.activation import relu
-from ritorno.frontend.ops.random import dropout, dropout_broadcast_default
+from ritorno.frontend.ops.activation import gating, identity, relu, swish
+from ritorno.frontend.ops.dropout import dropout, dropout_broadcast_default
 
 
 class DropoutModule(Module):
@@ -47,6 +48,33 @@ class FeedForward(DropoutModule):
 
     def __call__(self, inp: Tensor) -> Tensor:
         return self.linear_out(self._drop(self.activation(self.linear_ff(inp)), self.linear_ff.out_dim))
+
+
+class FeedForwardGated(DropoutModule):
+    """The feed-forward block of Llama (Shazeer, 2020). By default `ff_dim` is 8/3 of `out_dim`, rounded up to 256s."""
+
+    def __init__(
+        self,
+        out_dim: Dim,
+        *,
+        ff_dim: Any = NotSpecified,
+        dropout: float = 0.1,
+        activation: Any = swish,
+        gate_activation: Any = identity,
+        with_bias: bool = False,
+    ) -> None:
+        super().__init__(out_dim, dropout)
+        usual = -(width_of(out_dim) * 8 // 3 // -256) * 256
+        inner = as_dim(usual if ff_dim is NotSpecified or ff_dim is None else ff_dim, "ff")
+        self.activation = build_part(activation, swish)
+        self.gate_activation = build_part(gate_activation, identity)
+        self.linear_ff = Linear(out_dim, 2 * inner, with_bias=with_bias)
+        self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
+
+    def __call__(self, inp: Tensor) -> Tensor:
+        inner = self.linear_out.in_dim
+        x, _ = gating(self.linear_ff(inp), act_func=self.activation, gate_func=self.gate_activation, out_dim=inner)
+        return self.linear_out(self._drop(x, inner))
 
 
 def make_norm(norm: Any, out_dim: Dim) -> Callable[[Tensor], Tensor]:

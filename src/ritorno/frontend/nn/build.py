@@ -9,6 +9,8 @@ from typing import Any
 from ritorno.frontend.nn.module import Module
 from ritorno.system.errors import UserError, brief
 
+__all__ = ["build_dict", "build_from_dict"]
+
 
 class NotSpecified:
     """The default of an argument for which None means something else. The class itself is the value."""

@@ -7,30 +7,26 @@ from ritorno.dims import Dim, Tensor
 from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
-from ritorno.frontend.ops.conv import Ints, Padding, conv, per_axis
+from ritorno.frontend.ops.conv import conv, transposed_conv
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed
+from ritorno.frontend.ops.windows import Ints, Padding, per_axis
 from ritorno.system.errors import DimError
 
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "TransposedConv1d", "TransposedConv2d", "TransposedConv3d"]
 
-class _Conv(Module):
-    """The filter is [out_dim, in_dim / groups, window axes]. `padding` is "same", "valid" or a number of frames."""
+Sizes = int | Dim | Sequence[int | Dim]
+
+
+class _Filter(Module):
+    """A filter with `nd` window axes, and a bias."""
 
     nd: int
+    _op: Any
+    _settings: tuple[str, ...]
 
     def __init__(
-        self,
-        in_dim: Dim,
-        out_dim: Dim,
-        filter_size: int | Dim | Sequence[int | Dim],
-        *,
-        padding: Padding,
-        strides: Ints | None = None,
-        dilation_rate: Ints | None = None,
-        groups: int | None = None,
-        with_bias: bool = True,
+        self, in_dim: Dim, out_dim: Dim, channels: list[Dim], filter_size: Sizes, padding: Padding, with_bias: bool
     ) -> None:
-        if groups and any((dim.dimension or 0) % groups for dim in (in_dim, out_dim)):
-            raise DimError(f"groups={groups} must divide both {in_dim!r} and {out_dim!r}.")
         self.in_dim = in_dim
         self.out_dim = out_dim
         self.filter_size = [
@@ -38,24 +34,20 @@ class _Conv(Module):
             for axis, size in enumerate(per_axis(filter_size, self.nd))
         ]
         self.padding = padding
-        self.strides = per_axis(strides or 1, self.nd)
-        self.dilation_rate = dilation_rate
-        self.groups = groups
         self.with_bias = with_bias
-        self.filter_in_dim = dim_match_priority_when_needed(in_dim // (groups or 1), out_dim)
-        self.filter = Parameter([out_dim, self.filter_in_dim, *self.filter_size], initial=Glorot())
+        self.filter = Parameter([*channels, *self.filter_size], initial=Glorot())
         self.bias = Parameter([out_dim], initial=0.0) if with_bias else None
 
     def __call__(
         self, source: Tensor, *, in_spatial_dims: Sequence[Dim], out_spatial_dims: Sequence[Dim] | None = None
     ) -> Any:
         """Returns the output, and its spatial dims."""
-        settings = "in_dim", "out_dim", "filter", "filter_size", "padding", "strides", "dilation_rate", "groups", "bias"
-        options = {name: getattr(self, name) for name in settings}
-        return conv(source, in_spatial_dims=in_spatial_dims, out_spatial_dims=out_spatial_dims, **options)
+        names = "in_dim", "out_dim", "filter", "filter_size", "padding", "strides", "bias", *self._settings
+        options = {name: getattr(self, name) for name in names}
+        return self._op(source, in_spatial_dims=in_spatial_dims, out_spatial_dims=out_spatial_dims, **options)
 
 
-class Conv1d(_Conv):
+class _OneAxis(_Filter):
     nd = 1
 
     def __call__(  # type: ignore[override]
@@ -66,9 +58,77 @@ class Conv1d(_Conv):
         return result, dim
 
 
+class _Conv(_Filter):
+    """The filter is [out_dim, in_dim / groups, window axes]. `padding` is "same", "valid" or a number of frames."""
+
+    _op = staticmethod(conv)
+    _settings = "dilation_rate", "groups"
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        out_dim: Dim,
+        filter_size: Sizes,
+        *,
+        padding: Padding,
+        strides: Ints | None = None,
+        dilation_rate: Ints | None = None,
+        groups: int | None = None,
+        with_bias: bool = True,
+    ) -> None:
+        if groups and any((dim.dimension or 0) % groups for dim in (in_dim, out_dim)):
+            raise DimError(f"groups={groups} must divide both {in_dim!r} and {out_dim!r}.")
+        self.strides = per_axis(strides or 1, self.nd)
+        self.dilation_rate = dilation_rate
+        self.groups = groups
+        self.filter_in_dim = dim_match_priority_when_needed(in_dim // (groups or 1), out_dim)
+        super().__init__(in_dim, out_dim, [out_dim, self.filter_in_dim], filter_size, padding, with_bias)
+
+
+class _TransposedConv(_Filter):
+    """The filter is [in_dim, out_dim, window axes]. See `rf.transposed_conv`."""
+
+    _op = staticmethod(transposed_conv)
+    _settings = "remove_padding", "output_padding"
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        out_dim: Dim,
+        filter_size: Sizes,
+        *,
+        padding: str,
+        remove_padding: Ints = 0,
+        output_padding: Any = None,
+        strides: Ints | None = None,
+        with_bias: bool = True,
+    ) -> None:
+        self.strides = strides
+        self.remove_padding = remove_padding
+        self.output_padding = output_padding
+        channels = [dim_match_priority_when_needed(in_dim, out_dim), out_dim]
+        super().__init__(in_dim, out_dim, channels, filter_size, padding, with_bias)
+
+
+class Conv1d(_OneAxis, _Conv):
+    pass
+
+
 class Conv2d(_Conv):
     nd = 2
 
 
 class Conv3d(_Conv):
+    nd = 3
+
+
+class TransposedConv1d(_OneAxis, _TransposedConv):
+    pass
+
+
+class TransposedConv2d(_TransposedConv):
+    nd = 2
+
+
+class TransposedConv3d(_TransposedConv):
     nd = 3

@@ -12,6 +12,8 @@ from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
 from ritorno.system.errors import DimError
 
+__all__ = ["Embedding", "Linear"]
+
 
 class Linear(Module):
     """Replaces `in_dim` by `out_dim`, which comes last."""
@@ -24,13 +26,14 @@ class Linear(Module):
         self.bias = Parameter([out_dim], initial=0.0) if with_bias else None
 
     def __call__(self, source: Tensor) -> Tensor:
-        dims, raw = _require_tensor(self, source).dims, source.raw_tensor
+        dims, raw = _require_tensor(self, source).dims, source._raw
         if dims and dims[-1] is self.in_dim:
             dims = dims[:-1]
         else:
             axis = axis_of(dims, self.in_dim)
             dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
-        bias = self.bias.raw_tensor if self.with_bias and self.bias is not None else None
+        parameter = self.bias if self.with_bias else None
+        bias = None if parameter is None else parameter._raw
         result = F.linear(raw, _in_by_out(self).t(), bias)
         if bias is not None and result.dtype != bias.dtype:
             result = in_output_dtype(result, result.dtype, bias.dtype)
@@ -71,7 +74,7 @@ def _in_by_out(module: Linear | Embedding) -> torch.Tensor:
     """A weight that is tied to another module's may lie the other way round."""
     weight = module.weight
     is_usual = weight.dims[1] is module.out_dim or axis_of(weight.dims, module.in_dim) == 0
-    return weight.raw_tensor if is_usual else weight.raw_tensor.t()
+    return weight._raw if is_usual else weight._raw.t()
 
 
 def _require_tensor(module: Module, source: Tensor) -> Tensor:

@@ -1,15 +1,20 @@
-"""Module, and the containers of modules."""
+"""Module: parameters and further modules, by name."""
 
 from __future__ import annotations
 
+import functools
+import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from ritorno.dims import Dim
+from ritorno.frontend.hooks import Hook, RemovableHandle, setup_post_hook_on_method
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.nn.state import State
 from ritorno.system.errors import UserError, brief
+
+__all__ = ["Functional", "Module"]
 
 
 class Module:
@@ -26,11 +31,46 @@ class Module:
         states = {name: child.default_initial_state(batch_dims=batch_dims) for name, child in self.named_children()}
         return State({name: state for name, state in states.items() if state}) or None
 
-    def named_modules(self, *, recurse: bool = True, include_self: bool = True) -> Iterator[tuple[str, Module]]:
+    def get_default_name(self) -> str:
+        """The class's name in snake case."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", type(self).__name__.lstrip("_")).lower()
+
+    def get_deep(self, target: str) -> Any:
+        """The member with a dotted name, such as "encoder.layers.0"."""
+        return functools.reduce(getattr, filter(None, target.split(".")), self)
+
+    def set_deep(self, target: str, value: Any) -> None:
+        parent, _, name = target.rpartition(".")
+        setattr(self.get_deep(parent), name, value)
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on each module, on children before their parent."""
+        for child in list(self.children()):
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def to(self, *, device: str | None = None, dtype: str | None = None) -> Self:
+        """`dtype` applies to the parameters that are floats."""
+        for parameter in self.parameters():
+            parameter.to(device=device, dtype=dtype if parameter.raw_tensor.is_floating_point() else None)
+        return self
+
+    def register_forward_hook(self, hook: Hook, *, prepend: bool = False) -> RemovableHandle:
+        """See `rf.hooks.setup_post_hook_on_method`."""
+        return setup_post_hook_on_method(self, "__call__", hook, prepend=prepend)
+
+    @property
+    def has_parameters(self) -> bool:
+        return any(True for _ in self.parameters())
+
+    def named_modules(
+        self, *, recurse: bool = True, include_self: bool = True, prefix: str = ""
+    ) -> Iterator[tuple[str, Module]]:
         """Breadth first, and a shared module only once."""
         if include_self:
-            yield "", self
-        seen, waiting = {id(self)}, deque([("", self)])
+            yield prefix, self
+        seen, waiting = {id(self)}, deque([(prefix and prefix.removesuffix(".") + ".", self)])
         while waiting:
             prefix, parent = waiting.popleft()
             for name, member in list(vars(parent).items()):
@@ -65,60 +105,11 @@ class Module:
 class Functional(Module):
     """A function where a module is needed."""
 
-    def __init__(self, func: Callable[..., Any]) -> None:
+    def __init__(self, func: Callable[..., Any], *, attribs: Mapping[str, Any] | None = None) -> None:
         if not callable(func):
             raise UserError(f"Expected a module or a function, but got {brief(func)}.")
         self.func = func
+        vars(self).update(attribs or {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **kwargs)
-
-
-class ModuleList(Module):
-    """Takes modules, an iterable of them or a dict. They are named "0", "1", ..., or by the dict's other keys."""
-
-    def __init__(self, *modules: Any) -> None:
-        members = modules[0] if len(modules) == 1 and isinstance(modules[0], Iterable) else modules
-        for name, module in members.items() if isinstance(members, (Mapping, ModuleList)) else enumerate(members):
-            self[str(len(self)) if str(name).isdigit() else str(name)] = module
-
-    def items(self) -> list[tuple[str, Any]]:
-        return [(name, member) for name, member in vars(self).items() if isinstance(member, Module)]
-
-    def append(self, module: Any) -> ModuleList:
-        self[str(len(self))] = module
-        return self
-
-    def extend(self, modules: Iterable[Any]) -> ModuleList:
-        for module in modules:
-            self.append(module)
-        return self
-
-    def __len__(self) -> int:
-        return len(self.items())
-
-    def __iter__(self) -> Iterator[Any]:
-        return (module for _, module in self.items())
-
-    def __getitem__(self, key: int | str | slice) -> Any:
-        if isinstance(key, slice):
-            return type(self)(dict(self.items()[key]))
-        return getattr(self, key) if isinstance(key, str) else self.items()[key][1]
-
-    def __setitem__(self, key: int | str, module: Any) -> None:
-        name = key if isinstance(key, str) else self.items()[key][0]
-        setattr(self, name, module if isinstance(module, Module) else Functional(module))
-
-    def __class_getitem__(cls, member_type: Any) -> type:
-        return cls  # for annotations such as ModuleList[Linear]
-
-
-class Sequential(ModuleList):
-    """Each member gets the output of the one before, and all get the same keywords."""
-
-    def __call__(self, inp: Any, *, collected_outputs: dict[str, Any] | None = None, **kwargs: Any) -> Any:
-        for name, member in self.items():
-            inp = member(inp, **kwargs)
-            if collected_outputs is not None:
-                collected_outputs[name] = inp
-        return inp

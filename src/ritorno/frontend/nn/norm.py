@@ -7,13 +7,20 @@ import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of
+from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.nn.linear import in_output_dtype
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.masking import as_dims
-from ritorno.frontend.ops.reduce import moments
+from ritorno.frontend.ops.reduce import moments, normalize
+from ritorno.frontend.ops.shape import merge_dims, split_dims
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.system.errors import DimError
+
+__all__ = [
+    "BatchNorm", "GroupNorm", "GroupNormSpatial", "LayerNorm", "Normalize", "RMSNorm", "batch_norm_distributed_default",
+]  # fmt: skip
 
 
 class _FeatureNorm(Module):
@@ -26,7 +33,8 @@ class _FeatureNorm(Module):
         self.bias = Parameter(as_dims(in_dim), initial=0.0) if with_bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        dims, scale = self.scale.dims, self.scale.raw_tensor
+        parameter = self.scale
+        dims, scale = parameter.dims, parameter.raw_tensor
         order = x.dims if x.dims[-len(dims) :] == dims else (*x.remaining_dims(dims), *dims)
         raw = align(x.raw_tensor, x.dims, order)
         result = self._normalize(raw if raw.dtype == scale.dtype else raw.to(scale.dtype), scale)
@@ -57,11 +65,62 @@ class RMSNorm(_FeatureNorm):
         return result if self.bias is None else result + self.bias.raw_tensor
 
 
+class _GroupNorm(Module):
+    def __init__(self, in_dim: Dim, *, num_groups: Dim | int, eps: float = 1e-6) -> None:
+        self.in_dim = in_dim
+        self.num_groups = num_groups if isinstance(num_groups, Dim) else Dim(num_groups, name="groups")
+        if width_of(in_dim) % width_of(self.num_groups):
+            raise DimError(f"num_groups={width_of(self.num_groups)} must divide {in_dim!r}.")
+        self.in_group_dim = in_dim.div_left(self.num_groups)
+        self.eps = eps
+        self.scale, self.bias = (Parameter([in_dim], initial=value) for value in (1.0, 0.0))
+
+    def _normalize(self, x: Tensor, also_over: Sequence[Dim]) -> Tensor:
+        parts = [self.num_groups, self.in_group_dim]
+        groups = normalize(split_dims(x, axis=self.in_dim, dims=parts), axis=[parts[1], *also_over], epsilon=self.eps)
+        result = merge_dims(groups, dims=parts, out_dim=self.in_dim)[0] * self.scale + self.bias
+        return result.with_raw(in_output_dtype(result.raw_tensor, x.raw_tensor.dtype, result.raw_tensor.dtype))
+
+
+class GroupNorm(_GroupNorm):
+    """Normalises each group of features within each frame."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._normalize(x, ())
+
+
+class GroupNormSpatial(_GroupNorm):
+    """Normalises each group of features over all real frames of a sequence, as torch's GroupNorm does."""
+
+    def __call__(self, x: Tensor, *, spatial_dim: Dim | Sequence[Dim]) -> Tensor:
+        return self._normalize(x, as_dims(spatial_dim))
+
+
+class Normalize(Module):
+    """`rf.normalize` over the `axis` of each call, then a learned scale and bias over `param_dims`."""
+
+    def __init__(
+        self, *, param_dims: Dim | Sequence[Dim], epsilon: float = 1e-6, scale: bool = True, bias: bool = True
+    ) -> None:
+        self.epsilon = epsilon
+        self.scale = Parameter(as_dims(param_dims), initial=1.0) if scale else None
+        self.bias = Parameter(as_dims(param_dims), initial=0.0) if bias else None
+
+    def __call__(self, a: Tensor, *, axis: Dim | Sequence[Dim]) -> Tensor:
+        x = normalize(a, axis=axis, epsilon=self.epsilon)
+        x = x if self.scale is None else x * self.scale
+        return x if self.bias is None else x + self.bias
+
+
+def batch_norm_distributed_default() -> bool:
+    return bool(behavior.switch("rf_batch_norm_distributed"))
+
+
 class BatchNorm(Module):
     """Normalises each feature over all other dims: by the batch in training, and by running statistics otherwise.
 
     Padding is left out of the statistics unless `use_mask` is off. As in RETURNN, the running variance is the biased
-    one with masking, and the unbiased one without.
+    one with masking or `distributed` statistics over all ranks, and else the unbiased one.
     """
 
     def __init__(
@@ -73,12 +132,14 @@ class BatchNorm(Module):
         eps: float = 1e-3,
         track_running_stats: bool = True,
         use_mask: bool | None = None,
+        distributed: bool | None = None,
     ) -> None:
         self.in_dim = in_dim
         self.affine = affine
         self.momentum = momentum
         self.eps = eps
         self.use_mask = use_mask
+        self.distributed = batch_norm_distributed_default() if distributed is None else distributed
         self.running_mean = Parameter([in_dim], auxiliary=True, initial=0.0) if track_running_stats else None
         self.running_variance = Parameter([in_dim], auxiliary=True, initial=1.0) if track_running_stats else None
         self.gamma = Parameter([in_dim], initial=1.0) if affine else None
@@ -88,9 +149,11 @@ class BatchNorm(Module):
         training = get_run_ctx().is_train_flag_enabled(func=BatchNorm.__call__)
         by_batch = training or self.running_mean is None
         others = source.remaining_dims(self.in_dim)
-        use_mask = behavior.switch("rf_use_mask") is not False if self.use_mask is None else self.use_mask
-        if by_batch and use_mask and any(dim.need_masking() for dim in others):
-            return self._over_real_frames(source, others)
+        use_mask = behavior.mask_switch("BatchNorm") is not False if self.use_mask is None else self.use_mask
+        is_ragged = any(dim.need_masking() for dim in others)
+        if by_batch and (self.distributed or (use_mask and is_ragged)):
+            use_mask = use_mask or (is_ragged and not behavior.is_on("moments_obey_use_mask"))
+            return self._by_moments(source, *moments(source, others, use_mask=use_mask, distributed=self.distributed))
 
         axis, raw = axis_of(source.dims, self.in_dim), source.raw_tensor
         members = self.running_mean, self.running_variance, self.gamma, self.beta
@@ -99,8 +162,7 @@ class BatchNorm(Module):
         result = F.batch_norm(three_axes, mean, variance, gamma, beta, by_batch, self.momentum, self.eps)
         return wrap(result.view(raw.shape), source.dims, self.in_dim)
 
-    def _over_real_frames(self, source: Tensor, others: list[Dim]) -> Tensor:
-        mean, variance = moments(source, others)
+    def _by_moments(self, source: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         if self.running_mean is not None and self.running_variance is not None:
             with torch.no_grad():
                 usable = mean.raw_tensor.isfinite()  # one overflow must not spoil the statistics for good

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from ritorno.dims import Dim, Tensor
-from ritorno.frontend.defaults import get_default_float_dtype, get_default_int_dtype
+from ritorno.frontend.defaults import Setting, get_default_float_dtype, get_default_int_dtype, torch_dtype
 from ritorno.frontend.init import ParamInit
 from ritorno.frontend.ops.create import convert_to_tensor, zeros
 from ritorno.system.errors import DimError, UserError
 from ritorno.system.log import warn_once
+
+__all__ = ["Parameter", "set_parameter_copy_behavior_ctx"]
+
+_copy_behavior = Setting("copy_init")
+
+
+def set_parameter_copy_behavior_ctx(mode: str) -> AbstractContextManager[Any]:
+    """For a while, a copy of a module has parameters of its own ("copy_init") or those of the original ("share")."""
+    if mode not in ("copy_init", "share"):
+        raise UserError(f'The copy behaviour is "copy_init" or "share", not {mode!r}.')
+    return _copy_behavior.set_to(mode)
 
 
 class Parameter(Tensor):
@@ -34,6 +46,7 @@ class Parameter(Tensor):
         non_critical_for_restore: bool = False,
         weight_decay: float | None = 0.0,
         initial: Any = None,
+        raw_tensor: torch.Tensor | None = None,
         device: str | None = None,
     ) -> None:
         if isinstance(dims_or_tensor, Tensor):
@@ -49,7 +62,9 @@ class Parameter(Tensor):
         dtype = dtype or (get_default_int_dtype() if sparse_dim else get_default_float_dtype())
         self._table: dict[str, Any] = {}
         self._key = "value"
-        raw = torch.nn.Parameter(zeros(dims, dtype=dtype, device=device).raw_tensor, requires_grad=False)
+        raw = zeros(dims, dtype=dtype, device=device).raw_tensor if raw_tensor is None else raw_tensor
+        if not isinstance(raw, torch.nn.Parameter):
+            raw = torch.nn.Parameter(raw, requires_grad=False)
         super().__init__("parameter", dims, dtype, sparse_dim=sparse_dim, raw_tensor=raw)
         self.auxiliary = auxiliary
         self.non_critical_for_restore = non_critical_for_restore
@@ -91,11 +106,10 @@ class Parameter(Tensor):
     @trainable.setter
     def trainable(self, trainable: bool | None) -> None:
         self._trainable = trainable
-        if trainable and not self._raw.is_floating_point():
+        if trainable and not (self._raw.is_floating_point() or self._raw.is_complex()):
             raise UserError(f"A parameter of dtype {self.dtype} cannot be trainable.")
-        self._raw.requires_grad = (
-            (self._raw.is_floating_point() and not self.auxiliary) if trainable is None else trainable
-        )
+        by_default = (self._raw.is_floating_point() or self._raw.is_complex()) and not self.auxiliary
+        self._raw.requires_grad = by_default if trainable is None else trainable
 
     @property
     def weight_decay(self) -> float | None:
@@ -115,13 +129,33 @@ class Parameter(Tensor):
         with torch.no_grad():
             self._raw.add_(self._aligned(value).to(self._raw.device))
 
-    def _aligned(self, value: Any) -> torch.Tensor:
+    def assign_key(self, axis: Any, key: Any, key_dim: Any, value: Any) -> None:
+        """`parameter[key] = value` along `axis`. `key_dim` is what a slice or an index vector leaves of the axis.
+
+        For several axes, each of the first three arguments is a list.
+        """
+        if not isinstance(key, (list, tuple)):
+            axis, key, key_dim = [axis], [key], [key_dim]
+        index: list[Any] = [slice(None)] * len(self.dims)
+        dims: list[Dim | None] = list(self.dims)
+        for dim, part, part_dim in zip(axis, key, key_dim or [None] * len(key), strict=True):
+            position = self.get_axis_from_description(dim)
+            index[position], dims[position] = _raw_key(part), part_dim
+        with torch.no_grad():
+            self._raw[tuple(index)] = self._aligned(value, [dim for dim in dims if dim]).to(self._raw)
+
+    def to(self, *, device: str | None = None, dtype: str | None = None) -> None:
+        self._raw.data = self._raw.data.to(device=device, dtype=torch_dtype(dtype) if dtype else None)
+
+    def _aligned(self, value: Any, dims: Sequence[Dim] | None = None) -> torch.Tensor:
         if not isinstance(value, Tensor):
             return convert_to_tensor(value, dtype=self.dtype).raw_tensor
-        return value.copy_compatible_to_dims_raw(self.dims)
+        return value.copy_compatible_to_dims_raw(self.dims if dims is None else dims)
 
     def __deepcopy__(self, memo: object = None) -> Parameter:
         """A copy draws its own first values, so that the copies of a layer differ."""
+        if _copy_behavior.value == "share":
+            return self
         twin = Parameter(
             self.dims,
             self.dtype,
@@ -138,3 +172,9 @@ class Parameter(Tensor):
         return twin
 
     __copy__ = __deepcopy__
+
+
+def _raw_key(key: Any) -> Any:
+    if isinstance(key, slice):
+        return slice(*map(_raw_key, (key.start, key.stop, key.step)))
+    return key.raw_tensor if isinstance(key, Tensor) else key

@@ -8,16 +8,30 @@ from typing import Any
 import torch
 
 from ritorno.dims import Dim, Tensor, single_step_dim
+from ritorno.dims.axes import union
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device, get_default_float_dtype, torch_dtype
 from ritorno.frontend.nn.build import build_part
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
-from ritorno.frontend.ops.binary import combine_bc
-from ritorno.frontend.ops.create import convert_to_tensor, range_over_dim
+from ritorno.frontend.ops.binary import clip_by_value, combine_bc
+from ritorno.frontend.ops.create import convert_to_tensor
+from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import unpadded_dim
 from ritorno.system.errors import UserError
+
+__all__ = [
+    "LearnedRelativePositionalEncoding",
+    "relative_positional_encoding",
+    "sinusoidal_encoding",
+    "sinusoidal_positional_encoding",
+]
+
+
+def sinusoidal_encoding(indices: Tensor, *, feat_dim: Dim, base: float = 1e4, dtype: str | None = None) -> Tensor:
+    """Sines and then cosines of each position, with wavelengths from 2 pi up to `base` times that."""
+    return _sinusoids(indices, feat_dim, dtype, base=base, steps=width_of(feat_dim) // 2 - 1)
 
 
 def sinusoidal_positional_encoding(
@@ -29,7 +43,7 @@ def sinusoidal_positional_encoding(
     dtype: str | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Sines and then cosines of each position, with wavelengths from 2 pi up to `base` times that."""
+    """`sinusoidal_encoding` of the frames of `spatial_dim`, which are counted from `offset`."""
     device = device or get_default_device()
     if spatial_dim != single_step_dim:
         positions = range_over_dim(spatial_dim, device=device)
@@ -38,7 +52,7 @@ def sinusoidal_positional_encoding(
         raise UserError("The position encoding of a single step needs `offset`.")
     else:
         positions = convert_to_tensor(offset, device=device)
-    return _sinusoids(positions, feat_dim, dtype, base=base, steps=width_of(feat_dim) // 2 - 1)
+    return sinusoidal_encoding(positions, feat_dim=feat_dim, base=base, dtype=dtype)
 
 
 def relative_positional_encoding(
@@ -46,30 +60,61 @@ def relative_positional_encoding(
     query_spatial_dim: Dim,
     key_value_spatial_dim: Dim,
     feat_dim: Dim,
-    query_offset: int = 0,
+    query_offset: Tensor | int = 0,
     dtype: str | None = None,
     device: str | None = None,
 ) -> tuple[Tensor, Dim]:
-    """Sinusoids of each distance `key - query` in rising order, and the dim of the distances."""
-    distances = _distances(query_spatial_dim, key_value_spatial_dim, query_offset, device or get_default_device())
-    return _sinusoids(distances, feat_dim, dtype, base=1e4, steps=width_of(feat_dim) // 2), distances.dims[0]
+    """Sinusoids of each distance `key - query` in rising order, and the dim of the distances.
+
+    A single step stands at each sequence's last key.
+    """
+    distances, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset, device or get_default_device())
+    return rotary_encoding(distances, feat_dim, 1e4, dtype), dim
+
+
+def rotary_encoding(positions: Tensor, feat_dim: Dim, base: float, dtype: str | None = "float32") -> Tensor:
+    """Like `sinusoidal_encoding`, but the wavelengths stop one step short of `base`."""
+    return _sinusoids(positions, feat_dim, dtype, base=base, steps=width_of(feat_dim) // 2)
+
+
+def rotate(x: Tensor, pos_enc: Tensor, feat_dim: Dim) -> Tensor:
+    """Turn each pair of neighbouring features by an angle, of which `pos_enc` holds the sines and then the cosines."""
+    dims = union(x.remaining_dims(feat_dim), pos_enc.remaining_dims(feat_dim), [feat_dim])
+    even, odd = x.copy_compatible_to_dims_raw(dims).unflatten(-1, (-1, 2)).unbind(-1)
+    sin, cos = pos_enc.copy_compatible_to_dims_raw(dims).chunk(2, -1)
+    turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1)
+    return wrap(turned.flatten(-2).to(even.dtype), dims)
 
 
 class LearnedRelativePositionalEncoding(Module):
-    """A learned vector for each distance. Those beyond `clipping` share the outermost ones."""
+    """A learned vector for each distance. Those beyond `clipping`, or if `causal` beyond 0, share the outermost one."""
 
-    def __init__(self, feat_dim: Dim, *, clipping: int = 16, dtype: str | None = None) -> None:
+    def __init__(self, feat_dim: Dim, *, clipping: int = 16, dtype: str | None = None, causal: bool = False) -> None:
         self.feat_dim = feat_dim
         self.clipping = clipping
-        self.clipped_spatial_dim = Dim(2 * clipping + 1, name="clipped-distance")
+        self.causal = causal
+        self.clipped_spatial_dim = Dim(clipping + 1 + (0 if causal else clipping), name="clipped-distance")
         self.pos_emb = Parameter([self.clipped_spatial_dim, feat_dim], dtype)
 
     def __call__(
-        self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: int = 0
+        self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: Tensor | int | None = None
     ) -> tuple[Tensor, Dim]:
-        distances = _distances(query_spatial_dim, key_value_spatial_dim, query_offset, self.pos_emb.device)
-        rows = distances.raw_tensor.clamp(-self.clipping, self.clipping) + self.clipping
-        return wrap(self.pos_emb.raw_tensor[rows], (*distances.dims, self.feat_dim)), distances.dims[0]
+        """By distance, as from `relative_positional_encoding`."""
+        distances, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset, self.pos_emb.device)
+        return self._look_up(distances), dim
+
+    def full_matrix(
+        self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: Tensor | int | None = None
+    ) -> Tensor:
+        """By key and query."""
+        if query_spatial_dim == single_step_dim:
+            return self(query_spatial_dim=single_step_dim, key_value_spatial_dim=key_value_spatial_dim)[0]
+        keys, queries = (range_over_dim(dim) for dim in (key_value_spatial_dim, query_spatial_dim))
+        return self._look_up(combine_bc(keys, "-", queries if query_offset is None else queries + query_offset))
+
+    def _look_up(self, distances: Tensor) -> Tensor:
+        rows = clip_by_value(distances, -self.clipping, 0 if self.causal else self.clipping) + self.clipping
+        return wrap(self.pos_emb.raw_tensor[rows.raw_tensor], (*rows.dims, self.feat_dim))
 
 
 def build_position_encoding(spec: Any, feat_dim: Dim) -> Any:
@@ -79,11 +124,12 @@ def build_position_encoding(spec: Any, feat_dim: Dim) -> Any:
     return functools.partial(spec, feat_dim=feat_dim)
 
 
-def _distances(queries: Dim, keys: Dim, offset: int, device: str | None) -> Tensor:
+def _distances(queries: Dim, keys: Dim, offset: Tensor | int | None, device: str | None) -> tuple[Tensor, Dim]:
     if queries == single_step_dim:
-        raise UserError("Relative position encodings do not support single_step_dim yet.")
-    raw = torch.arange(1 - max(width_of(queries), 1), width_of(keys), device=device) - offset
-    return wrap(raw, (unpadded_dim(len(raw), "distance"),))
+        return combine_bc(range_over_dim(keys, device=device), "-", keys.get_size_tensor(device=device) - 1), keys
+    raw = torch.arange(1 - max(width_of(queries), 1), width_of(keys), device=device)
+    dim = unpadded_dim(len(raw), "distance")
+    return combine_bc(wrap(raw, (dim,)), "-", 0 if offset is None else offset), dim
 
 
 def _sinusoids(positions: Tensor, feat_dim: Dim, dtype: str | None, *, base: float, steps: int) -> Tensor:

@@ -7,7 +7,7 @@ from ritorno.frontend.nn.linear import Linear
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.position import build_position_encoding
 from ritorno.frontend.ops.binary import combine_bc
-from ritorno.frontend.ops.random import dropout
+from ritorno.frontend.ops.dropout import dropout
 
 
 class TransformerInput(Module):

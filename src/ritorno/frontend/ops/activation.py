@@ -1,33 +1,55 @@
-"""Functions of each element, and those that normalise or gate one axis."""
+"""Functions of each element, and those that normalise, gate or add up one axis."""
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from ritorno.dims import Dim, Tensor
+from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
+from ritorno.dims.dim import bound
 from ritorno.frontend.ops.masking import frame_mask
+from ritorno.frontend.ops.on_numpy import from_numpy, holds_numpy
 from ritorno.frontend.ops.shape import feature_dim_of, split
+
+__all__ = [
+    "abs", "ceil", "cos", "cumsum", "elu", "exp", "expm1", "floor", "gating", "gelu", "identity", "is_finite",
+    "is_infinite", "is_neg_infinite", "log", "log1p", "log_sigmoid", "log_softmax", "logical_not", "neg", "reciprocal",
+    "relu", "relu_square", "round", "rsqrt", "safe_log", "selu", "sigmoid", "silu", "sin", "softmax", "sqrt", "square",
+    "swish", "tanh",
+]  # fmt: skip
 
 
 def _elementwise(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Tensor], Tensor]:
     def op(a: Tensor) -> Tensor:
-        return a.with_raw(function(a.raw_tensor))
+        raw = a.raw_tensor
+        return a.with_raw(function(from_numpy(raw)).numpy() if holds_numpy(a) else function(raw))
 
     op.__name__ = op.__qualname__ = name  # build_dict and pickle find it by this name
     return op
 
 
 abs = _elementwise("abs", torch.abs)
+ceil = _elementwise("ceil", torch.ceil)
 cos = _elementwise("cos", torch.cos)
+elu = _elementwise("elu", F.elu)
 exp = _elementwise("exp", torch.exp)
+expm1 = _elementwise("expm1", torch.expm1)
+floor = _elementwise("floor", torch.floor)
 gelu = _elementwise("gelu", F.gelu)
+is_finite = _elementwise("is_finite", torch.isfinite)
+is_infinite = _elementwise("is_infinite", torch.isinf)
+is_neg_infinite = _elementwise("is_neg_infinite", torch.isneginf)
 log = _elementwise("log", torch.log)
+log1p = _elementwise("log1p", torch.log1p)
 log_sigmoid = _elementwise("log_sigmoid", F.logsigmoid)
 logical_not = _elementwise("logical_not", torch.logical_not)
+neg = _elementwise("neg", torch.neg)
+reciprocal = _elementwise("reciprocal", torch.reciprocal)
 relu = _elementwise("relu", torch.relu)
+round = _elementwise("round", torch.round)
 rsqrt = _elementwise("rsqrt", torch.rsqrt)
+selu = _elementwise("selu", F.selu)
 sigmoid = _elementwise("sigmoid", torch.sigmoid)
 silu = swish = _elementwise("silu", F.silu)
 sin = _elementwise("sin", torch.sin)
@@ -46,16 +68,22 @@ def relu_square(x: Tensor) -> Tensor:
 
 def safe_log(a: Tensor, *, eps: float | None = None) -> Tensor:
     """`log(max(a, eps))`. By default, `eps` is the smallest positive number of the dtype."""
-    limits = torch.finfo(a.raw_tensor.dtype)
-    return a.with_raw(a.raw_tensor.clamp(min=limits.tiny * limits.eps if eps is None else eps).log())
+    limits = torch.finfo(getattr(torch, a.dtype))
+    return log(a.with_raw(a.raw_tensor.clip(min=limits.tiny * limits.eps if eps is None else eps)))
 
 
 def softmax(a: Tensor, *, axis: Dim, use_mask: bool = True) -> Tensor:
-    return a.with_raw(_padding_to_minus_inf(a, axis, use_mask).softmax(axis_of(a.dims, axis)))
+    """Padding gets 0, also in an empty sequence."""
+    return _normalized(torch.softmax, a, axis, use_mask, nothing=0.0)
 
 
 def log_softmax(a: Tensor, *, axis: Dim, use_mask: bool = True) -> Tensor:
-    return a.with_raw(_padding_to_minus_inf(a, axis, use_mask).log_softmax(axis_of(a.dims, axis)))
+    return _normalized(torch.log_softmax, a, axis, use_mask, nothing=-behavior.infinity())
+
+
+def cumsum(source: Tensor, *, spatial_dim: Dim) -> Tensor:
+    raw = source.raw_tensor
+    return source.with_raw(raw.cumsum(axis_of(source.dims, spatial_dim), dtype=raw.dtype))
 
 
 def gating(
@@ -75,6 +103,12 @@ def gating(
     return act_func(content) * gate_func(gate), out_dim
 
 
-def _padding_to_minus_inf(x: Tensor, axis: Dim, use_mask: bool) -> torch.Tensor:
-    mask = frame_mask(x, [axis]) if use_mask else None
-    return x.raw_tensor if mask is None else torch.where(mask, x.raw_tensor, -torch.inf)
+def _normalized(function: Callable[..., torch.Tensor], x: Tensor, axis: Dim, use_mask: bool, nothing: float) -> Tensor:
+    position, mask = axis_of(x.dims, axis), frame_mask(x, [axis]) if use_mask else None
+    if mask is None:
+        return x.with_raw(function(x.raw_tensor, position))
+    scores = torch.where(mask, x.raw_tensor, -behavior.infinity())
+    if bound(axis)[1].fills(1):
+        return x.with_raw(function(scores, position))
+    scores = torch.where(mask.any(position, keepdim=True), scores, 0)  # a row of -inf would give NaN
+    return x.with_raw(torch.where(mask, function(scores, position), nothing))

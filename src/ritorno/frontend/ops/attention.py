@@ -8,9 +8,12 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of, union
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
-from ritorno.frontend.ops.random import dropout
+from ritorno.frontend.ops.dropout import dropout
+from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.kernels.attention import attention
+
+__all__ = ["dot_attention"]
 
 
 def dot_attention(
@@ -31,8 +34,7 @@ def dot_attention(
     """
     return attend(
         query,
-        keys,
-        values,
+        *without_padding(axis, keys, values),
         key_dim=key_dim,
         axis=axis,
         dropout_rate=att_dropout,
@@ -40,6 +42,11 @@ def dot_attention(
         causal_dim=causal_query_spatial_dim,
         scale=scale,
     )
+
+
+def without_padding(axis: Dim, *tensors: Tensor) -> list[Tensor]:
+    """Keys and values with zeros as padding. A weight of 0 does not hide an infinity or a NaN."""
+    return [masked(x, 0, [axis]) for x in tensors]
 
 
 def attend(
@@ -55,7 +62,10 @@ def attend(
     scale: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`dot_attention`, with a `bias` on the scaled scores whose last axis stands for the keys' positions."""
+    """`dot_attention`, with a `bias` on the scaled scores whose last axis stands for the keys' positions.
+
+    The padding of the keys and values must be finite.
+    """
     key_batch = keys.remaining_dims([axis, key_dim])
     query_dims = query.remaining_dims(key_dim)
     if causal_dim is None:

@@ -9,16 +9,32 @@ import numpy as np
 import torch
 
 from ritorno.dims import Dim, Tensor
-from ritorno.dims.axes import align, same_axes, union
+from ritorno.dims.axes import align, union
+from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.masking import move
+from ritorno.frontend.ops.on_numpy import also_on_numpy
 from ritorno.system.errors import DimError, UserError, brief, did_you_mean
 
+__all__ = [
+    "add", "ceil_divide", "clip_by_value", "combine", "combine_bc", "compare", "compare_bc", "equal", "floor_divide",
+    "greater", "greater_equal", "lerp", "less", "less_equal", "log_add_exp", "logical_and", "logical_or", "maximum",
+    "minimum", "mod", "mul", "not_equal", "opt_logical_and", "opt_logical_or", "pow", "squared_difference", "sub",
+    "true_divide", "where",
+]  # fmt: skip
 
-def _on_tensors(function: Callable[..., torch.Tensor]) -> Callable[[Any, Any], torch.Tensor]:
-    """For torch functions that take no Python numbers."""
-    return lambda a, b: function(torch.as_tensor(a), torch.as_tensor(b))
+
+def _by_name(name: str) -> Callable[[Any, Any], Any]:
+    """NumPy's function for arrays, and else torch's, which takes no Python numbers."""
+    on_arrays, on_tensors = getattr(np, name), getattr(torch, name)
+
+    def function(a: Any, b: Any) -> Any:
+        if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+            return on_tensors(torch.as_tensor(a), torch.as_tensor(b))
+        return on_arrays(a, b)
+
+    return function
 
 
 _COMPARISONS = {
@@ -39,14 +55,13 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "mod": operator.mod,
     "pow": operator.pow,
     "squared_difference": lambda a, b: (a - b) ** 2,
-    "maximum": _on_tensors(torch.maximum),
-    "minimum": _on_tensors(torch.minimum),
-    "logical_and": _on_tensors(torch.logical_and),
-    "logical_or": _on_tensors(torch.logical_or),
+    **{name: _by_name(name) for name in ("maximum", "minimum", "logaddexp", "logical_and", "logical_or")},
 }
 _SYMBOLS = {
     "==": "equal",
+    "eq": "equal",
     "!=": "not_equal",
+    "<>": "not_equal",
     "<": "less",
     "<=": "less_equal",
     ">": "greater",
@@ -72,14 +87,14 @@ def binary(a: Any, kind: str, b: Any, *, broadcast: bool = False, dim_order: Seq
     elif not isinstance(a, Tensor):
         result = b.with_raw(function(_scalar(a), b.raw_tensor))
     else:
-        dims, x, y = a.dims, a.raw_tensor, b.raw_tensor
-        if dim_order or not same_axes(dims, b.dims):
+        dims = a.dims
+        if dim_order or not _has_all(dims, b.dims):
             dims = _joint_dims([a, b], union(dims, b.dims), broadcast)
             if len(b.dims) == len(dims) > len(a.dims):
                 dims = b.dims
             if dim_order:
                 dims = union([dim for dim in dim_order if dim in dims], dims)
-            x, y = _aligned([a, b], dims)
+        x, y = _aligned([a, b], dims)
         feature_dim = _agreed(a.feature_dim, b.feature_dim)
         result = wrap(function(x, y), dims, feature_dim, None if feature_dim else _agreed(a.sparse_dim, b.sparse_dim))
     if kind in _COMPARISONS:
@@ -110,12 +125,32 @@ def combine_bc(a: Any, kind: str, b: Any, *, dim_order: Sequence[Dim] | None = N
 compare, compare_bc = combine, combine_bc
 
 
-def logical_and(a: Tensor, b: Tensor) -> Tensor:
-    return binary(a, "logical_and", b)
+def _named(kind: str, name: str = "") -> Callable[[Any, Any], Tensor]:
+    def op(a: Any, b: Any) -> Tensor:
+        return binary(a, kind, b)
+
+    op.__name__ = op.__qualname__ = name or kind
+    return op
 
 
-def logical_or(a: Tensor, b: Tensor) -> Tensor:
-    return binary(a, "logical_or", b)
+add, sub, mul, mod, pow, squared_difference = map(_named, ["add", "sub", "mul", "mod", "pow", "squared_difference"])
+equal, not_equal, less, less_equal, greater, greater_equal = map(_named, _COMPARISONS)
+logical_and, logical_or = map(_named, ["logical_and", "logical_or"])
+true_divide, floor_divide = _named("truediv", "true_divide"), _named("floordiv", "floor_divide")
+log_add_exp = _named("logaddexp", "log_add_exp")
+
+
+def ceil_divide(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def opt_logical_and(a: Any, b: Any) -> Any:
+    """`logical_and`, but a plain bool decides at once."""
+    return a and b if isinstance(a, bool) else b and a if isinstance(b, bool) else logical_and(a, b)
+
+
+def opt_logical_or(a: Any, b: Any) -> Any:
+    return a or b if isinstance(a, bool) else b or a if isinstance(b, bool) else logical_or(a, b)
 
 
 def maximum(a: Any, b: Any, *other_tensors: Any) -> Any:
@@ -126,23 +161,51 @@ def minimum(a: Any, b: Any, *other_tensors: Any) -> Any:
     return _extreme("minimum", min, [a, b, *other_tensors])
 
 
+@also_on_numpy
 def where(cond: Any, true_: Any, false_: Any, *, allow_broadcast_all_sources: bool = False) -> Tensor:
     """The result has the dtype of the first branch that is a Tensor, and the axis order of the largest input."""
-    cond = convert_to_tensor(cond)
     dtype = next((branch.dtype for branch in (true_, false_) if isinstance(branch, Tensor)), None)
-    devices = [x.device for x in (cond, true_, false_) if isinstance(x, Tensor) and not x.raw_tensor.is_cpu] or ["cpu"]
-    cond = convert_to_tensor(cond, device=devices[0])
-    true_, false_ = (convert_to_tensor(branch, dtype=dtype, device=devices[0]) for branch in (true_, false_))
-    inputs = [true_, false_, cond]
+    device = _device_of([cond, true_, false_])
+    yes, no = (convert_to_tensor(branch, dtype=dtype, device=device) for branch in (true_, false_))
+    dims, raws = _lined_up([yes, no, convert_to_tensor(cond, device=device)], allow_broadcast_all_sources)
+    raw = torch.where(raws[2], raws[0], raws[1])
+    return wrap(raw, dims, yes.feature_dim or no.feature_dim, yes.sparse_dim or no.sparse_dim)
+
+
+@also_on_numpy
+def clip_by_value(
+    x: Tensor, clip_value_min: Any = None, clip_value_max: Any = None, *, allow_broadcast_all_sources: bool = False
+) -> Tensor:
+    limits = [clip_value_min, clip_value_max]
+    if all(limit is None for limit in limits):
+        return x
+    dims, (raw, *raws) = _lined_up([x, *(v for v in limits if isinstance(v, Tensor))], allow_broadcast_all_sources)
+    if raws:  # torch takes two numbers or two tensors, but no mixture
+        limits = [raws.pop(0) if isinstance(v, Tensor) else v if v is None else raw.new_full((), v) for v in limits]
+    return x.with_raw(raw.clamp(*limits), dims)
+
+
+def lerp(start: Tensor, end: Tensor, weight: Any, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """`start + weight * (end - start)`"""
+    weight = convert_to_tensor(weight, dtype=start.dtype, device=start.device)
+    dims, raws = _lined_up([start, end, weight], allow_broadcast_all_sources)
+    return wrap(torch.lerp(*raws), dims, start.feature_dim or end.feature_dim)
+
+
+def _device_of(values: list[Any]) -> str | None:
+    devices = [x.device for x in values if isinstance(x, Tensor)]
+    return next((device for device in devices if device != "cpu"), "cpu" if devices else None)
+
+
+def _lined_up(inputs: list[Tensor], broadcast: bool) -> tuple[tuple[Dim, ...], list[Any]]:
+    """The largest input sets the order. Other dims join it: the batch first, a time after its like, the rest last."""
     ranks = [len(x.dims) for x in inputs]
     order = list(inputs[ranks.index(max(ranks))].dims)
     for dim in union(order, *(x.dims for x in inputs))[len(order) :]:
         times = [axis + 1 for axis, other in enumerate(order) if other.is_dynamic() and not other.is_batch_dim()]
         order.insert(0 if dim.is_batch_dim() else times[-1] if dim.is_dynamic() and times else len(order), dim)
-    dims = _joint_dims(inputs, tuple(order), allow_broadcast_all_sources)
-    yes, no, condition = _aligned(inputs, dims)
-    feature_dim, sparse_dim = true_.feature_dim or false_.feature_dim, true_.sparse_dim or false_.sparse_dim
-    return wrap(torch.where(condition, yes, no), dims, feature_dim, sparse_dim)
+    dims = _joint_dims(inputs, tuple(order), broadcast)
+    return dims, _aligned(inputs, dims)
 
 
 def _extreme(kind: str, on_numbers: Callable[..., Any], values: list[Any]) -> Any:
@@ -155,16 +218,10 @@ def _extreme(kind: str, on_numbers: Callable[..., Any], values: list[Any]) -> An
 def _joint_dims(inputs: list[Tensor], dims: tuple[Dim, ...], broadcast: bool) -> tuple[Dim, ...]:
     # An outer product that nobody asked for is nearly always two dims that were meant to be one.
     if not broadcast and all(len(x.dims) < len(dims) for x in inputs):
-        names = [dim.name for dim in dims]
-        twice = [name for name in names if name and names.count(name) > 1]
         raise DimError(
             f"Neither of {' and '.join(map(repr, inputs))} has all the dims of the other. "
-            + (
-                f"There are two separately made dims called {twice[0]!r}: use one Dim object for both. "
-                if twice
-                else ""
-            )
-            + "For an outer product, use rf.combine_bc or allow_broadcast_all_sources=True."
+            "For an outer product, use rf.combine_bc or allow_broadcast_all_sources=True."
+            + tell_origins(dim for dim in dims if not all(dim in x.dims for x in inputs if x.dims))
         )
     return dims
 
@@ -174,6 +231,11 @@ def _aligned(inputs: list[Tensor], dims: tuple[Dim, ...]) -> list[Any]:
     raws = [align(x.raw_tensor, x.dims, dims) if x.dims else x.raw_tensor for x in inputs]
     devices = [raw.device for raw in raws if not getattr(raw, "is_cpu", True)]
     return [move(raw, devices[0]) if raw.ndim else raw for raw in raws] if devices else raws
+
+
+def _has_all(dims: tuple[Dim, ...], others: tuple[Dim, ...]) -> bool:
+    """A quick test that needs no `==`. It may say no for dims that are equal but not the same object."""
+    return len(others) <= len(dims) and {*map(id, dims)}.issuperset(map(id, others))
 
 
 def _agreed(first: Dim | None, second: Dim | None) -> Dim | None:

@@ -1,81 +1,21 @@
-"""Sliding windows: convolution and max pooling."""
+"""Convolution, and its transpose."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims import Dim, Tensor
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
-from ritorno.frontend.ops.masking import as_dims, masked
+from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.shape import chosen
+from ritorno.frontend.ops.windows import Ints, Padding, make_windows, mask_for_windows, on_any_length, per_axis, slide
 from ritorno.kernels.conv import depthwise_conv1d
 from ritorno.system.errors import UserError
 
-Ints = int | Sequence[int]
-Padding = str | int | Sequence[int]
-
-
-class _Window(NamedTuple):
-    """How a window slides along one axis."""
-
-    size: int
-    stride: int
-    dilation: int
-    padding: str | int
-
-    @property
-    def reach(self) -> int:
-        """The frames that it spans besides its first."""
-        return (self.size - 1) * self.dilation
-
-    def out_dim(self, dim: Dim) -> Dim:
-        if self.padding != "same":
-            extra = 0 if isinstance(self.padding, str) else self.padding
-            dim = (extra + dim + extra).sub_left(self.reach // 2) - (self.reach - self.reach // 2)
-        return dim.ceildiv_right(self.stride)
-
-    def amounts(self, width: int) -> tuple[int, int]:
-        """The padding before and after an axis of this width."""
-        if self.padding != "same":
-            extra = 0 if isinstance(self.padding, str) else self.padding
-            return extra, extra
-        total = self.reach
-        if self.stride > 1 and not behavior.is_on("fixed_same_padding"):
-            total -= (width - 1) % self.stride
-        return total // 2, total - total // 2
-
-
-def _windows(count: int, size: Any, stride: Ints | None, dilation: Ints | None, padding: Padding) -> list[_Window]:
-    sizes = [width_of(item) if isinstance(item, Dim) else item for item in per_axis(size, count)]
-    paddings = [item.lower() if isinstance(item, str) else item for item in per_axis(padding, count)]
-    if not all(isinstance(item, int) or item in ("same", "valid") for item in paddings):
-        raise UserError(f'padding is "same", "valid" or a number of frames, not {padding!r}.')
-    strides, dilations = per_axis(stride or 1, count), per_axis(dilation or 1, count)
-    return [_Window(*values) for values in zip(sizes, strides, dilations, paddings, strict=True)]
-
-
-def per_axis(value: Any, count: int) -> list[Any]:
-    values = list(value) if isinstance(value, (list, tuple)) else [value] * count
-    if len(values) != count:
-        raise UserError(f"Expected one value, or one for each of the {count} spatial dims, but got {value!r}.")
-    return values
-
-
-def mask_for_windows(source: Tensor, dims: Sequence[Dim], value: float, use_mask: bool | None) -> Tensor:
-    """Keep windows from reading padding. Returns `source` itself where that is off or needless."""
-    if any(dim.need_masking() for dim in dims) and (behavior.is_on("mask_windows") if use_mask is None else use_mask):
-        return masked(source, value, dims)
-    return source
-
-
-def make_conv_out_spatial_dims(
-    in_spatial_dims: Sequence[Dim], *, filter_size: Any, padding: Padding, strides: Ints = 1, dilation_rate: Ints = 1
-) -> list[Dim]:
-    windows = _windows(len(in_spatial_dims), filter_size, strides, dilation_rate, padding)
-    return [window.out_dim(dim) for window, dim in zip(windows, in_spatial_dims, strict=True)]
+__all__ = ["calc_transposed_conv_out_length", "conv", "make_transposed_conv_out_spatial_dims", "transposed_conv"]
 
 
 def conv(
@@ -95,9 +35,9 @@ def conv(
     use_mask: bool | None = None,
 ) -> tuple[Tensor, list[Dim]]:
     """The result is [other dims, out_dim, spatial dims]."""
-    windows = _windows(len(in_spatial_dims), filter_size, strides, dilation_rate, padding)
+    windows = make_windows(len(in_spatial_dims), filter_size, strides, dilation_rate, padding)
     batch = source.remaining_dims([in_dim, *in_spatial_dims])
-    source = mask_for_windows(source, in_spatial_dims, 0, use_mask)
+    source = mask_for_windows("conv", source, in_spatial_dims, 0, use_mask)
     raw = source.copy_compatible_to_dims_raw([*batch, in_dim, *in_spatial_dims])
     filter_in_dim = in_dim // groups if groups else in_dim
     weight = filter.copy_compatible_to_dims_raw([out_dim, filter_in_dim, *filter_size])
@@ -110,82 +50,92 @@ def conv(
     def convolve(x: torch.Tensor, stride: list[int], amounts: list[int], dilation: list[int]) -> torch.Tensor:
         return function(x, weight, None if bias is None else bias.raw_tensor, stride, amounts, dilation, groups or 1)
 
-    result, dims = _slide(convolve, raw, windows, in_spatial_dims, out_spatial_dims, fill=0.0)
+    result, dims = slide(convolve, raw, windows, in_spatial_dims, out_spatial_dims, fill=0.0)
     return wrap(result, (*batch, out_dim, *dims), out_dim), dims
 
 
-def pool(
+def transposed_conv(
     source: Tensor,
     *,
-    mode: str,
-    pool_size: Ints,
-    padding: Padding = "valid",
-    dilation_rate: Ints = 1,
+    in_dim: Dim,
+    out_dim: Dim,
+    in_spatial_dims: Sequence[Dim],
+    out_spatial_dims: Sequence[Dim] | None = None,
+    filter: Tensor,
+    filter_size: Sequence[Dim],
+    padding: str,
+    remove_padding: Ints = 0,
+    output_padding: Any = None,
     strides: Ints | None = None,
-    in_spatial_dims: Dim | Sequence[Dim],
-    out_spatial_dims: Dim | Sequence[Dim] | None = None,
+    bias: Tensor | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, list[Dim]]:
-    """The result is [other dims, spatial dims]. By default the windows do not overlap."""
-    if mode != "max":
-        raise UserError(f'rf.pool does not support mode={mode!r} yet, only "max".')
-    spatial = as_dims(in_spatial_dims)
-    windows = _windows(len(spatial), pool_size, strides or pool_size, dilation_rate, padding)
-    others = source.remaining_dims(spatial)
-    clean = mask_for_windows(source, spatial, -torch.inf, use_mask)
-    raw = clean.copy_compatible_to_dims_raw([*others, *spatial])
-    function = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(windows) - 1]
+    """Each frame is spread over a window. By default the windows do not overlap.
 
-    def take_maxima(x: torch.Tensor, stride: list[int], amounts: list[int], dilation: list[int]) -> torch.Tensor:
-        return function(x, [window.size for window in windows], stride, amounts, dilation)
+    With `padding="same"`, their overhang is cut off evenly. `remove_padding` cuts more frames off the end.
+    The result is [other dims, out_dim, spatial dims].
+    """
+    if padding not in ("same", "valid"):
+        raise UserError(f'The padding of a transposed convolution is "same" or "valid", not {padding!r}.')
+    count, sizes = len(in_spatial_dims), [width_of(dim) for dim in filter_size]
+    steps = per_axis(strides or sizes, count)
+    natural = make_transposed_conv_out_spatial_dims(
+        in_spatial_dims, filter_size=sizes, padding=padding, output_padding=output_padding, strides=steps
+    )
+    cuts = zip(per_axis(out_spatial_dims or None, count), natural, per_axis(remove_padding, count), strict=True)
+    dims = [chosen(given, dim - cut) for given, dim, cut in cuts]
 
-    given = as_dims(out_spatial_dims or ())
-    pooled, dims = _slide(take_maxima, raw if others else raw[None], windows, spatial, given, fill=-torch.inf)
-    result = source.with_raw(pooled if others else pooled[0], (*others, *dims))
-    return (result if clean is source else masked(result, 0, dims)), dims
-
-
-def pool1d(
-    source: Tensor, *, in_spatial_dim: Dim, out_spatial_dim: Dim | None = None, **options: Any
-) -> tuple[Tensor, Dim]:
-    """Takes the options of `pool`."""
-    result, (dim,) = pool(source, in_spatial_dims=in_spatial_dim, out_spatial_dims=out_spatial_dim, **options)
-    return result, dim
-
-
-def pool2d(source: Tensor, *, in_spatial_dims: Sequence[Dim], **options: Any) -> tuple[Tensor, list[Dim]]:
-    """Takes the options of `pool`."""
-    return pool(source, in_spatial_dims=per_axis(in_spatial_dims, 2), **options)
+    source = mask_for_windows("transposed_conv", source, in_spatial_dims, 0, use_mask)
+    batch = FlatBatch((source, [in_dim, *in_spatial_dims]))
+    raw = F.pad(batch.raws[0], [n for width in batch.raws[0].shape[:1:-1] for n in (0, int(width == 0))])
+    function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[count - 1]
+    raw = function(raw, filter.copy_compatible_to_dims_raw([in_dim.copy(), out_dim, *filter_size]), stride=steps)
+    amounts: list[int] = []
+    for dim, size, step, width in zip(dims, sizes, steps, raw.shape[2:], strict=True):
+        start = max(size - step, 0) // 2 if padding == "same" else 0
+        amounts = [-start, width_of(dim) - width + start, *amounts]
+    raw = F.pad(raw, amounts)
+    if bias is not None:
+        raw = raw + bias.raw_tensor.to(raw.dtype).view(-1, *[1] * count)
+    return wrap(raw.reshape(*batch.shape, *raw.shape[1:]), (*batch.dims, out_dim, *dims), out_dim), dims
 
 
-def _slide(
-    kernel: Any,
-    raw: torch.Tensor,
-    windows: list[_Window],
-    in_dims: Sequence[Dim],
-    given_dims: Sequence[Dim] | None,
+def make_transposed_conv_out_spatial_dims(
+    in_spatial_dims: Sequence[Dim],
     *,
-    fill: float,
-) -> tuple[torch.Tensor, list[Dim]]:
-    """Run a torch kernel, which takes [batch, channels, spatial axes], over `raw` with any number of batch axes."""
-    count = len(windows)
-    batch, widths = raw.shape[: -count - 1], raw.shape[-count:]
-    raw = raw.reshape(batch.numel(), *raw.shape[-count - 1 :])
-    inner, out_widths = [], []
-    outer: list[int] = []
-    for window, width in zip(windows, widths, strict=True):
-        before, after = window.amounts(width)
-        shared = max(min(before, after, window.size // 2), 0)  # the kernel adds this much without a copy
-        missing = max(window.reach + 1 - (before + width + after), int(width == 0))  # it refuses too short an input
-        inner.append(shared)
-        outer = [before - shared, after - shared + missing, *outer]
-        out_widths.append(slice(0 if missing else None))
-    if any(outer):
-        raw = F.pad(raw, outer, value=fill)
-    result = kernel(raw, [window.stride for window in windows], inner, [window.dilation for window in windows])
-    result = result[(..., *out_widths)]
-    dims = [
-        chosen(given, window.out_dim(dim))
-        for window, dim, given in zip(windows, in_dims, per_axis(given_dims or None, count), strict=True)
+    filter_size: Any,
+    padding: Padding,
+    output_padding: Any = None,
+    strides: Any = None,
+    dilation_rate: Ints = 1,
+    description_prefix: str | None = None,
+) -> list[Dim]:
+    options = {"filter_size": filter_size, "padding": padding, "output_padding": output_padding, "stride": strides}
+    columns = {name: per_axis(value, len(in_spatial_dims)) for name, value in options.items()}
+    columns["dilation_rate"] = per_axis(dilation_rate, len(in_spatial_dims))
+    return [
+        calc_transposed_conv_out_length(dim, **{name: column[axis] for name, column in columns.items()})
+        for axis, dim in enumerate(in_spatial_dims)
     ]
-    return result.reshape(*batch, *result.shape[1:]), dims
+
+
+def calc_transposed_conv_out_length(
+    in_length: Any,
+    *,
+    filter_size: Dim | int,
+    padding: str | int,
+    output_padding: int | None = None,
+    stride: int | None = None,
+    dilation_rate: int = 1,
+    name: Any = None,
+) -> Any:
+    """For an int, a Tensor of lengths or a Dim. `padding` is "same", "valid", "full" or a number of frames."""
+    size = width_of(filter_size) if isinstance(filter_size, Dim) else filter_size
+    step, span = stride or size, (size - 1) * dilation_rate + 1
+    cut = {"valid": 0, "same": span // 2, "full": span - 1}.get(padding) if isinstance(padding, str) else padding
+    if cut is None:
+        raise UserError(f'padding is "same", "valid", "full" or a number of frames, not {padding!r}.')
+    extra = span - step - 2 * cut + (output_padding or 0)
+    if output_padding is None and padding in ("same", "valid", 0):
+        extra = 0 if padding == "same" else max(extra, 0)
+    return on_any_length(lambda dim: dim * step + extra, in_length)

@@ -7,11 +7,17 @@ import numpy as np
 import torch
 
 from ritorno.dims import Dim, Tensor
-from ritorno.dims.dim import width_of
+from ritorno.dims.backends import NumpyBackend, dtype_name
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device, get_default_float_dtype, get_default_int_dtype, torch_dtype
 from ritorno.frontend.ops.masking import move, shape_of
+from ritorno.frontend.ops.on_numpy import also_on_numpy
 from ritorno.system.errors import UserError, brief
+
+__all__ = [
+    "cast", "constant", "convert_to_tensor", "copy", "copy_to_device", "fill", "full", "ones", "ones_like",
+    "set_sparse_dim", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def convert_to_tensor(
@@ -23,19 +29,30 @@ def convert_to_tensor(
     feature_dim: Dim | None = None,
     shape: Sequence[Dim] | None = None,
     device: str | None = None,
+    keep_scalar_on_cpu: bool = False,
     name: str | None = None,
+    _backend: Any = None,
 ) -> Tensor:
-    """A Tensor from a number, a list, or a NumPy or torch array. Without `dims`, each axis gets a new static dim."""
+    """A Tensor from a number, a list, or a NumPy or torch array. Without `dims`, each axis gets a new static dim.
+
+    It holds a NumPy array if the value is text, or if `_backend` is `NumpyBackend`.
+    """
+    raw: Any
     if isinstance(value, Tensor):
         value = copy_to_device(value, device) if device else value
         return cast(value, dtype) if dtype else value
     if isinstance(value, torch.Tensor):
         raw = move(value if dtype is None else value.to(torch_dtype(dtype)), device)
+    elif _backend is NumpyBackend or _is_text(value):
+        raw = np.asarray(
+            value, None if _is_text(value) else dtype or (_dtype_of(value) if np.isscalar(value) else None)
+        )
     elif isinstance(value, (np.ndarray, list, tuple)):
-        raw = torch.tensor(np.asarray(value), dtype=torch_dtype(dtype) if dtype else None)
+        raw = torch.tensor(np.require(value, requirements="C"), dtype=torch_dtype(dtype) if dtype else None)
         raw = move(raw, device or get_default_device())
     else:
-        raw = torch.full((), value, dtype=torch_dtype(dtype or _dtype_of(value)), device=device or get_default_device())
+        device = "cpu" if keep_scalar_on_cpu else device or get_default_device()
+        raw = torch.full((), value, dtype=torch_dtype(dtype or _dtype_of(value)), device=device)
     dims = shape if dims is None else dims
     if dims is None:
         dims = [Dim(size, name=f"{name or 'raw'}:{axis}") for axis, size in enumerate(raw.shape)]
@@ -50,8 +67,13 @@ def full(
     device: str | None = None,
     sparse_dim: Dim | None = None,
     feature_dim: Dim | None = None,
+    like: Any = None,
 ) -> Tensor:
-    raw_dtype, device = torch_dtype(dtype or _dtype_of(fill_value)), device or get_default_device()
+    """`like`, a Tensor, gives the dtype and the device where they are left open."""
+    raw_dtype = torch_dtype(dtype or _dtype_of(like if isinstance(like, Tensor) else fill_value))
+    device = device or getattr(like, "device", None) or get_default_device()
+    if isinstance(fill_value, (np.ndarray, np.generic)):
+        fill_value = fill_value.item()
     if isinstance(fill_value, Tensor):
         if fill_value.dims:
             raise UserError(f"fill_value must be a scalar, not {fill_value!r}. Use rf.expand_dim to repeat a Tensor.")
@@ -61,35 +83,44 @@ def full(
     return wrap(raw, tuple(dims), feature_dim, sparse_dim)
 
 
+fill = full
+
+
 def constant(fill_value: Any, *, dims: Sequence[Dim], **options: Any) -> Tensor:
     """Takes the options of `full`, as do `zeros` and `ones`."""
     return full(dims=dims, fill_value=fill_value, **options)
 
 
-def zeros(dims: Sequence[Dim], *, dtype: str | None = None, **options: Any) -> Tensor:
-    return full(dims=dims, fill_value=0, dtype=dtype or get_default_float_dtype(), **options)
+def zeros(dims: Sequence[Dim], **options: Any) -> Tensor:
+    return full(dims=dims, fill_value=0.0, **options)
 
 
-def ones(dims: Sequence[Dim], *, dtype: str | None = None, **options: Any) -> Tensor:
-    return full(dims=dims, fill_value=1, dtype=dtype or get_default_float_dtype(), **options)
+def ones(dims: Sequence[Dim], **options: Any) -> Tensor:
+    return full(dims=dims, fill_value=1.0, **options)
 
 
 def zeros_like(other: Tensor) -> Tensor:
-    return other.with_raw(torch.zeros_like(other.raw_tensor))
+    return _filled_like(other, 0)
 
 
 def ones_like(other: Tensor) -> Tensor:
-    return other.with_raw(torch.ones_like(other.raw_tensor))
+    return _filled_like(other, 1)
 
 
-def range_over_dim(dim: Dim, *, dtype: str | None = None, device: str | None = None) -> Tensor:
-    """0, 1, 2, ... along `dim`."""
-    sizes = dim.dyn_size_ext
-    raw_dtype = torch_dtype(dtype or (get_default_int_dtype() if sizes is None else sizes.dtype))
-    raw = torch.arange(width_of(dim), dtype=raw_dtype, device=device or get_default_device())
-    return wrap(raw, (dim,), None, None if raw_dtype.is_floating_point else dim)
+@also_on_numpy
+def _filled_like(other: Tensor, value: int) -> Tensor:
+    if other.raw_tensor is None:
+        return other.with_raw(constant(value, dims=other.dims, like=other).raw_tensor)
+    return other.with_raw(torch.full_like(other.raw_tensor, value))
 
 
+@also_on_numpy
+def copy(tensor: Tensor) -> Tensor:
+    """With memory of its own."""
+    return tensor.with_raw(tensor.raw_tensor.clone())
+
+
+@also_on_numpy
 def cast(tensor: Tensor, dtype: str) -> Tensor:
     raw = tensor.raw_tensor.to(torch_dtype(dtype))
     if raw is tensor.raw_tensor:
@@ -98,7 +129,7 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def copy_to_device(x: Tensor, device: str | None = None) -> Tensor:
-    raw = move(x.raw_tensor, device or get_default_device())
+    raw = None if x.raw_tensor is None else move(x.raw_tensor, device or get_default_device())
     return x if raw is x.raw_tensor else x.with_raw(raw)
 
 
@@ -106,9 +137,13 @@ def set_sparse_dim(source: Tensor, sparse_dim: Dim) -> Tensor:
     return wrap(source.raw_tensor, source.dims, None, sparse_dim)
 
 
+def _is_text(value: Any) -> bool:
+    return isinstance(value, (str, np.ndarray, list, tuple)) and np.asarray(value).dtype.kind in "USO"
+
+
 def _dtype_of(value: Any) -> str:
-    if isinstance(value, (Tensor, np.generic)):
-        return str(value.dtype)
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return dtype_name(value.dtype)
     if isinstance(value, bool):
         return "bool"
     if isinstance(value, (int, float)):

@@ -1,20 +1,21 @@
 """Ops that pick elements."""
 
 import math
-from collections.abc import Sequence
 
-import torch
+import numpy as np
 import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import align, axis_of
+from ritorno.dims.copies import feature_dim_after
 from ritorno.dims.dim import bound, width_of
-from ritorno.dims.tensor import wrap
-from ritorno.frontend.ops.binary import combine_bc, maximum
-from ritorno.frontend.ops.create import convert_to_tensor, range_over_dim
-from ritorno.frontend.ops.masking import move, shape_of
+from ritorno.frontend.ops.binary import combine_bc, maximum, where
+from ritorno.frontend.ops.create import convert_to_tensor, copy_to_device
+from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import chosen, replaced, with_new_dim
 from ritorno.system.errors import DimError, UserError
+
+__all__ = ["gather", "reverse_sequence", "slice", "slice_update"]
 
 
 def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Tensor:
@@ -23,12 +24,13 @@ def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, cl
     if axis is None:
         raise DimError(f"rf.gather needs `axis`, because the indices {indices!r} have no sparse_dim.")
     position, raw = axis_of(source.dims, axis), source.raw_tensor
-    if isinstance(indices, int) and not clip_to_valid:
+    if isinstance(indices, (int, np.integer)) and not clip_to_valid:
         return source.with_raw(raw.select(position, indices), replaced(source.dims, position))
     indices = convert_to_tensor(indices, device=source.device)
     if clip_to_valid:
-        last = axis.get_size_tensor_or_int(device=source.device) - 1
-        indices = maximum(combine_bc(indices, "min", last), 0)
+        is_own = axis.need_masking() and all(dim in source.dims + indices.dims for dim in bound(axis)[0].dims)
+        length = axis.get_size_tensor(device=source.device) if is_own else raw.shape[position]
+        indices = maximum(combine_bc(indices, "min", length - 1), 0)
 
     others = replaced(source.dims, position)
     own = [dim for dim in indices.dims if dim not in others]
@@ -52,13 +54,17 @@ def slice(
     axis: Dim,
     start: Tensor | int | None = None,
     end: Tensor | int | None = None,
+    step: Tensor | int | None = None,
     size: Tensor | Dim | int | None = None,
     out_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim]:
     """A part of an axis. Tensors give each sequence its own bounds, and negative ints count from its own end."""
     if size is not None and end is not None:
         raise UserError("rf.slice takes `end` or `size`, not both.")
-    position = axis_of(source.dims, axis)
+    step = 1 if step is None else step
+    if not isinstance(step, Tensor) and step < 1:
+        raise UserError(f"rf.slice takes a step of at least 1, not {step}. See rf.reverse_sequence.")
+    position, counts_steps = axis_of(source.dims, axis), size is not None
     start = 0 if start is None else start
     if isinstance(start, int) and start < 0:
         if size is None and isinstance(end or 0, int) and (end or 0) <= 0:
@@ -70,10 +76,16 @@ def slice(
         if end is None or (isinstance(end, int) and end < 0):
             end = axis.get_size_tensor_or_int() + (end or 0)
         size = end - start
-    out_dim = chosen(out_dim, size if isinstance(size, Dim) else Dim(size, name="slice"))
-    if isinstance(start, Tensor):
-        indices = combine_bc(start, "+", range_over_dim(out_dim, device=source.device))
-        return gather(source, indices=indices, axis=axis, clip_to_valid=True), out_dim
+    if isinstance(size, Tensor):
+        size = maximum(copy_to_device(size, "cpu"), 0)
+    span = size if isinstance(size, Dim) else Dim(size, name="slice")
+    out_dim = chosen(out_dim, span if counts_steps else span.ceildiv_right(step))  # type: ignore[arg-type]
+    if isinstance(start, Tensor) or isinstance(step, Tensor) or step > 1:
+        offsets = combine_bc(range_over_dim(out_dim, device=source.device), "*", step)
+        result = gather(source, indices=combine_bc(start, "+", offsets), axis=axis, clip_to_valid=True)
+        if not any(isinstance(x, Tensor) and x.dims for x in (start, step)):
+            result.feature_dim = feature_dim_after(source, position, out_dim)
+        return result, out_dim
     raw = source.raw_tensor
     start, width = min(start, raw.shape[position]), width_of(out_dim)
     if start + width > raw.shape[position]:
@@ -81,44 +93,14 @@ def slice(
     return with_new_dim(source, raw.narrow(position, start, width), position, out_dim), out_dim
 
 
-def last_frame_position_of_dim(dim: Dim, *, device: str | None = None) -> Tensor | int:
-    last = maximum(dim.get_size_tensor_or_int(device=device) - 1, 0)
-    if isinstance(last, Tensor):
-        last.sparse_dim = dim
-    return last
+def slice_update(target: Tensor, value: Tensor, *, axis: Dim, start: Tensor | int) -> Tensor:
+    """`target`, with the one frame `value` at position `start` of `axis`."""
+    return where(combine_bc(range_over_dim(axis, device=target.device), "==", start), value, target)
 
 
-def pack_padded(
-    source: Tensor, *, dims: Sequence[Dim], enforce_sorted: bool = False, out_dim: Dim | None = None
-) -> tuple[Tensor, Dim]:
-    """Only the real frames of `dims`, one after another, on a new first axis."""
-    if enforce_sorted:
-        raise UserError("rf.pack_padded does not support enforce_sorted=True.")
-    rest = source.remaining_dims(dims)
-    raw = source.copy_compatible_to_dims_raw([*dims, *rest])
-    index = _real_positions(dims, raw.shape[: len(dims)])
-    out_dim = chosen(out_dim, Dim(wrap(torch.full((), len(index)), ()), name="packed"))
-    packed = raw.flatten(0, len(dims) - 1)
-    if len(index) < len(packed):
-        packed = packed.index_select(0, move(index, raw.device))
-    return source.with_raw(packed, (out_dim, *rest)), out_dim
-
-
-def pad_packed(source: Tensor, *, in_dim: Dim, dims: Sequence[Dim]) -> Tensor:
-    """The reverse of `pack_padded`, with zeros as padding."""
-    rest = source.remaining_dims(in_dim)
-    raw = source.copy_compatible_to_dims_raw([in_dim, *rest])
-    shape = shape_of(dims)
-    index = move(_real_positions(dims, shape), raw.device)
-    padded = raw.new_zeros(math.prod(shape), *raw.shape[1:]).index_copy(0, index, raw)
-    return source.with_raw(padded.unflatten(0, shape), (*dims, *rest))
-
-
-def _real_positions(dims: Sequence[Dim], shape: Sequence[int]) -> torch.Tensor:
-    """Flat indices, found on the host, so that nothing waits for the device to count them."""
-    mask = torch.ones(list(shape), dtype=torch.bool)
-    for dim, width in zip(dims, shape, strict=True):
-        if dim.need_masking():
-            sizes, extent = bound(dim)
-            mask = mask & align(extent.mask(width, "cpu"), (*sizes.dims, dim), dims)
-    return mask.flatten().nonzero().squeeze(1)
+def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
+    """Each sequence backwards. The padding stays at the end, unless `handle_dynamic_dims` is off."""
+    if not (handle_dynamic_dims and axis.need_masking()):
+        return tensor.with_raw(tensor.raw_tensor.flip(axis_of(tensor.dims, axis)))
+    last, positions = axis.get_size_tensor(device=tensor.device) - 1, range_over_dim(axis, device=tensor.device)
+    return gather(tensor, indices=combine_bc(last, "-", positions), axis=axis, clip_to_valid=True)

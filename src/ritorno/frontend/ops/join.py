@@ -1,72 +1,20 @@
-"""Ops that make an axis longer."""
+"""Ops that join tensors along an axis."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of, union
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
-from ritorno.frontend.ops.binary import combine_bc, where
+from ritorno.frontend.ops.binary import combine_bc
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.index import gather
-from ritorno.frontend.ops.shape import chosen, replaced, unpadded_dim, with_new_dim
-from ritorno.system.errors import DimError, UserError
+from ritorno.frontend.ops.shape import chosen, feature_dim_of, replaced, unpadded_dim
+from ritorno.system.errors import DimError
 
-
-def pad(
-    source: Tensor,
-    *,
-    axes: Sequence[Dim],
-    padding: Sequence[tuple[Dim | int, Dim | int]],
-    out_dims: Sequence[Dim] | None = None,
-    mode: str = "constant",
-    value: Tensor | float | None = None,
-    handle_dynamic_dims: bool | None = None,
-) -> tuple[Tensor, list[Dim]]:
-    """Put `value` before and after each axis: after each sequence's own end, unless `handle_dynamic_dims` is off."""
-    if mode != "constant":
-        raise UserError(f'rf.pad does not support mode={mode!r} yet, only "constant".')
-    value = 0 if value is None else value
-    if len(padding) != len(axes) or len(out_dims or axes) != len(axes):
-        raise UserError(f"rf.pad needs one (before, after) pair, and one out dim if any, for each of {list(axes)}.")
-    result, new_dims = source, []
-    for index, (dim, (left, right)) in enumerate(zip(axes, padding, strict=True)):
-        before, after = _amount(left), _amount(right)
-        axis, raw = axis_of(result.dims, dim), result.raw_tensor
-        width = raw.shape[axis]
-        ragged_end = after > 0 and dim.need_masking()
-        each = ragged_end and (
-            behavior.is_on("pad_each_sequence") if handle_dynamic_dims is None else handle_dynamic_dims
-        )
-        natural = left + dim + right if each or not ragged_end else unpadded_dim(before + width + after, "pad")
-        out_dim = chosen(out_dims[index] if out_dims else None, natural)
-
-        amounts = [0, 0] * (raw.ndim - 1 - axis) + [before, after]
-        raw = F.pad(raw, amounts, value=0 if isinstance(value, Tensor) else value)
-        feature_dim = out_dim if result.feature_dim == dim else result.feature_dim
-        result = wrap(raw, replaced(result.dims, axis, out_dim), feature_dim, result.sparse_dim)
-        if each or isinstance(value, Tensor):
-            position = wrap(torch.arange(-before, width + after, device=raw.device), (out_dim,))
-            end = dim.get_size_tensor(device=result.device) if each else width
-            result = where(combine_bc(position, "<", end) & (position >= 0), result, value)
-        if before and isinstance(value, Tensor) and value.dims:  # RETURNN's order: the value's dims lead
-            order = list(union(value.dims, result.remaining_dims(out_dim)))
-            order.insert(len(value.dims) if value.feature_dim is None else order.index(value.feature_dim), out_dim)
-            result = wrap(result.copy_compatible_to_dims_raw(order), tuple(order), value.feature_dim, result.sparse_dim)
-        new_dims.append(out_dim)
-    return result, new_dims
-
-
-def shift_right(source: Tensor, *, axis: Dim, pad_value: Tensor | float, amount: int = 1) -> Tensor:
-    """Move each sequence later by `amount` frames. Its length stays, so its last frames drop out."""
-    padded, (longer,) = pad(source, axes=[axis], padding=[(amount, 0)], value=pad_value)
-    position = axis_of(padded.dims, longer)
-    raw = padded.raw_tensor.narrow(position, 0, padded.raw_tensor.shape[position] - amount)
-    return with_new_dim(padded, raw, position, axis)
+__all__ = ["concat", "concat_features", "cum_concat_step"]
 
 
 def concat(
@@ -111,6 +59,12 @@ def concat(
     return gather(joined, indices=index, axis=joined_dim, clip_to_valid=True), out_dim
 
 
+def concat_features(*sources: Tensor, allow_broadcast: bool = False) -> Tensor:
+    result, features = concat(*((x, feature_dim_of(x, "")) for x in sources), allow_broadcast=allow_broadcast)
+    result.feature_dim = features
+    return result
+
+
 def cum_concat_step(
     source: Tensor, *, prev_accum: Tensor, axis: Dim, out_spatial_dim: Dim | None = None
 ) -> tuple[Tensor, Dim]:
@@ -119,11 +73,3 @@ def cum_concat_step(
     step = source.with_raw(source.raw_tensor.unsqueeze(0), (one, *source.dims))
     joined, longer = concat((prev_accum, axis), (step, one), allow_broadcast=True, out_dim=out_spatial_dim or axis + 1)
     return prev_accum.with_raw(joined.raw_tensor, joined.dims), longer
-
-
-def _amount(amount: Dim | int) -> int:
-    if isinstance(amount, Dim) and not amount.need_masking():
-        return width_of(amount)
-    if isinstance(amount, int) and amount >= 0:
-        return amount
-    raise UserError(f"rf.pad takes amounts that are the same for all sequences and not negative, not {amount!r}.")

@@ -3,23 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from ritorno.dims import Dim, Tensor
+from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of, union
 from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
+from ritorno.frontend.ops.on_numpy import also_on_numpy, from_numpy
+from ritorno.kernels.lengths import length_mask
 from ritorno.system.errors import DimError
 
+__all__ = ["sequence_mask", "use_mask_default"]
 
-def move(raw: torch.Tensor, device: Any) -> torch.Tensor:
-    """`raw` on `device`. Only a copy to the host has to be waited for."""
+
+def move(raw: Any, device: Any) -> Any:
+    """`raw` on `device`. Only a copy to the host has to be waited for. A NumPy array is on the host already."""
+    if isinstance(raw, (np.ndarray, np.generic)):
+        if device is None or str(device) == "cpu":
+            return raw
+        raw = from_numpy(raw)
     return raw if device is None else raw.to(device, non_blocking=str(device) != "cpu")
 
 
-def length_mask(lengths: torch.Tensor, width: int) -> torch.Tensor:
-    return torch.arange(width, device=lengths.device) < lengths.unsqueeze(-1)
+def raw_for(x: Tensor, value: Any) -> Any:
+    """A number as it is, or a Tensor's raw values, ready to broadcast against those of `x`."""
+    return move(value.copy_compatible_to_dims_raw(x.dims), x.device) if isinstance(value, Tensor) else value
+
+
+def mask_from_lengths(lengths: Any, width: int) -> torch.Tensor:
+    return length_mask(lengths if isinstance(lengths, torch.Tensor) else from_numpy(lengths), width)
+
+
+def ragged_dims(x: Tensor) -> list[Dim]:
+    """Those along which `x` has padding. An axis that all sequences share has none."""
+    return [dim for dim in x.dims if _is_ragged(x, dim)]
 
 
 def frame_mask(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor | None:
@@ -38,40 +57,49 @@ def frame_mask(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor | None:
     return result
 
 
-def masked(x: Tensor, value: float, dims: Sequence[Dim]) -> Tensor:
-    """`x` with `value` on the padding of `dims`. An axis that all sequences share has no padding."""
-    mask = frame_mask(x, [dim for dim in dims if dim.need_masking() and _has_dims(x, bound(dim)[0].dims)])
-    return x.with_raw(x.raw_tensor if mask is None else fill_padding(x.raw_tensor, mask, value))
+@also_on_numpy
+def masked(x: Tensor, value: Any, dims: Sequence[Dim]) -> Tensor:
+    """`x` with `value` on the padding of `dims`."""
+    mask = frame_mask(x, [dim for dim in dims if _is_ragged(x, dim)])
+    return x.with_raw(fill_padding(x.raw_tensor, mask, raw_for(x, value)))
 
 
-def fill_padding(raw: torch.Tensor, mask: torch.Tensor, value: float) -> torch.Tensor:
+def fill_padding(raw: torch.Tensor, mask: torch.Tensor | None, value: Any) -> torch.Tensor:
     """Keeps the dtype, whatever the type of `value`."""
+    if mask is None:
+        return raw
+    if isinstance(value, torch.Tensor):
+        return torch.where(mask, raw, value.to(raw.dtype))
     return torch.where(mask, raw, value if raw.is_floating_point() else raw.new_full((), value))
 
 
-def sequence_mask(dims: Dim | Sequence[Dim], *, device: str | None = None) -> Tensor:
+def dtype_limit(value: float, dtype: torch.dtype) -> float:
+    """`value`, but an infinity becomes that end of the dtype's range."""
+    if dtype == torch.bool:
+        return value > 0
+    limits = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
+    return min(max(value, limits.min), limits.max)
+
+
+def use_mask_default(
+    *, default: bool | None = None, default_false_for_behavior_version_up_to: int | None = None, func_name: Any = None
+) -> bool | None:
+    """For one's own op: `rf_use_mask`, else `rf_use_mask_<func_name>`, else `default` unless the version is old."""
+    if (switch := behavior.mask_switch(func_name)) is not None:
+        return switch
+    return False if behavior.get_version() <= (default_false_for_behavior_version_up_to or 0) else default
+
+
+def sequence_mask(dims: Dim | Sequence[Dim], *, device: str | None = None, like: Any = None) -> Tensor:
     """True where none of `dims` is padding."""
     dims = as_dims(dims)
-    device = device or get_default_device()
+    device = device or getattr(like, "device", None) or get_default_device()
     masks = [dim.get_mask(dim_order=_with_size_dims(dims), device=device) for dim in dims if dim.need_masking()]
     result_dims = union((), *(mask.dims for mask in masks))
     raw = torch.ones((), dtype=torch.bool, device=device)
     for mask in masks:
         raw = raw & mask.copy_compatible_to_dims_raw(result_dims)
     return wrap(raw, result_dims)
-
-
-def count_elements(x: Tensor) -> Any:
-    """The number of real elements in `x`. It is worked out where the lengths are, which is usually the host."""
-    ragged = [dim for dim in x.dims if dim.need_masking()]
-    if not ragged:
-        return x.raw_tensor.numel()
-    outer = union(*(bound(dim)[0].dims for dim in ragged))
-    count: Any = 1
-    for dim, size in zip(x.dims, x.raw_tensor.shape, strict=True):
-        if dim not in outer:
-            count = count * (dim.get_size_tensor().copy_compatible_to_dims_raw(outer).long() if dim in ragged else size)
-    return masked(wrap(count, outer), 0, outer).raw_tensor.sum()
 
 
 def as_dims(dims: Dim | Sequence[Dim]) -> tuple[Dim, ...]:
@@ -84,6 +112,10 @@ def as_dims(dims: Dim | Sequence[Dim]) -> tuple[Dim, ...]:
 
 def shape_of(dims: Sequence[Dim]) -> list[int]:
     return [width_of(dim) for dim in dims]
+
+
+def _is_ragged(x: Tensor, dim: Dim) -> bool:
+    return dim.need_masking() and _has_dims(x, bound(dim)[0].dims)
 
 
 def _has_dims(x: Tensor, dims: Sequence[Dim]) -> bool:

@@ -9,6 +9,8 @@ from ritorno.dims.axes import axis_of, missing_dim
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import as_dims, masked
 
+__all__ = ["dot", "matmul"]
+
 
 def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim], use_mask: bool = True) -> Tensor:
     """The result has the dims that both share, then the others of `a`, then those of `b`."""

@@ -5,13 +5,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
-from ritorno.frontend.defaults import torch_dtype
-from ritorno.frontend.ops.masking import as_dims, fill_padding, frame_mask
+from ritorno.frontend.ops.activation import log, rsqrt
+from ritorno.frontend.ops.binary import maximum
+from ritorno.frontend.ops.create import cast
+from ritorno.frontend.ops.gradient import stop_gradient
+from ritorno.frontend.ops.masking import as_dims, dtype_limit, fill_padding, frame_mask
+from ritorno.frontend.ops.on_numpy import also_on_numpy
+from ritorno.frontend.ops.ranges import num_elements_of_shape
+from ritorno.frontend.ops.shape import feature_dim_of, split_dims
+from ritorno.kernels.ranks import reduce_over_ranks
 from ritorno.system.errors import DimError, UserError, did_you_mean
+
+__all__ = [
+    "moments", "normalize", "reduce", "reduce_all", "reduce_any", "reduce_argmax", "reduce_argmin", "reduce_logmeanexp",
+    "reduce_logsumexp", "reduce_max", "reduce_mean", "reduce_min", "reduce_out", "reduce_sum",
+]  # fmt: skip
 
 # What padding is set to, so that it changes nothing. Infinities stand for the ends of the dtype's range.
 _NEUTRAL = {
@@ -22,7 +35,16 @@ _NEUTRAL = {
 }
 
 
-def reduce(source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bool = True) -> Tensor:
+@also_on_numpy
+def reduce(
+    source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bool = True, distributed: bool = False
+) -> Tensor:
+    """With `distributed`, a sum, maximum or minimum also goes over all ranks."""
+    if distributed:
+        if mode not in ("sum", "max", "min"):
+            raise UserError(f'Only "sum", "max" and "min" can be distributed, not {mode!r}.')
+        local = reduce(source, mode=mode, axis=axis, use_mask=use_mask)
+        return local.with_raw(reduce_over_ranks(local.raw_tensor, mode))
     if mode not in _NEUTRAL:
         raise UserError(f"There is no reduction {mode!r}. {did_you_mean(mode, _NEUTRAL)}")
     dims = as_dims(axis)
@@ -35,7 +57,9 @@ def reduce(source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bo
     kept = [index for index in range(raw.ndim) if index not in axes]
     mask = frame_mask(source, dims) if use_mask else None
     if mask is not None:
-        raw = fill_padding(raw, mask, _within_range(_NEUTRAL[mode], raw.dtype))
+        raw = fill_padding(raw, mask, dtype_limit(_NEUTRAL[mode], raw.dtype))
+    for empty in (index for index in axes if raw.shape[index] == 0):  # torch refuses the maximum of nothing
+        raw = F.pad(raw, [0, 0] * (raw.ndim - 1 - empty) + [0, 1], value=dtype_limit(_NEUTRAL[mode], raw.dtype))
 
     if mode.startswith("arg"):
         if len(axes) > 1:
@@ -45,8 +69,6 @@ def reduce(source: Tensor, *, mode: str, axis: Dim | Sequence[Dim], use_mask: bo
         result = getattr(torch, mode)(raw.permute(kept + axes).flatten(len(kept)), -1).values
     elif mode == "mean" and mask is not None:
         result = raw.sum(axes) / count_frames(mask, raw.shape, axes)
-    elif mode == "mean" and raw.numel() == 0:
-        result = raw.sum(axes)
     else:
         result = getattr(torch, mode)(raw, axes)
     return wrap(result, tuple(source.dims[index] for index in kept), None, sparse_dim)
@@ -58,16 +80,9 @@ def count_frames(mask: torch.Tensor, shape: Sequence[int], axes: Sequence[int]) 
     return (mask.sum(list(axes)) * unmasked).clamp(min=1)
 
 
-def _within_range(value: float, dtype: torch.dtype) -> float:
-    if dtype == torch.bool:
-        return value > 0
-    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return min(max(value, limits.min), limits.max)
-
-
 def _reduction(mode: str) -> Callable[..., Tensor]:
-    def op(source: Tensor, *, axis: Dim | Sequence[Dim], use_mask: bool = True) -> Tensor:
-        return reduce(source, mode=mode, axis=axis, use_mask=use_mask)
+    def op(source: Tensor, *, axis: Dim | Sequence[Dim], use_mask: bool = True, **options: Any) -> Tensor:
+        return reduce(source, mode=mode, axis=axis, use_mask=use_mask, **options)
 
     op.__name__ = op.__qualname__ = f"reduce_{mode}"
     return op
@@ -84,17 +99,52 @@ reduce_min = _reduction("min")
 reduce_sum = _reduction("sum")
 
 
+def reduce_logmeanexp(source: Tensor, *, axis: Dim | Sequence[Dim], use_mask: bool = True) -> Tensor:
+    total = reduce_logsumexp(source, axis=axis, use_mask=use_mask)
+    count = maximum(num_elements_of_shape(axis, use_mask=use_mask, source=source), 1)
+    return total - (cast(log(count), total.dtype) if isinstance(count, Tensor) else math.log(count))
+
+
+def reduce_out(source: Tensor, *, mode: str, num_pieces: int, out_dim: Dim | None = None) -> Tensor:
+    """Reduce each `num_pieces` neighbouring features to one. With "max", this is maxout."""
+    features, pieces = feature_dim_of(source, ""), Dim(num_pieces, name="pieces")
+    out_dim = out_dim or features // pieces
+    result = reduce(split_dims(source, axis=features, dims=[out_dim, pieces]), mode=mode, axis=pieces)
+    result.feature_dim = out_dim
+    return result
+
+
 def moments(
-    x: Tensor, axis: Dim | Sequence[Dim], *, use_mask: bool = True, compute_dtype: Any = None
+    x: Tensor,
+    axis: Dim | Sequence[Dim],
+    *,
+    use_mask: bool = True,
+    correction: Tensor | float = 0,
+    distributed: bool = False,
+    compute_dtype: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance."""
-    if compute_dtype is None and x.raw_tensor.element_size() == 2 and behavior.is_on("moments_in_float32"):
+    """The mean and the variance, whose sum of squares is divided by the count less `correction`."""
+    if compute_dtype is None and x.dtype in ("float16", "bfloat16") and behavior.is_on("moments_in_float32"):
         compute_dtype = "float32"
-    if compute_dtype is not None:
-        x = x.with_raw(x.raw_tensor.to(torch_dtype(compute_dtype)))
-    mask_mean = use_mask or (
-        any(dim.need_masking() for dim in as_dims(axis)) and not behavior.is_on("moments_obey_use_mask")
-    )
-    mean = reduce_mean(x, axis=axis, use_mask=mask_mean)
-    centered = x - mean.with_raw(mean.raw_tensor.detach())  # the gradient through the mean sums to zero
-    return mean, reduce_mean(centered * centered, axis=axis, use_mask=use_mask)
+    x = x if compute_dtype is None else cast(x, compute_dtype)
+    is_corrected = isinstance(correction, Tensor) or correction != 0
+    if is_corrected or distributed:
+        count = num_elements_of_shape(axis, use_mask=use_mask, source=x, distributed=distributed)
+
+    def mean_of(values: Tensor, masked: bool) -> Tensor:
+        if not distributed:
+            return reduce_mean(values, axis=axis, use_mask=masked)
+        total = reduce_sum(cast(values, "float32"), axis=axis, use_mask=use_mask, distributed=True)
+        return cast(total / maximum(count, 1), values.dtype)
+
+    is_ragged = any(dim.need_masking() for dim in as_dims(axis))
+    mean = mean_of(x, use_mask or (is_ragged and not behavior.is_on("moments_obey_use_mask")))
+    centered = x - stop_gradient(mean)  # the gradient through the mean sums to zero
+    variance = mean_of(centered * centered, use_mask)
+    return mean, variance * (count / maximum(count - correction, 1)) if is_corrected else variance
+
+
+def normalize(a: Tensor, *, axis: Dim | Sequence[Dim], epsilon: float = 1e-6) -> Tensor:
+    """To zero mean and unit variance."""
+    mean, variance = moments(a, axis)
+    return (a - mean) * rsqrt(variance + epsilon)

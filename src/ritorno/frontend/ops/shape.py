@@ -6,12 +6,20 @@ import operator
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of
+from ritorno.dims.copies import feature_dim_after
 from ritorno.dims.dim import fill_in_lengths, width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.masking import masked, shape_of
 from ritorno.system.errors import DimError
+
+__all__ = [
+    "dim_match_priority_when_needed", "expand_dim", "expand_dims", "merge_dims", "replace_dim", "replace_dim_v2",
+    "reshape", "split", "split_dims", "squeeze", "stack", "unstack",
+]  # fmt: skip
 
 
 def expand_dim(source: Tensor, dim: Dim) -> Tensor:
@@ -25,6 +33,10 @@ def expand_dim(source: Tensor, dim: Dim) -> Tensor:
         axis = max((axis + 1 for axis, other in enumerate(dims) if other.is_dynamic()), default=len(dims))
     shape = [-1] * axis + [width_of(dim)] + [-1] * (len(dims) - axis)
     return source.with_raw(source.raw_tensor.unsqueeze(axis).expand(shape), (*dims[:axis], dim, *dims[axis:]))
+
+
+def expand_dims(source: Tensor, dims: Sequence[Dim]) -> Tensor:
+    return functools.reduce(expand_dim, dims, source)
 
 
 def squeeze(source: Tensor, axis: Dim) -> Tensor:
@@ -53,15 +65,40 @@ def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = Non
     return wrap(raw, (*rest[:first], out_dim, *rest[first:]), feature_dim, source.sparse_dim), out_dim
 
 
-def split_dims(source: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
-    """The reverse of `merge_dims`."""
+def split_dims(
+    source: Tensor,
+    *,
+    axis: Dim,
+    dims: Sequence[Dim],
+    pad_to_multiples: bool | None = None,
+    pad_value: float | None = None,
+) -> Tensor:
+    """The reverse of `merge_dims`. With `pad_to_multiples`, the axis is first filled up with `pad_value`."""
     index = axis_of(source.dims, axis)
     sizes = [-1 if dim.dimension is None else dim.dimension for dim in dims]
     if sizes.count(-1) > 1:
-        sizes = [width_of(dim) for dim in dims]
+        sizes = shape_of(dims)
+    if pad_to_multiples:
+        raw = masked(source, pad_value or 0, [axis]).raw_tensor
+        missing = -raw.shape[index] % abs(math.prod(sizes))
+        source = source.with_raw(F.pad(raw, [0, 0] * (raw.ndim - 1 - index) + [0, missing], value=pad_value or 0))
+    if sizes[:1] == [-1] and dims[0].dyn_size is None:
+        chosen(dims[0], axis.ceildiv_right(math.prod(sizes[1:])))
     if -1 not in sizes and math.prod(sizes) != source.raw_tensor.shape[index]:
         raise DimError(f"Cannot split {axis!r} into {list(dims)}: the sizes do not multiply to it.")
     return source.with_raw(source.raw_tensor.unflatten(index, sizes), replaced(source.dims, index, *dims))
+
+
+def reshape(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Tensor:
+    """Read the padded axes `in_dims` as `out_dims`, which stand where the leftmost of them stood."""
+    first, rest = min(axis_of(source.dims, dim) for dim in in_dims), source.remaining_dims(in_dims)
+    raw = source.copy_compatible_to_dims_raw([*rest[:first], *in_dims, *rest[first:]])
+    after, sizes = first + len(in_dims), shape_of(out_dims)
+    if math.prod(raw.shape[first:after]) != math.prod(sizes):
+        raise DimError(f"Cannot reshape {list(in_dims)} to {list(out_dims)}: their numbers of elements differ.")
+    raw = raw.reshape([*raw.shape[:first], *sizes, *raw.shape[after:]])
+    feature_dim = None if source.feature_dim in in_dims else source.feature_dim
+    return wrap(raw, (*rest[:first], *out_dims, *rest[first:]), feature_dim, source.sparse_dim)
 
 
 def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor, ...]:
@@ -82,10 +119,29 @@ def stack(sources: Sequence[Tensor], *, out_dim: Dim | None = None) -> tuple[Ten
     return wrap(raw, (out_dim, *first.dims), None, first.sparse_dim), out_dim
 
 
+def unstack(source: Tensor, *, axis: Dim) -> tuple[Tensor, ...]:
+    """One Tensor for each position of the padded axis."""
+    index = axis_of(source.dims, axis)
+    dims = replaced(source.dims, index)
+    return tuple(source.with_raw(raw, dims) for raw in source.raw_tensor.unbind(index))
+
+
 def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
     """The same values under another dim. If that has no lengths yet, it gets those of `in_dim`."""
     out_dim = chosen(out_dim or in_dim.copy(same_as_self=False), in_dim)
     return with_new_dim(source, source.raw_tensor, axis_of(source.dims, in_dim), out_dim), out_dim
+
+
+def replace_dim_v2(
+    source: Tensor, *, in_dim: Dim, out_dim: Dim, allow_expand: bool = True, allow_shrink: bool = True
+) -> Tensor:
+    """`replace_dim` for an `out_dim` of another size: frames are cut off, or zeros are added."""
+    growth = width_of(chosen(out_dim, in_dim) if out_dim.is_dynamic() and out_dim.dyn_size is None else out_dim)
+    growth -= source.raw_tensor.shape[axis_of(source.dims, in_dim)]
+    if (growth > 0 and not allow_expand) or (growth < 0 and not allow_shrink):
+        option = "allow_expand" if growth > 0 else "allow_shrink"
+        raise DimError(f"Cannot replace {in_dim!r} by {out_dim!r}, which has another size, since {option} is off.")
+    return resized(masked(source, 0, [in_dim]), in_dim, out_dim)
 
 
 def dim_match_priority_when_needed(dim: Dim, *other_dims: Dim) -> Dim:
@@ -102,10 +158,15 @@ def replaced(dims: tuple[Dim, ...], axis: int, *new: Dim) -> tuple[Dim, ...]:
 
 def with_new_dim(source: Tensor, raw: torch.Tensor, axis: int, dim: Dim) -> Tensor:
     """A result whose `axis` is now `dim`. If that axis was the feature dim, it stays so."""
-    feature_dim = source.feature_dim
-    if feature_dim is not None and feature_dim == source.dims[axis]:
-        feature_dim = dim if dim.kind == Dim.Types.Feature or feature_dim.kind != Dim.Types.Feature else None
-    return wrap(raw, replaced(source.dims, axis, dim), feature_dim, source.sparse_dim)
+    return wrap(raw, replaced(source.dims, axis, dim), feature_dim_after(source, axis, dim), source.sparse_dim)
+
+
+def resized(source: Tensor, in_dim: Dim, out_dim: Dim) -> Tensor:
+    """The padded axis `in_dim`, cut or filled up with zeros to be `out_dim`."""
+    axis, raw, width = axis_of(source.dims, in_dim), source.raw_tensor, width_of(out_dim)
+    if width > raw.shape[axis]:
+        raw = F.pad(raw, [0, 0] * (raw.ndim - 1 - axis) + [0, width - raw.shape[axis]])
+    return with_new_dim(source, raw.narrow(axis, 0, width), axis, out_dim)
 
 
 def chosen(given: Dim | None, natural: Dim) -> Dim:

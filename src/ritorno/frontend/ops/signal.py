@@ -3,11 +3,13 @@
 import torch
 import torch.nn.functional as F
 
-from ritorno.dims import Dim, Tensor
+from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.tensor import wrap
-from ritorno.frontend.ops.conv import make_conv_out_spatial_dims, mask_for_windows
 from ritorno.frontend.ops.shape import chosen
+from ritorno.frontend.ops.windows import make_conv_out_spatial_dims, mask_for_windows
 from ritorno.system.errors import UserError
+
+__all__ = ["stft"]
 
 
 def stft(
@@ -36,8 +38,9 @@ def stft(
     frames, bins = chosen(out_spatial_dim, frames), chosen(out_dim, Dim(fft_length // 2 + 1, name="frequency"))
 
     others = x.remaining_dims(in_spatial_dim)
-    if not align_window_left or use_mask:  # a window on the left of a real frame covers real samples only
-        x = mask_for_windows(x, [in_spatial_dim], 0, use_mask)
+    # A window on the left of a real frame covers real samples only, so there is no flaw to keep or to warn of.
+    if not align_window_left or use_mask or behavior.get_version() >= behavior.CHANGES["mask_windows"].version:
+        x = mask_for_windows("stft", x, [in_spatial_dim], 0, use_mask)
     signal = x.copy_compatible_to_dims_raw([*others, in_spatial_dim])
     signal = signal.float() if signal.element_size() < 4 else signal
 

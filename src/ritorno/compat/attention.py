@@ -1,0 +1,26 @@
+"""Private helpers of RETURNN's attention, on which users build attention modules of their own."""
+
+from typing import Any
+
+from ritorno.dims import Dim, Tensor, single_step_dim
+from ritorno.frontend.nn.position import rotate
+from ritorno.frontend.nn.relative_attention import RelPosSelfAttention
+from ritorno.frontend.nn.self_attention import Queries, as_seen_by_each, extend_history
+from ritorno.frontend.nn.state import State
+from ritorno.frontend.ops.attention import attention_dropout_is_shared
+
+_apply_rope = _apply_rope_real = rotate
+_att_dropout_broadcast_default = attention_dropout_is_shared
+_rel_pos_enc_shift = RelPosSelfAttention._rel_shift
+
+
+def _causal_self_att_step(
+    k: Tensor, v: Tensor, *, axis: Dim, state: State | None, self: Any = None
+) -> tuple[Tensor, Tensor, Dim, State]:
+    """The keys and values that each query may see, their dim, and the new state."""
+    after = extend_history(k, v, axis, state)
+    history = after.k_accum, after.v_accum, after.accum_axis
+    if axis == single_step_dim:
+        return *history, after
+    earlier = None if after.accum_axis is axis or state is None else state.accum_axis
+    return *as_seen_by_each(*history, Queries(axis, earlier, "cpu")), after

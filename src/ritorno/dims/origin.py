@@ -1,0 +1,59 @@
+"""Where a dim was made, so that a mismatch can point to the user's lines."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ritorno.dims import algebra
+from ritorno.dims.late_ops import ops
+
+if TYPE_CHECKING:
+    from ritorno.dims.dim import Dim
+
+_PACKAGE = Path(__file__).parents[1]
+_MODEL_CODE = str(_PACKAGE / "dims"), str(_PACKAGE / "frontend")
+_serials = itertools.count(1)
+
+
+class Origin(NamedTuple):
+    """`serial` counts dims in the order of their making. `file` is empty if no line of the user's led to it."""
+
+    serial: int = 0
+    file: str = ""
+    line: int = 0
+
+
+def here() -> Origin:
+    """The innermost line of the user's that is running."""
+    if ops.is_compiling():
+        return Origin()
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_MODEL_CODE):
+        frame = frame.f_back
+    file = frame.f_code.co_filename
+    return Origin(next(_serials), "" if file.startswith(str(_PACKAGE)) else file, frame.f_lineno)
+
+
+def tell_origins(dims: Iterable[Dim]) -> str:
+    """Lines for an error message: where each dim, or each source of a derived one, was made."""
+    leaves = list(dict.fromkeys(leaf for dim in dims for leaf in algebra.leaves(dim._node)))
+    lines, twice = [], None
+    for leaf in leaves:
+        name = algebra.describe(leaf)
+        namesakes = [other for other in leaves if other.name == leaf.name]
+        if len(namesakes) > 1:
+            twice = leaf.name or twice
+            name += f" ({_ordinal(namesakes.index(leaf))} above)"
+        if leaf.origin.file:
+            lines.append(f"  {name} was made at {Path(leaf.origin.file).name}:{leaf.origin.line}")
+    if twice:
+        lines.append(f"There are two separately made dims called {twice!r}: use one Dim object for both.")
+    return "".join(f"\n{line}" for line in lines)
+
+
+def _ordinal(index: int) -> str:
+    return ("first", "second", "third")[index] if index < 3 else f"{index + 1}th"

@@ -1,0 +1,47 @@
+"""Parameters as a dict of NumPy arrays, by name."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ritorno.frontend.nn.module import Module
+from ritorno.frontend.ops.masking import shape_of
+from ritorno.system.errors import DimError
+
+__all__ = ["check_params_complete", "load_params", "load_torch_checkpoint", "save_params"]
+
+Arrays = Mapping[str, np.ndarray]
+Path = str | os.PathLike[str]
+
+
+def save_params(values: Arrays, filename: Path, *, step: int | None = None, epoch: int | None = None) -> None:
+    """As an `.npz` file, in which the names that start with `_` are no parameters."""
+    entries: dict[str, Any] = {**values, "_step": step, "_epoch": epoch}
+    np.savez(filename, **{name: value for name, value in entries.items() if value is not None})
+
+
+def load_params(filename: Path) -> dict[str, np.ndarray]:
+    with np.load(filename) as archive:
+        return {name: array for name, array in archive.items() if name[0] != "_"}
+
+
+def load_torch_checkpoint(filename: Path) -> dict[str, np.ndarray]:
+    """From a checkpoint or a bare `state_dict`. NumPy has no bfloat16, so that becomes float32."""
+    content = torch.load(filename, map_location="cpu", weights_only=True)
+    tensors = content["model"] if isinstance(content.get("model"), Mapping) else content
+    return {name: (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True) for name, x in tensors.items()}
+
+
+def check_params_complete(model: Module, params: Arrays, *, allow_missing: bool = False) -> list[str]:
+    """Raise unless the arrays fit the model. Returns their names in the model's order."""
+    shapes = {name: tuple(shape_of(parameter.dims)) for name, parameter in model.named_parameters()}
+    faults = [f"{name} is missing" for name in shapes if name not in params and not allow_missing]
+    for name, array in params.items():
+        if array.shape != shapes.get(name):
+            faults.append(f"{name} is {array.shape}, but in the model {shapes.get(name, 'absent')}")
+    if faults:
+        raise DimError(f"{len(faults)} parameters do not fit the model: {'; '.join(faults[:5])}.")
+    return [name for name in shapes if name in params]

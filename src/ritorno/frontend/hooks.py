@@ -1,0 +1,45 @@
+"""Functions that run after a method of one object, such as a module's call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ritorno.frontend.nn.intercept import intercept, intercepted, release
+
+__all__ = ["RemovableHandle", "setup_post_hook_on_method"]
+
+Hook = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], Any]
+
+
+class _Hooks(list[Hook]):
+    """The interceptor of a method."""
+
+    def get(self, owner: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = plain(*args, **kwargs)
+            for hook in list(self):
+                replacement = hook(owner, args, kwargs, result)
+                result = result if replacement is None else replacement
+            return result
+
+        return call
+
+
+class RemovableHandle:
+    def __init__(self, owner: Any, name: str, hook: Hook) -> None:
+        self._place: tuple[Any, str, Hook] | None = owner, name, hook
+
+    def remove(self) -> None:
+        if self._place is not None:
+            (owner, name, hook), self._place = self._place, None
+            intercepted(owner)[name].remove(hook)
+            if not intercepted(owner)[name]:
+                release(owner, name)
+
+
+def setup_post_hook_on_method(obj: Any, attr: str, hook: Hook, *, prepend: bool = False) -> RemovableHandle:
+    """Call `hook(obj, args, kwargs, result)` after each call. What it returns, unless None, replaces the result."""
+    if attr not in intercepted(obj):
+        intercept(obj, attr, _Hooks())
+    hooks = intercepted(obj)[attr]
+    hooks.insert(0 if prepend else len(hooks), hook)
+    return RemovableHandle(obj, attr, hook)

@@ -1,0 +1,95 @@
+"""Lists of modules and of parameters."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from ritorno.dims import Tensor
+from ritorno.frontend.nn.module import Functional, Module
+from ritorno.frontend.nn.parameter import Parameter
+from ritorno.system.errors import UserError, brief
+
+__all__ = ["ModuleList", "ParameterList", "Sequential", "sequential"]
+
+
+class _Container(Module):
+    """Takes members, an iterable of them or a dict. They are named "0", "1", ..., or by the dict's other keys."""
+
+    _kind: type
+
+    def __init__(self, *members: Any) -> None:
+        given = members[0] if len(members) == 1 and isinstance(members[0], Iterable) else members
+        self._append_named(given.items() if isinstance(given, (Mapping, _Container)) else enumerate(given))
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, member) for name, member in vars(self).items() if isinstance(member, self._kind)]
+
+    def append(self, member: Any) -> Self:
+        return self.extend([member])
+
+    def extend(self, members: Iterable[Any]) -> Self:
+        self._append_named(enumerate(members))
+        return self
+
+    def __len__(self) -> int:
+        return len(self.items())
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, name) for name, _ in self.items())
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return type(self)(dict(self.items()[key]))
+        return getattr(self, key if isinstance(key, str) else self.items()[key][0])
+
+    def __setitem__(self, key: int | str | slice, value: Any) -> None:
+        if not isinstance(key, slice):
+            setattr(self, key if isinstance(key, str) else self.items()[key][0], self._as_member(value))
+            return
+        named: list[tuple[Any, Any]] = list(self.items())
+        named[key] = enumerate(value)
+        for name, _ in self.items():
+            delattr(self, name)
+        self._append_named(named)
+
+    def __delitem__(self, key: int | slice) -> None:
+        self[key if isinstance(key, slice) else slice(key, key + 1 or None)] = []
+
+    def __class_getitem__(cls, member_type: Any) -> type:
+        return cls  # for annotations such as ModuleList[Linear]
+
+    def _append_named(self, named: Iterable[tuple[Any, Any]]) -> None:
+        for position, (name, member) in enumerate(named, len(self)):
+            self[str(position if str(name).isdigit() else name)] = member
+
+    def _as_member(self, value: Any) -> Any:
+        if not isinstance(value, self._kind):
+            raise UserError(f"A {type(self).__name__} holds only rf.{self._kind.__name__}s, not {brief(value)}.")
+        return value
+
+
+class ParameterList(_Container):
+    _kind = Parameter
+
+
+class ModuleList(_Container):
+    """A function becomes a `Functional`."""
+
+    _kind = Module
+
+    def _as_member(self, value: Any) -> Module:
+        return value if isinstance(value, Module) else Functional(value)
+
+
+class Sequential(ModuleList):
+    """Each member gets the output of the one before, and all get the same keywords."""
+
+    def __call__(self, inp: Any, *, collected_outputs: dict[str, Any] | None = None, **kwargs: Any) -> Any:
+        for name, member in self.items():
+            inp = member(inp, **kwargs)
+            if collected_outputs is not None:
+                collected_outputs[name] = inp
+        return inp
+
+
+def sequential(source: Tensor, *modules: Any) -> Tensor:
+    return Sequential(*modules)(source)

@@ -1,0 +1,65 @@
+"""Intercepting an attribute of one object, at no cost to the other objects of its class.
+
+The object moves to a subclass with a descriptor for each such name. What the descriptors do stands in the object's
+own `_interceptors`, so a copy of the object gets copies of them.
+"""
+
+import functools
+from typing import Any
+
+
+class _Descriptor:
+    """Hands the plain value to the interceptor's `get`, and an assigned one to its `set`."""
+
+    def __init__(self, name: str, plain_class: type) -> None:
+        self._name, self._plain_class = name, plain_class
+
+    def __get__(self, owner: Any, _: type | None = None) -> Any:
+        if owner is None:
+            return getattr(self._plain_class, self._name, self)
+        return owner._interceptors[self._name].get(owner, self._plain(owner))
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        interceptor = owner._interceptors[self._name]
+        if hasattr(interceptor, "set"):
+            interceptor.set(self._plain(owner), value)
+        else:
+            vars(owner)[self._name] = value
+
+    def _plain(self, owner: Any) -> Any:
+        if self._name in vars(owner):
+            return vars(owner)[self._name]
+        return getattr(super(type(owner), owner), self._name)
+
+
+def intercepted(owner: Any) -> dict[str, Any]:
+    return vars(owner).get("_interceptors", {})
+
+
+def intercept(owner: Any, name: str, interceptor: Any) -> None:
+    _set_interceptors(owner, intercepted(owner) | {name: interceptor})
+
+
+def release(owner: Any, name: str) -> None:
+    _set_interceptors(owner, {other: value for other, value in intercepted(owner).items() if other != name})
+
+
+def _set_interceptors(owner: Any, interceptors: dict[str, Any]) -> None:
+    plain_class = type(owner).__bases__[0] if intercepted(owner) else type(owner)
+    owner._interceptors = interceptors
+    owner.__class__ = _subclass(plain_class, frozenset(interceptors)) if interceptors else plain_class
+
+
+@functools.cache
+def _subclass(plain_class: Any, names: frozenset[str]) -> Any:
+    def reduce(owner: Any, protocol: int) -> Any:  # pickle cannot find this class by its name
+        return _new, (plain_class, names), vars(owner)
+
+    members: dict[str, Any] = {name: _Descriptor(name, plain_class) for name in names}
+    return type(
+        plain_class.__name__, (plain_class,), members | {"__reduce_ex__": reduce, "__module__": plain_class.__module__}
+    )
+
+
+def _new(plain_class: Any, names: frozenset[str]) -> Any:
+    return object.__new__(_subclass(plain_class, names))

@@ -1,0 +1,121 @@
+"""LSTMs. The weights of the four gates lie one below the other."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ritorno.dims import Dim, Tensor, single_step_dim
+from ritorno.dims.dim import bound
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.init import Glorot
+from ritorno.frontend.nn.module import Module
+from ritorno.frontend.nn.parameter import Parameter
+from ritorno.frontend.nn.state import State
+from ritorno.frontend.ops.create import zeros
+from ritorno.frontend.ops.dropout import dropout, dropout_broadcast_default
+from ritorno.frontend.ops.flat import FlatBatch
+from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.kernels.lstm import Blend, Result, Weights, Zoneout, lstm, stepwise_lstm
+from ritorno.system.errors import UserError, brief
+
+__all__ = ["LSTM", "LstmState", "ZoneoutLSTM"]
+
+
+class LstmState(State):
+    """The output `h` and the cell `c`."""
+
+    def __init__(self, *items: Any, h: Tensor | None = None, c: Tensor | None = None) -> None:
+        super().__init__(*items or [{"h": h, "c": c}])
+
+
+class LSTM(Module):
+    """One layer, forwards in time. `spatial_dim` may be `single_step_dim`."""
+
+    def __init__(self, in_dim: Dim, out_dim: Dim, *, with_bias: bool = True) -> None:
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        gates = (4 * out_dim).copy(match_priority=int(4 * out_dim == in_dim))
+        self.ff_weight = Parameter([gates, in_dim], initial=Glorot())
+        self.rec_weight = Parameter([gates, out_dim], initial=Glorot())
+        self.bias = Parameter([gates], initial=0.0) if with_bias else None
+
+    def default_initial_state(self, *, batch_dims: Sequence[Dim]) -> LstmState:
+        h, c = (zeros([*batch_dims, self.out_dim], feature_dim=self.out_dim) for _ in "hc")
+        return LstmState(h=h, c=c)
+
+    def __call__(self, source: Tensor, *, state: State, spatial_dim: Dim) -> tuple[Tensor, LstmState]:
+        """The outputs, with time as their first axis, and the state after each sequence's last frame."""
+        if not isinstance(state, State) or state.get("h") is None or state.get("c") is None:
+            raise UserError(f"An LSTM's state needs h and c, but is {brief(state)}. See default_initial_state.")
+        time = [] if spatial_dim == single_step_dim else [spatial_dim]
+        batch = FlatBatch((source, [*time, self.in_dim]), (state.h, [self.out_dim]), (state.c, [self.out_dim]))
+        x, h, c = batch.raws
+        x = x.transpose(0, 1) if time else x[None]
+        is_padded = spatial_dim.need_masking() and not bound(spatial_dim)[1].fills(len(x))
+        bias = self.bias
+        weights = Weights(
+            self.ff_weight.raw_tensor, self.rec_weight.raw_tensor, None if bias is None else bias.raw_tensor
+        )
+        outputs, h, c = self._run(x, batch.lengths(spatial_dim) if is_padded else None, h, c, weights)
+
+        def unflat(raw: torch.Tensor, *before: Dim) -> Tensor:
+            raw = raw.reshape(*raw.shape[:-2], *batch.shape, raw.shape[-1])
+            return wrap(raw, (*before, *batch.dims, self.out_dim), self.out_dim)
+
+        return unflat(outputs if time else outputs[0], *time), LstmState(h=unflat(h), c=unflat(c))
+
+    def _run(self, x: torch.Tensor, lengths: Any, h: torch.Tensor, c: torch.Tensor, weights: Weights) -> Result:
+        return lstm(x, lengths, h, c, weights)
+
+
+class ZoneoutLSTM(LSTM):
+    """In training, units keep their old value at random (Krueger et al., 2016). Otherwise they take the expected one.
+
+    `parts_order` is that of the gates in the weights: input, forget, cell ("c", "g" or "j") and output.
+    """
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        out_dim: Dim,
+        *,
+        with_bias: bool = True,
+        zoneout_factor_cell: float = 0.0,
+        zoneout_factor_output: float = 0.0,
+        use_zoneout_output: bool = True,
+        forget_bias: float = 0.0,
+        parts_order: str = "ifco",
+    ) -> None:
+        super().__init__(in_dim, out_dim, with_bias=with_bias)
+        self.zoneout_factor_cell, self.zoneout_factor_output = zoneout_factor_cell, zoneout_factor_output
+        self.use_zoneout_output = use_zoneout_output
+        self.forget_bias = forget_bias
+        self.parts_order = parts_order.translate(str.maketrans("cg", "jj"))
+        self.dropout_broadcast = dropout_broadcast_default()
+        if sorted(self.parts_order) != sorted("ifjo"):
+            raise UserError(f"parts_order needs each of i, f, c and o once, but is {parts_order!r}.")
+
+    def _run(self, x: torch.Tensor, lengths: Any, h: torch.Tensor, c: torch.Tensor, weights: Weights) -> Result:
+        is_plain = self.parts_order == "ifjo" and not (
+            self.forget_bias or self.zoneout_factor_cell or self.zoneout_factor_output
+        )
+        if is_plain and len(x) > 1:
+            return lstm(x, lengths, h, c, weights)
+        zoneout = Zoneout(
+            self._blend(self.zoneout_factor_output), self._blend(self.zoneout_factor_cell), self.use_zoneout_output
+        )
+        return stepwise_lstm(x, lengths, h, c, weights, zoneout, self.parts_order, self.forget_bias)
+
+    def _blend(self, factor: float) -> Blend:
+        ctx = get_run_ctx()
+        if factor == 0:
+            return lambda old, new: new
+        if not ctx.is_train_flag_enabled(func=ZoneoutLSTM.__call__) or not ctx.is_train_flag_enabled(func=dropout):
+            return lambda old, new: old + (new - old) * (1 - factor)
+
+        def at_random(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+            shape = new.shape[-1:] if self.dropout_broadcast else new.shape
+            return torch.where(torch.rand(shape, device=new.device) < factor, old, new)
+
+        return at_random

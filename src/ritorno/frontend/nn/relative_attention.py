@@ -1,0 +1,113 @@
+"""Self-attention whose scores also depend on the distance between frames, as in Transformer-XL."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ritorno.dims import Dim, Tensor, single_step_dim
+from ritorno.dims.axes import axis_of, union
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.init import Glorot
+from ritorno.frontend.nn.attention import SelfAttentionBase
+from ritorno.frontend.nn.linear import Linear
+from ritorno.frontend.nn.parameter import Parameter
+from ritorno.frontend.nn.position import LearnedRelativePositionalEncoding, relative_positional_encoding
+from ritorno.frontend.nn.self_attention import CausalSelfAttention, Queries
+from ritorno.frontend.ops.attention import without_padding
+from ritorno.frontend.ops.dropout import dropout
+from ritorno.frontend.ops.shape import unpadded_dim
+from ritorno.kernels.attention import distances_to_positions
+
+__all__ = ["RelPosCausalSelfAttention", "RelPosSelfAttention"]
+
+
+class _Relative(SelfAttentionBase):
+    def __init__(
+        self,
+        in_dim: Dim,
+        proj_dim: Dim | None,
+        *,
+        with_linear_pos: bool = True,
+        with_pos_bias: bool = True,
+        learnable_pos_emb: bool = False,
+        learnable_pos_emb_clipping: int = 16,
+        separate_pos_emb_per_head: bool = True,
+        pos_emb_dropout: float = 0.0,
+        **options: Any,
+    ) -> None:
+        """Also takes the options of `SelfAttentionBase`."""
+        super().__init__(in_dim, proj_dim, **options)
+        self.separate_pos_emb_per_head = separate_pos_emb_per_head
+        self.pos_emb_dropout = pos_emb_dropout
+        key_dim = self.key_dim_total if separate_pos_emb_per_head else self.key_dim_per_head
+        self.pos_emb_feat_dim = in_dim if with_linear_pos else key_dim
+        self.linear_pos = Linear(in_dim, key_dim, with_bias=False) if with_linear_pos else None
+        self.learned_pos_emb = (
+            LearnedRelativePositionalEncoding(self.pos_emb_feat_dim, clipping=learnable_pos_emb_clipping)
+            if learnable_pos_emb
+            else None
+        )
+        self.pos_bias_u, self.pos_bias_v = (
+            Parameter([self.num_heads, self.key_dim_per_head], initial=Glorot()) if with_pos_bias else None
+            for _ in "uv"
+        )
+
+    def _for_content(self, q: Tensor) -> Tensor:
+        return q if (bias := self.pos_bias_u) is None else q + bias
+
+    def _by_distance(self, q: Tensor, order: list[Dim], queries: Dim, keys: Dim) -> torch.Tensor:
+        """The scaled scores for each distance from `queries` to `keys`, as [*order, distance]."""
+        encode: Any = self.learned_pos_emb or functools.partial(
+            relative_positional_encoding, feat_dim=self.pos_emb_feat_dim, device=q.device
+        )
+        encoding, distance = encode(query_spatial_dim=queries, key_value_spatial_dim=keys)
+        encoding = dropout(encoding, self.pos_emb_dropout)
+        if self.linear_pos is not None:
+            encoding = self.linear_pos(encoding)
+        if self.separate_pos_emb_per_head:
+            (encoding,) = self._by_head(encoding, self.key_dim_total, self.key_dim_per_head)
+        features = self.key_dim_per_head
+        rows = (q if (bias := self.pos_bias_v) is None else q + bias).copy_compatible_to_dims_raw([*order, features])
+        columns = encoding.copy_compatible_to_dims_raw([*order, features, distance]) * rows.shape[-1] ** -0.5
+        if order[-1] in encoding.dims:
+            return (rows.unsqueeze(-2) @ columns).squeeze(-2)
+        return rows @ columns.squeeze(-3)
+
+
+class RelPosSelfAttention(_Relative):
+    """Each frame attends to all frames of its sequence."""
+
+    def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
+        q, k, v = self.forward_qkv(source)
+        order = [*q.remaining_dims([axis, self.key_dim_per_head]), axis]
+        bias = wrap(distances_to_positions(self._by_distance(q, order, axis, axis)), (*order, axis))
+        k, v = without_padding(axis, k, v)
+        return self._attention(self._for_content(q), k, v, axis, bias=bias)
+
+    @staticmethod
+    def _rel_shift(x: Tensor, axis: Dim, pos_emb_spatial_dim: Dim, hist_dim: Dim) -> Tensor:
+        """For subclasses: from scores by query and distance to scores by query and key."""
+        if pos_emb_spatial_dim == hist_dim:
+            return x
+        first, others = (
+            min(axis_of(x.dims, d) for d in (axis, pos_emb_spatial_dim)),
+            x.remaining_dims([axis, pos_emb_spatial_dim]),
+        )
+        raw = distances_to_positions(x.copy_compatible_to_dims_raw([*others, axis, pos_emb_spatial_dim]))
+        return x.with_raw(raw, (*others, axis, hist_dim)).copy_transpose(
+            [*others[:first], axis, hist_dim, *others[first:]]
+        )
+
+
+class RelPosCausalSelfAttention(_Relative, CausalSelfAttention):
+    """Each frame attends to itself and the past."""
+
+    def _with_positions(self, q: Tensor, k: Tensor, history: Dim, queries: Queries) -> tuple[Tensor, Tensor, Any]:
+        width, positions = k.raw_tensor.shape[axis_of(k.dims, history)], queries.positions()
+        others = q.remaining_dims([self.num_heads, self.key_dim_per_head])
+        order = [self.num_heads, *union(others, positions.dims)]
+        scores = self._by_distance(q, order, single_step_dim, unpadded_dim(width, "distance"))  # from 1 - width to 0
+        distances = torch.arange(width, device=scores.device) - positions.copy_compatible_to_dims_raw(order)[..., None]
+        scores = scores.take_along_dim((distances + width - 1).clamp(0, width - 1), -1)
+        return self._for_content(q), k, wrap(scores, (*order, history))

@@ -1,0 +1,73 @@
+"""Values that follow a curve, or a running average."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ritorno.dims import Dim, Tensor
+from ritorno.frontend.defaults import get_default_float_dtype
+from ritorno.frontend.nn.module import Module
+from ritorno.frontend.nn.parameter import Parameter
+from ritorno.frontend.ops.binary import clip_by_value, lerp, maximum
+from ritorno.frontend.ops.create import convert_to_tensor
+from ritorno.frontend.ops.index import gather
+from ritorno.frontend.ops.masking import as_dims, shape_of
+from ritorno.frontend.ops.order import search_sorted
+from ritorno.frontend.ops.reduce import reduce_mean
+from ritorno.frontend.ops.shape import stack
+from ritorno.frontend.run_ctx import get_run_ctx, get_run_ctx_step
+from ritorno.system.errors import UserError
+
+__all__ = ["PiecewiseLinear", "PiecewiseLinearStepwiseScheduler", "RunningMean"]
+
+
+class PiecewiseLinear(Module):
+    """Straight lines through `points`, and constant beyond them."""
+
+    def __init__(self, points: Mapping[float, Tensor | float]) -> None:
+        if not points:
+            raise UserError("PiecewiseLinear needs at least one point, such as {0: 1.0}.")
+        keys, dtype = sorted(points), get_default_float_dtype()
+        values, self.points_dim = stack([convert_to_tensor(points[key], dtype=dtype) for key in keys])
+        self._keys = Parameter(convert_to_tensor(keys, dims=[self.points_dim], dtype=dtype), auxiliary=True)
+        self._values = Parameter(values, auxiliary=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = convert_to_tensor(x, dtype=self._keys.dtype, device=self._keys.device)
+        after = search_sorted(self._keys, x, axis=self.points_dim)
+        (x0, x1), (y0, y1) = (
+            [gather(column, indices=index, clip_to_valid=True) for index in (after - 1, after)]
+            for column in (self._keys, self._values)
+        )
+        share = clip_by_value((x - x0) / maximum(x1 - x0, 1e-30), 0.0, 1.0)
+        return lerp(y0, y1, share, allow_broadcast_all_sources=True)
+
+
+class PiecewiseLinearStepwiseScheduler(PiecewiseLinear):
+    """Its value at the present training step, whatever it is called with."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return super().__call__(get_run_ctx_step())
+
+
+class RunningMean(Module):
+    """Each call moves the mean by the share `alpha` towards that of its input, over all dims but `in_dim`."""
+
+    def __init__(
+        self,
+        in_dim: Dim | Sequence[Dim],
+        *,
+        alpha: float,
+        dtype: str | None = None,
+        is_prob_distribution: bool | None = None,
+        update_only_in_train: bool = True,
+    ) -> None:
+        self.in_dim, self.shape = in_dim, as_dims(in_dim)
+        self.alpha = alpha
+        self.update_only_in_train = update_only_in_train
+        uniform = 1 / shape_of(self.shape)[-1] if is_prob_distribution else None
+        self.mean = Parameter(self.shape, dtype, auxiliary=True, initial=uniform)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.update_only_in_train or get_run_ctx().is_train_flag_enabled(func=RunningMean.__call__):
+            self.mean.assign_add((reduce_mean(x, axis=x.remaining_dims(self.shape)) - self.mean) * self.alpha)
+        return self.mean

@@ -1,0 +1,199 @@
+"""Connectionist temporal classification: the loss, the best path, and what is read from a path."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.dim import width_of
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.activation import cumsum
+from ritorno.frontend.ops.binary import where
+from ritorno.frontend.ops.create import cast, copy_to_device, set_sparse_dim
+from ritorno.frontend.ops.flat import FlatBatch
+from ritorno.frontend.ops.logic import assert_
+from ritorno.frontend.ops.masking import move
+from ritorno.frontend.ops.pad import shift_right
+from ritorno.frontend.ops.reduce import reduce_argmax, reduce_sum
+from ritorno.frontend.ops.scatter import scatter
+from ritorno.frontend.ops.selection import masked_select
+from ritorno.frontend.ops.shape import chosen, feature_dim_of
+from ritorno.kernels import ctc
+from ritorno.kernels.lengths import length_mask
+from ritorno.system.errors import DimError
+from ritorno.system.log import warn_once
+
+__all__ = [
+    "ctc_best_path",
+    "ctc_durations_from_path",
+    "ctc_greedy_decode",
+    "ctc_loss",
+    "ctc_no_label_loop_blank_durations_from_path",
+]
+
+
+class _Tally:
+    """`unfit` stays on the device until it is asked for."""
+
+    unfit: Any = 0
+    total = 0
+
+
+_tally = _Tally()
+
+
+def take_unfit_targets() -> tuple[int, int]:
+    """How many targets of `ctc_loss` since the last call were too long for their input, and how many there were."""
+    counts = int(_tally.unfit), _tally.total
+    _tally.unfit = _tally.total = 0
+    return counts
+
+
+def ctc_loss(
+    *,
+    logits: Tensor,
+    logits_normalized: bool = False,
+    targets: Tensor,
+    input_spatial_dim: Dim,
+    targets_spatial_dim: Dim,
+    blank_index: int,
+    max_approx: bool = False,
+    use_native_op: bool | None = None,
+    label_loop: bool = True,
+) -> Tensor:
+    """The loss of each sequence, over the feature dim of `logits`: of all paths, or with `max_approx` of the best.
+
+    Without `label_loop`, a label takes exactly one frame. A target that cannot fit its input gives 0 and is counted.
+    """
+    if use_native_op:
+        warn_once("use_native_op of rf.ctc_loss has no effect: no compiled code is needed.")
+    batch, log_probs, labels = _inputs(
+        logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
+    )
+    frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
+    fits = ctc.frames_needed(labels, lengths, label_loop) <= frames
+    _count(fits)
+    if max_approx:
+        path = ctc.best_path(log_probs, frames, labels, lengths, blank_index, label_loop)
+        on_path = length_mask(frames * fits, path.shape[1])
+        raw = -torch.where(on_path, log_probs.gather(2, path[..., None])[..., 0], 0).sum(1)
+    elif not label_loop:
+        raw = torch.where(fits, -ctc.full_sum(log_probs, frames, labels, lengths, blank_index, False), 0)
+    else:
+        if log_probs.shape[1] == 0:
+            log_probs = F.pad(log_probs, [0, 0, 0, 1])  # torch refuses a batch without frames
+        frames, lengths = (batch.lengths(dim) for dim in (input_spatial_dim, targets_spatial_dim))
+        raw = F.ctc_loss(log_probs.transpose(0, 1), labels, frames, lengths, blank_index, "none", zero_infinity=True)
+    return wrap(raw.view(batch.shape), batch.dims)
+
+
+def ctc_best_path(
+    *,
+    logits: Tensor,
+    logits_normalized: bool = False,
+    targets: Tensor,
+    input_spatial_dim: Dim,
+    targets_spatial_dim: Dim,
+    blank_index: int,
+    label_loop: bool = True,
+) -> Tensor:
+    """The most likely class of each frame, given the targets. The frames' axis comes first."""
+    batch, log_probs, labels = _inputs(
+        logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
+    )
+    frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
+    path = ctc.best_path(log_probs, frames, labels, lengths, blank_index, label_loop).int()
+    return wrap(path.T.reshape(path.shape[1], *batch.shape), (input_spatial_dim, *batch.dims), None, logits.feature_dim)
+
+
+def ctc_greedy_decode(
+    logits: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    blank_index: int,
+    out_spatial_dim: Dim | None = None,
+    target_dim: Dim | None = None,
+    wb_target_dim: Dim | None = None,
+) -> tuple[Tensor, Dim]:
+    """The best class of each frame, without repeats and blanks. `wb_target_dim` has the blank, `target_dim` not."""
+    if target_dim is not None and target_dim.dimension != blank_index:
+        raise DimError(f"With target_dim={target_dim!r}, blank must come after its labels, not at {blank_index}.")
+    path = cast(reduce_argmax(logits, axis=wb_target_dim or feature_dim_of(logits, "wb_target_dim")), "int32")
+    starts = _label_starts(path, in_spatial_dim, blank_index)
+    labels, out_dim = masked_select(path, mask=starts, dims=[in_spatial_dim], out_dim=out_spatial_dim)
+    return (labels if target_dim is None else set_sparse_dim(labels, target_dim)), out_dim
+
+
+def ctc_durations_from_path(
+    *, path: Tensor, path_spatial_dim: Dim, blank_index: int, out_spatial_dim: Dim | None = None, **checks: Any
+) -> tuple[Tensor, Dim]:
+    """The number of frames of each blank and label in turn: 2n + 1 counts for n labels.
+
+    A `targets_spatial_dim` stands for n. Unless `check_dims` is off, given dims must agree with the path;
+    `stop_on_failed_check=False` makes that a warning.
+    """
+    starts = _label_starts(path, path_spatial_dim, blank_index)
+    seen, out_dim = _labels_so_far(starts, path_spatial_dim, 2, out_spatial_dim, **checks)
+    states = 2 * seen - cast(path != blank_index, "int32")
+    ones = states.with_raw(torch.ones_like(states.raw_tensor))
+    return scatter(ones, indices=states, indices_dim=path_spatial_dim, out_dim=out_dim, use_mask=True), out_dim
+
+
+def ctc_no_label_loop_blank_durations_from_path(
+    *, path: Tensor, path_spatial_dim: Dim, blank_index: int, out_spatial_dim: Dim | None = None, **checks: Any
+) -> tuple[Tensor, Dim]:
+    """The number of blanks before each label and after the last. The options are as in `ctc_durations_from_path`."""
+    seen, out_dim = _labels_so_far(path != blank_index, path_spatial_dim, 1, out_spatial_dim, **checks)
+    blanks = where(path == blank_index, 1, 0)
+    return scatter(blanks, indices=seen, indices_dim=path_spatial_dim, out_dim=out_dim, use_mask=True), out_dim
+
+
+def _inputs(
+    logits: Tensor, normalized: bool, targets: Tensor, frames: Dim, positions: Dim, blank: int
+) -> tuple[FlatBatch, torch.Tensor, torch.Tensor]:
+    classes = feature_dim_of(logits, "")
+    if not 0 <= blank < width_of(classes):
+        raise DimError(f"blank_index is {blank}, but the logits have only {classes!r}. Add a class for blank.")
+    if targets.sparse_dim is not None and (targets.sparse_dim.dimension or 0) > width_of(classes):
+        raise DimError(f"The targets have {targets.sparse_dim!r}, but the logits have only {classes!r}.")
+    batch = FlatBatch((logits, [frames, classes]), (targets, [positions]))
+    scores, labels = batch.raws
+    if scores.element_size() < 4:
+        scores = scores.float()  # torch has no CTC in half precision
+    return batch, scores if normalized else scores.log_softmax(-1), move(labels, scores.device).long()
+
+
+def _count(fits: torch.Tensor) -> None:
+    if fits.is_meta or torch.compiler.is_compiling():
+        return
+    unfit = len(fits) - fits.sum()
+    _tally.unfit, _tally.total = _tally.unfit + unfit, _tally.total + len(fits)
+    if fits.is_cpu and unfit:
+        warn_once("A CTC target is too long for its input, so its loss is 0. Subsample less, or use fewer labels.")
+
+
+def _label_starts(path: Tensor, frames: Dim, blank: int) -> Tensor:
+    return (path != blank) & (path != shift_right(path, axis=frames, pad_value=blank))
+
+
+def _labels_so_far(
+    starts: Tensor,
+    frames: Dim,
+    slots_per_label: int,
+    out_dim: Dim | None,
+    *,
+    targets_spatial_dim: Dim | None = None,
+    check_dims: bool = True,
+    stop_on_failed_check: bool = True,
+) -> tuple[Tensor, Dim]:
+    """The number of labels up to each frame, and the dim with some slots for each label and one more."""
+    starts = cast(starts, "int32")
+    total = cast(reduce_sum(starts, axis=frames), "int32")
+    for dim, expected in (targets_spatial_dim, total), (out_dim, total * slots_per_label + 1):
+        if check_dims and dim is not None and dim.dyn_size is not None:
+            message = f"The lengths of {dim!r} do not fit the number of labels in the path."
+            assert_(dim.get_size_tensor() == expected, message, stop=stop_on_failed_check)
+    if targets_spatial_dim is None:
+        targets_spatial_dim = Dim(copy_to_device(total, "cpu"), name="labels")
+    return cumsum(starts, spatial_dim=frames), chosen(out_dim, targets_spatial_dim * slots_per_label + 1)

@@ -1,0 +1,47 @@
+"""Dropout."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.axes import axis_of
+from ritorno.frontend.ops.masking import as_dims, raw_for
+from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.kernels.dropout import dropout as full_dropout
+from ritorno.system.errors import UserError
+
+__all__ = ["dropout", "dropout_broadcast_default"]
+
+
+def dropout(
+    source: Tensor,
+    drop_prob: Tensor | float,
+    *,
+    axis: Dim | Sequence[Dim] | bool | None = None,
+    on_forward: bool = False,
+) -> Tensor:
+    """In training, zero elements at random and scale up the rest. With `axis`, all other axes share one mask."""
+    if not isinstance(drop_prob, Tensor):
+        if not 0 <= drop_prob < 1:
+            raise UserError(f"A dropout rate is at least 0 and below 1, not {drop_prob}.")
+        if drop_prob == 0:
+            return source
+    if not (on_forward or get_run_ctx().is_train_flag_enabled(func=dropout)):
+        return source
+    raw = source.raw_tensor
+    shape = list(raw.shape)
+    if axis is not None and axis is not False:
+        own = [axis_of(source.dims, dim) for dim in as_dims(axis)]  # type: ignore[arg-type]  # it refuses True
+        shape = [size if index in own else 1 for index, size in enumerate(shape)]
+    elif not isinstance(drop_prob, Tensor):
+        return source.with_raw(full_dropout(raw, drop_prob))
+    keep = raw_for(source, 1 - drop_prob)
+    if isinstance(drop_prob, Tensor):
+        return source.with_raw(raw * ((torch.rand(shape, device=raw.device) < keep) / keep).to(raw.dtype))
+    return source.with_raw(raw * raw.new_empty(shape).bernoulli_(keep).div_(keep))
+
+
+def dropout_broadcast_default() -> bool:
+    """Whether modules share one dropout mask over batch and time. They do unless `rf_dropout_broadcast` is off."""
+    return behavior.switch("rf_dropout_broadcast") is not False

@@ -1,0 +1,25 @@
+"""For kernels that take one batch axis."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.axes import union
+
+
+class FlatBatch:
+    """Takes tensors, each with the dims that the kernel works on. All other dims are broadcast into one first axis."""
+
+    def __init__(self, *inputs: tuple[Tensor, Sequence[Dim]]) -> None:
+        self.dims = union(*(x.remaining_dims(own) for x, own in inputs))
+        raws = [x.copy_compatible_to_dims_raw([*self.dims, *own]) for x, own in inputs]
+        self.shape = torch.broadcast_shapes(*(raw.shape[: len(self.dims)] for raw in raws))
+        self.raws = [self._flat(raw) for raw in raws]
+
+    def lengths(self, dim: Dim, device: str | None = "cpu") -> torch.Tensor:
+        return self._flat(dim.get_size_tensor(device=device).copy_compatible_to_dims_raw(self.dims))
+
+    def _flat(self, raw: torch.Tensor) -> torch.Tensor:
+        rest = raw.shape[len(self.dims) :]
+        return raw.expand(self.shape + rest).reshape(self.shape.numel(), *rest)

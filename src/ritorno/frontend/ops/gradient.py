@@ -1,0 +1,62 @@
+"""Ops that leave the values alone, and change how gradients flow or are computed."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.axes import axis_of
+from ritorno.frontend.ops.masking import raw_for
+from ritorno.kernels.gradient import scale_and_shift_gradient
+from ritorno.kernels.recompute import recomputed
+
+__all__ = [
+    "gradient",
+    "gradient_checkpoint_scope",
+    "scaled_gradient",
+    "scaled_gradient_ext",
+    "set_requires_gradient",
+    "stop_gradient",
+    "stop_gradient_scope",
+]
+
+
+def set_requires_gradient(source: Tensor) -> None:
+    source.raw_tensor.requires_grad_()
+
+
+def gradient(y: Tensor, x: Tensor) -> Tensor:
+    """Of the scalar `y` by `x`. The result has a gradient itself."""
+    return x.with_raw(torch.autograd.grad(y.raw_tensor, x.raw_tensor, create_graph=True)[0])
+
+
+def stop_gradient(source: Tensor) -> Tensor:
+    return source.with_raw(source.raw_tensor.detach())
+
+
+def stop_gradient_scope() -> AbstractContextManager[Any]:
+    return torch.no_grad()
+
+
+def gradient_checkpoint_scope() -> AbstractContextManager[None]:
+    """Trade time for memory: what ops in the block would keep for their gradients is computed again in backward."""
+    return recomputed()
+
+
+def scaled_gradient(source: Tensor, scale: Tensor | float) -> Tensor:
+    is_zero = not isinstance(scale, Tensor) and scale == 0
+    return stop_gradient(source) if is_zero else scaled_gradient_ext(source, scale=scale)
+
+
+def scaled_gradient_ext(
+    source: Tensor,
+    *,
+    scale: Tensor | float,
+    shift: Tensor | float | None = None,
+    scale_shift_by_sum_over_axis: Dim | None = None,
+) -> Tensor:
+    """The gradient `g` becomes `scale * g + shift`. With an axis, `shift` is multiplied by the sum of `|g|` over it."""
+    axis = None if scale_shift_by_sum_over_axis is None else axis_of(source.dims, scale_shift_by_sum_over_axis)
+    factor, offset = (raw_for(source, 0 if value is None else value) for value in (scale, shift))
+    return source.with_raw(scale_and_shift_gradient(source.raw_tensor, factor, offset, axis))

@@ -1,0 +1,42 @@
+"""Ops on tensors that hold NumPy arrays, as in a dataset's `map_seq` or a forward callback."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import numpy as np
+import torch
+
+from ritorno.dims import Tensor
+
+P = ParamSpec("P")
+
+
+def also_on_numpy(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """If the first Tensor holds an array, `op` runs on torch's view of it, and the result holds an array again."""
+
+    @functools.wraps(op)
+    def either(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        for value in args or kwargs.values():
+            if isinstance(value, Tensor):
+                if not holds_numpy(value):
+                    break
+                on_torch: Any = op
+                result = on_torch(*map(_on_torch, args), **{name: _on_torch(x) for name, x in kwargs.items()})
+                return result.with_raw(result.raw_tensor.cpu().numpy())
+        return op(*args, **kwargs)
+
+    return either
+
+
+def holds_numpy(x: Tensor) -> bool:
+    return isinstance(x.raw_tensor, (np.ndarray, np.generic))
+
+
+def from_numpy(array: Any) -> torch.Tensor:
+    """torch takes neither a read-only array nor a reversed one, so those are copied."""
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _on_torch(value: Any) -> Any:
+    return value.with_raw(from_numpy(value.raw_tensor)) if isinstance(value, Tensor) and holds_numpy(value) else value

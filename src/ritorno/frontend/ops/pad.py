@@ -1,0 +1,160 @@
+"""Ops that put frames before and after each sequence, and those that are built on that."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.axes import axis_of, union
+from ritorno.dims.dim import width_of
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.binary import combine_bc, maximum, minimum, where
+from ritorno.frontend.ops.index import gather
+from ritorno.frontend.ops.masking import masked
+from ritorno.frontend.ops.ranges import range_over_dim, range_over_dim_strided
+from ritorno.frontend.ops.shape import chosen, replaced, resized, unpadded_dim, with_new_dim
+from ritorno.system.errors import UserError, did_you_mean
+
+__all__ = ["expand_make_non_empty", "pad", "shift_left", "shift_right", "window"]
+
+Amount = Dim | Tensor | int
+
+# For a position relative to the sequence's start, and the sequence's length: the frame to read.
+_READS = {
+    "constant": lambda position, length: position,
+    "replicate": lambda position, length: position,
+    "circular": lambda position, length: position % maximum(length, 1),
+    "reflect": lambda position, length: minimum(abs(position), 2 * length - 2 - position),
+}
+
+
+def pad(
+    source: Tensor,
+    *,
+    axes: Sequence[Dim],
+    padding: Sequence[tuple[Amount, Amount]],
+    out_dims: Sequence[Dim] | None = None,
+    mode: str = "constant",
+    value: Tensor | float | None = None,
+    handle_dynamic_dims: bool | None = None,
+) -> tuple[Tensor, list[Dim]]:
+    """Add frames before and after each axis: after each sequence's own end, unless `handle_dynamic_dims` is off.
+
+    They hold `value`, or by `mode` the edge ("replicate"), its mirror image ("reflect") or the other end ("circular").
+    """
+    if mode not in _READS:
+        raise UserError(f"rf.pad has no mode {mode!r}. {did_you_mean(mode, _READS)}")
+    if len(padding) != len(axes) or len(out_dims or axes) != len(axes):
+        raise UserError(f"rf.pad needs one (before, after) pair, and one out dim if any, for each of {list(axes)}.")
+    new_dims = []
+    for dim, amounts, given in itertools.zip_longest(axes, padding, out_dims or ()):
+        source, dim = _pad_axis(source, dim, amounts, given, mode, 0 if value is None else value, handle_dynamic_dims)
+        new_dims.append(dim)
+    return source, new_dims
+
+
+def _pad_axis(
+    x: Tensor, dim: Dim, amounts: Sequence[Amount], given: Dim | None, mode: str, value: Any, each: bool | None
+) -> tuple[Tensor, Dim]:
+    left, right = (Dim(amount, name="padding") if isinstance(amount, Tensor) else amount for amount in amounts)
+    before, after = (width_of(amount) if isinstance(amount, Dim) else amount for amount in (left, right))
+    if min(before, after) < 0:
+        raise UserError(f"rf.pad cannot add {tuple(amounts)} frames. To take some away, use rf.slice.")
+    axis, width = axis_of(x.dims, dim), x.raw_tensor.shape[axis_of(x.dims, dim)]
+    ragged_start = isinstance(left, Dim) and left.need_masking()
+    ragged = ragged_start or (dim.need_masking() and (after > 0 or mode != "constant"))
+    each = ragged and (behavior.is_on("pad_each_sequence") if each is None else each)
+    is_exact = each or not (ragged_start or (ragged and after))
+    out_dim = chosen(given, left + dim + right if is_exact else unpadded_dim(before + width + after, "pad"))
+    feature_dim = out_dim if x.feature_dim == dim else x.feature_dim
+    reads_frames = mode != "constant" or (each and ragged_start)
+    out_width = before + width + after if out_dim.is_static() or not each else width_of(out_dim)
+
+    if reads_frames or each or isinstance(value, Tensor):
+        start = left.get_size_tensor(device=x.device) if each and isinstance(left, Dim) else before
+        position = combine_bc(wrap(torch.arange(out_width, device=x.raw_tensor.device), (out_dim,)), "-", start)
+        length: Any = dim.get_size_tensor(device=x.device) if each else width
+        inside = combine_bc(position, "<", length) & (position >= 0)
+    if reads_frames:
+        position = where(inside, position, position)  # with the dims of the lengths
+        index = maximum(minimum(_READS[mode](position, length), length - 1), 0)
+        result = gather(x, indices=index, axis=dim)
+    else:
+        raw_amounts = [0, 0] * (len(x.dims) - 1 - axis) + [before, out_width - before - width]
+        raw = F.pad(x.raw_tensor, raw_amounts, value=0 if isinstance(value, Tensor) else value)
+        result = wrap(raw, replaced(x.dims, axis, out_dim), None, x.sparse_dim)
+    result.feature_dim = feature_dim
+    if mode == "constant" and (each or isinstance(value, Tensor)):
+        result = where(inside, result, value)
+    if before and isinstance(value, Tensor) and value.dims:  # RETURNN's order: the value's dims lead
+        order = list(union(value.dims, result.remaining_dims(out_dim)))
+        order.insert(len(value.dims) if value.feature_dim is None else order.index(value.feature_dim), out_dim)
+        result = wrap(result.copy_compatible_to_dims_raw(order), tuple(order), value.feature_dim, result.sparse_dim)
+    return result, out_dim
+
+
+def shift_right(source: Tensor, *, axis: Dim, pad_value: Tensor | float, amount: int = 1) -> Tensor:
+    """Move each sequence later by `amount` frames. Its length stays, so its last frames drop out."""
+    return _shifted(source, axis, pad_value, before=amount, after=0)
+
+
+def shift_left(source: Tensor, *, axis: Dim, pad_value: Tensor | float, amount: int = 1) -> Tensor:
+    """Move each sequence earlier by `amount` frames, and fill up its end."""
+    return _shifted(source, axis, pad_value, before=0, after=amount)
+
+
+def _shifted(x: Tensor, axis: Dim, value: Tensor | float, *, before: int, after: int) -> Tensor:
+    padded, (longer,) = pad(x, axes=[axis], padding=[(before, after)], value=value, handle_dynamic_dims=True)
+    position = axis_of(padded.dims, longer)
+    raw = padded.raw_tensor.narrow(position, after, padded.raw_tensor.shape[position] - before - after)
+    return with_new_dim(padded, raw, position, axis)
+
+
+def window(
+    source: Tensor,
+    *,
+    spatial_dim: Dim,
+    window_dim: Dim,
+    window_right: Dim | int | None = None,
+    window_left: Dim | int | None = None,
+    padding: str = "same",
+    pad_value: float | None = None,
+    stride: Tensor | int = 1,
+    out_spatial_dim: Dim | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, Dim]:
+    """The frames around every `stride`-th one, on `window_dim`. With `padding="valid"`, only whole windows."""
+    if padding not in ("same", "valid"):
+        raise UserError(f'padding is "same" or "valid", not {padding!r}.')
+    if spatial_dim.need_masking() and behavior.masks("window", use_mask):
+        source = masked(source, 0, [spatial_dim])
+    size, frames, starts = width_of(window_dim), spatial_dim, spatial_dim
+    if padding == "valid":
+        starts = spatial_dim - (size - 1)
+    else:
+        left, right = (width_of(side) if isinstance(side, Dim) else side for side in (window_left, window_right))
+        left = size - 1 - (size // 2 if right is None else right) if left is None else left
+        source, (frames,) = pad(source, axes=[spatial_dim], padding=[(left, size - 1 - left)], value=pad_value)
+    if isinstance(stride, Tensor) or stride > 1:
+        first, out_dim = range_over_dim_strided(starts, stride=stride, out_dim=out_spatial_dim, device=source.device)
+        positions = combine_bc(first, "+", range_over_dim(window_dim, device=source.device))
+        return gather(source, indices=positions, axis=frames, clip_to_valid=True), out_dim
+
+    out_dim, others = chosen(out_spatial_dim, starts), source.remaining_dims(frames)
+    raw = source.copy_compatible_to_dims_raw([*others, frames])
+    missing = max(size - raw.shape[-1], 0)
+    windows = F.pad(raw, [0, missing]).unfold(-1, size, 1)[..., : 0 if missing else None, :]
+    place = min(axis_of(source.dims, dim) for dim in (frames, source.feature_dim or frames))
+    order = [*others[:place], window_dim, out_dim, *others[place:]]
+    return source.with_raw(windows, (*others, out_dim, window_dim)).copy_transpose(order), out_dim
+
+
+def expand_make_non_empty(source: Tensor, *, axis: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """If the axis has no frames at all, give it one of zeros."""
+    if source.raw_tensor.shape[axis_of(source.dims, axis)]:
+        return source, axis
+    out_dim = chosen(out_dim, Dim(maximum(axis.get_size_tensor(), 1), name="non-empty"))
+    return resized(source, axis, out_dim), out_dim

@@ -1,0 +1,93 @@
+"""Pooling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.frontend.ops.masking import as_dims, frame_mask, masked
+from ritorno.frontend.ops.windows import Ints, Padding, Window, make_windows, mask_for_windows, slide
+from ritorno.system.errors import UserError
+
+__all__ = ["max_pool", "max_pool1d", "pool", "pool1d", "pool2d", "pool3d"]
+
+
+def pool(
+    source: Tensor,
+    *,
+    nd: int | None = None,
+    mode: str,
+    pool_size: Ints,
+    padding: Padding = "valid",
+    dilation_rate: Ints = 1,
+    strides: Ints | None = None,
+    in_spatial_dims: Dim | Sequence[Dim],
+    out_spatial_dims: Dim | Sequence[Dim] | None = None,
+    use_mask: bool | None = None,
+) -> tuple[Tensor, list[Dim]]:
+    """The "max" or "avg" of each window, as [other dims, spatial dims]. By default the windows do not overlap."""
+    if mode not in ("max", "avg"):
+        raise UserError(f'The mode of pooling is "max" or "avg", not {mode!r}.')
+    spatial = as_dims(in_spatial_dims)
+    if nd not in (None, len(spatial)):
+        raise UserError(f"Pooling over {nd} axes needs as many in_spatial_dims, not {list(spatial)}.")
+    windows = make_windows(len(spatial), pool_size, strides or pool_size, dilation_rate, padding)
+    if mode == "avg" and any(window.dilation != 1 for window in windows):
+        raise UserError(f"Average pooling takes no dilation_rate, but it is {dilation_rate}.")
+    fill = -torch.inf if mode == "max" else 0.0
+    order = [*source.remaining_dims(spatial), *spatial]
+    clean = mask_for_windows("pool", source, spatial, fill, use_mask)
+    function = getattr(F, f"{mode}_pool{len(spatial)}d")
+
+    def kernel(x: torch.Tensor, stride: list[int], amounts: list[int], dilation: list[int]) -> torch.Tensor:
+        return function(x, [window.size for window in windows], stride, amounts, *[dilation] * (mode == "max"))
+
+    def pooled(raw: torch.Tensor) -> tuple[torch.Tensor, list[Dim]]:
+        result, dims = slide(kernel, raw[None], windows, spatial, as_dims(out_spatial_dims or ()), fill=fill)
+        return result[0], dims
+
+    raw = clean.copy_compatible_to_dims_raw(order)
+    result, dims = pooled(raw)
+    if mode == "avg" and _leaves_out_the_border(windows):
+        real = raw.new_ones([1] * (raw.ndim - len(spatial)) + list(raw.shape[-len(spatial) :]))
+        if clean is not source and behavior.is_on("no_padding_anywhere"):
+            mask = frame_mask(source.copy_transpose(order), spatial)
+            real = real if mask is None else real * mask
+        shares = pooled(real)[0]
+        result = result / torch.where(shares > 0, shares, 1)
+    output = source.with_raw(result, (*order[: -len(spatial)], *dims))
+    return (output if clean is source or mode == "avg" else masked(output, 0, dims)), dims
+
+
+def _leaves_out_the_border(windows: list[Window]) -> bool:
+    """Whether an average goes over the frames alone. As in RETURNN, strided even "same" windows count zeros too."""
+    if all(window.padding in ("valid", 0) for window in windows):
+        return False
+    is_strided = all(window.padding == "same" for window in windows) and any(window.stride > 1 for window in windows)
+    return not (is_strided and any(window.size % 2 == 0 for window in windows) and behavior.is_on("fixed_same_padding"))
+
+
+def pool1d(
+    source: Tensor, *, in_spatial_dim: Dim, out_spatial_dim: Dim | None = None, **options: Any
+) -> tuple[Tensor, Dim]:
+    """Takes the options of `pool`, as do the functions below."""
+    result, (dim,) = pool(source, in_spatial_dims=in_spatial_dim, out_spatial_dims=out_spatial_dim, **options)
+    return result, dim
+
+
+def pool2d(source: Tensor, **options: Any) -> tuple[Tensor, list[Dim]]:
+    return pool(source, nd=2, **options)
+
+
+def pool3d(source: Tensor, **options: Any) -> tuple[Tensor, list[Dim]]:
+    return pool(source, nd=3, **options)
+
+
+def max_pool(source: Tensor, **options: Any) -> tuple[Tensor, list[Dim]]:
+    return pool(source, mode="max", **options)
+
+
+def max_pool1d(source: Tensor, **options: Any) -> tuple[Tensor, Dim]:
+    return pool1d(source, mode="max", **options)

@@ -1,0 +1,139 @@
+"""The reverse of `gather`: values go to the positions that indices name, and those that meet are combined."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.axes import union
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.masking import as_dims, dtype_limit, frame_mask, masked, ragged_dims, shape_of
+from ritorno.system.errors import DimError, UserError, did_you_mean
+
+__all__ = ["scatter", "scatter_argmax", "scatter_count", "scatter_logmeanexp", "scatter_logsumexp", "scatter_mean"]
+
+Dims = Dim | Sequence[Dim]
+_NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
+_MODES = [*_NEUTRAL, "mean", "argmax", "logsumexp", "logmeanexp"]
+
+
+class Scattering:
+    """Lays values and indices out as [other dims of the indices, all of `indices_dim`, other dims of the values].
+
+    One more position than `out_dim` has takes what is to be dropped: the padding, and all where `keep` is false.
+    """
+
+    def __init__(
+        self, source: Tensor, indices: Tensor, indices_dim: Dims, out_dim: Dims | None, keep: torch.Tensor | None
+    ) -> None:
+        if not (out_dim := out_dim or indices.sparse_dim):
+            raise DimError(f"A scatter needs `out_dim`, because the indices {indices!r} have no sparse_dim.")
+        along, out_dims = as_dims(indices_dim), as_dims(out_dim)
+        batch = indices.remaining_dims(along)
+        features = union(batch, along, source.dims)[len(batch) + len(along) :]
+        self.dims, self.axis, self._out_shape = (*batch, *out_dims, *features), len(batch), shape_of(out_dims)
+        index = indices.raw_tensor.long()
+        if keep is not None:
+            index = torch.where(keep, index, math.prod(self._out_shape))
+        order = [*batch, *along, *features]
+        laid_out = (x.copy_compatible_to_dims_raw(order) for x in (source, wrap(index, indices.dims)))
+        self.values, self.index = (
+            raw.flatten(self.axis, self.axis + len(along) - 1) for raw in torch.broadcast_tensors(*laid_out)
+        )
+
+    def combine(self, values: torch.Tensor, mode: str, fill: float | None = None) -> torch.Tensor:
+        """A position that gets nothing holds `fill`, or else the neutral value of `mode`."""
+        shape = [*values.shape[: self.axis], math.prod(self._out_shape) + 1, *values.shape[self.axis + 1 :]]
+        fill = _NEUTRAL[mode] if fill is None else fill
+        start = values.new_full(shape, fill if values.is_floating_point() else dtype_limit(fill, values.dtype))
+        if mode == "sum" and fill == 0:
+            return start.scatter_add(self.axis, self.index, values)
+        return start.scatter_reduce(
+            self.axis, self.index, values, mode if mode == "sum" else f"a{mode}", include_self=False
+        )
+
+    def largest_of_each(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The maximum at each position, and that of its position for each value."""
+        largest = self.combine(self.values.detach(), "max")
+        return largest, largest.gather(self.axis, self.index)
+
+    def result(self, combined: torch.Tensor, sparse_dim: Dim | None = None) -> Tensor:
+        raw = combined.narrow(self.axis, 0, combined.shape[self.axis] - 1).unflatten(self.axis, self._out_shape)
+        return wrap(raw, self.dims, None, sparse_dim)
+
+
+def scatter(
+    source: Tensor,
+    *,
+    indices: Tensor,
+    indices_dim: Dims,
+    mode: str = "sum",
+    fill_value: float | None = None,
+    out_dim: Dims | None = None,
+    use_mask: bool | None = None,
+) -> Tensor:
+    """`result[indices[i]] += source[i]` for all `i` of `indices_dim`, or another `mode` in place of the sum."""
+    if mode not in _MODES:
+        raise UserError(f"rf.scatter has no mode {mode!r}. {did_you_mean(mode, _MODES)}")
+    where: dict[str, Any] = {"indices": indices, "indices_dim": indices_dim, "out_dim": out_dim}
+    if mode == "argmax":
+        return scatter_argmax(source, invalid_idx=fill_value, **where)
+    if mode not in _NEUTRAL:
+        composed = {"mean": scatter_mean, "logsumexp": scatter_logsumexp, "logmeanexp": scatter_logmeanexp}
+        return composed[mode](source, fill_value=fill_value, **where)
+    keep = None
+    if ragged_dims(indices) and behavior.masks("scatter", use_mask):
+        if fill_value in (None, _NEUTRAL[mode]) or behavior.is_on("scatter_skips_padding"):
+            keep = _real(indices)
+        else:
+            source = masked(source, fill_value, as_dims(indices_dim))
+    plan = Scattering(source, indices, indices_dim, out_dim, keep)
+    return plan.result(plan.combine(plan.values, mode, fill_value), source.sparse_dim)
+
+
+def scatter_count(
+    *, indices: Tensor, indices_dim: Dims, out_dim: Dims | None = None, fill_value: int | None = None
+) -> Tensor:
+    """How many of the indices name each position."""
+    ones = wrap(torch.ones_like(indices.raw_tensor, dtype=torch.int32), indices.dims)
+    return scatter(ones, indices=indices, indices_dim=indices_dim, out_dim=out_dim, fill_value=fill_value)
+
+
+def scatter_mean(source: Tensor, *, fill_value: float | None = None, **where: Any) -> Tensor:
+    """`where` is `indices`, `indices_dim` and `out_dim`, as for `scatter`."""
+    return scatter(source, fill_value=fill_value, **where) / scatter_count(fill_value=1, **where)
+
+
+def scatter_argmax(
+    source: Tensor, *, indices: Tensor, indices_dim: Dim, invalid_idx: Any = -1, out_dim: Dim | None = None
+) -> Tensor:
+    """For each position, where on `indices_dim` the first of its largest values lies, or else `invalid_idx`."""
+    plan = Scattering(source, indices, indices_dim, out_dim, _real(indices))
+    count = plan.values.shape[plan.axis]
+    positions = torch.arange(count, dtype=indices.raw_tensor.dtype, device=plan.values.device)
+    positions = positions.view(-1, *[1] * (plan.values.ndim - plan.axis - 1))
+    candidates = torch.where(plan.values == plan.largest_of_each()[1], positions, count)
+    return plan.result(plan.combine(candidates, "min", -1 if invalid_idx is None else invalid_idx), indices_dim)
+
+
+def scatter_logsumexp(
+    source: Tensor, *, indices: Tensor, indices_dim: Dims, fill_value: float | None = None, out_dim: Dims | None = None
+) -> Tensor:
+    plan = Scattering(source, indices, indices_dim, out_dim, _real(indices))
+    largest, offsets = plan.largest_of_each()
+    sums = plan.combine((plan.values - offsets.nan_to_num(0, 0, 0)).exp(), "sum")
+    result = torch.where(sums == 0, 1, sums).log() + largest
+    if fill_value is not None:
+        result = torch.where(plan.combine(torch.ones_like(plan.values), "sum") > 0, result, fill_value)
+    return plan.result(result)
+
+
+def scatter_logmeanexp(source: Tensor, *, fill_value: float | None = None, **where: Any) -> Tensor:
+    counts = scatter_count(fill_value=1, **where)
+    return scatter_logsumexp(source, fill_value=fill_value, **where) - counts.with_raw(counts.raw_tensor.log())
+
+
+def _real(indices: Tensor) -> torch.Tensor | None:
+    return frame_mask(indices, ragged_dims(indices))

@@ -1,0 +1,138 @@
+"""Ops whose results have lengths that depend on a mask, on counts, or on the padding that they remove."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.axes import align
+from ritorno.dims.dim import width_of
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.binary import maximum, where
+from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
+from ritorno.frontend.ops.index import gather
+from ritorno.frontend.ops.masking import frame_mask, masked, move, ragged_dims, shape_of
+from ritorno.frontend.ops.reduce import reduce_sum
+from ritorno.frontend.ops.scatter import Scattering
+from ritorno.frontend.ops.shape import chosen, resized
+from ritorno.system.errors import DimError, UserError
+
+__all__ = ["limit_repeats", "masked_scatter", "masked_select", "pack_padded", "pad_packed", "repeat"]
+
+
+def masked_select(
+    tensor: Tensor, *, mask: Tensor, dims: Sequence[Dim], out_dim: Dim | None = None
+) -> tuple[Tensor, Dim]:
+    """The elements of `dims` where `mask` is true, on one new axis. It is ragged if the mask has further dims."""
+    outer = _outer_dims(mask, dims)
+    if outer or (ragged_dims(mask) and behavior.is_on("no_padding_anywhere")):
+        mask = mask.copy_masked(False)
+    if not outer:
+        return _select(tensor, mask.copy_compatible_to_dims_raw(dims).flatten().nonzero()[:, 0], dims, out_dim)
+    mask = mask.copy_transpose([*outer, *dims])
+    counts = mask.raw_tensor.flatten(len(outer)).sum(-1, dtype=torch.int32)
+    out_dim = chosen(out_dim, Dim(wrap(counts.cpu(), tuple(outer)), name="selected"))
+    mask = copy_to_device(mask, tensor.device)
+    plan = Scattering(tensor, _ranks(mask, len(outer)), dims, out_dim, mask.raw_tensor)
+    return plan.result(plan.combine(plan.values, "sum"), tensor.sparse_dim), out_dim
+
+
+def masked_scatter(
+    source: Tensor, backup: Tensor | None = None, *, mask: Tensor, dims: Sequence[Dim], in_dim: Dim
+) -> Tensor:
+    """The reverse of `masked_select`. Where the mask is false, the result holds `backup` or else 0."""
+    outer = _outer_dims(mask, dims)
+    mask = mask.copy_masked(False)
+    if not outer:
+        return _put_back(source, mask.copy_compatible_to_dims_raw(dims).flatten().nonzero()[:, 0], dims, in_dim, backup)
+    if source.get_dim(source.get_axis_from_description(in_dim)) == 0:  # a gather needs something to read
+        source, in_dim = resized(source, in_dim, one := Dim(1, name="none")), one
+    mask = copy_to_device(mask, source.device)
+    ranks = _ranks(mask.copy_transpose([*outer, *dims]), len(outer)).copy_transpose(mask.dims)
+    return where(mask, gather(source, indices=maximum(ranks, 0), axis=in_dim), 0 if backup is None else backup)
+
+
+def pack_padded(
+    source: Tensor, *, dims: Sequence[Dim], enforce_sorted: bool = False, out_dim: Dim | None = None
+) -> tuple[Tensor, Dim]:
+    """Only the real frames of `dims`, one after another, on a new first axis."""
+    if enforce_sorted:
+        raise UserError("rf.pack_padded does not support enforce_sorted=True.")
+    shape = [source.get_dim(source.get_axis_from_description(dim)) for dim in dims]
+    return _select(source, _real_positions(dims, shape), dims, out_dim)
+
+
+def pad_packed(source: Tensor, *, in_dim: Dim, dims: Sequence[Dim]) -> Tensor:
+    """The reverse of `pack_padded`, with zeros as padding."""
+    return _put_back(source, _real_positions(dims, shape_of(dims)), dims, in_dim, None)
+
+
+def repeat(
+    values: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    repeats: Tensor,
+    out_spatial_dim: Dim | None = None,
+    max_len_factor: float | None = None,
+) -> tuple[Tensor, Dim]:
+    """Each frame as often as `repeats` says. `max_len_factor` is that of `limit_repeats`."""
+    if max_len_factor is not None:
+        repeats = limit_repeats(repeats, in_spatial_dim=in_spatial_dim, max_len_factor=max_len_factor)
+    outer = tuple(repeats.remaining_dims(in_spatial_dim))
+    counts = masked(repeats, 0, [in_spatial_dim]).copy_compatible_to_dims_raw([*outer, in_spatial_dim])
+    out_dim = chosen(out_spatial_dim, Dim(wrap(counts.sum(-1, dtype=counts.dtype).cpu(), outer), name="repeated"))
+    positions = torch.arange(width_of(out_dim), device=counts.device).expand(*counts.shape[:-1], -1)
+    sources = torch.searchsorted(counts.cumsum(-1).contiguous(), positions.contiguous(), right=True)
+    return gather(values, indices=wrap(sources, (*outer, out_dim)), axis=in_spatial_dim, clip_to_valid=True), out_dim
+
+
+def limit_repeats(repeats: Tensor, *, in_spatial_dim: Dim, max_len_factor: float) -> Tensor:
+    """Scale the counts down until a sequence grows by at most `max_len_factor`. No count falls from 1 or more to 0."""
+    if max_len_factor < 1:
+        raise UserError(f"max_len_factor is {max_len_factor}, but must be at least 1.")
+    repeats = masked(wrap(repeats.raw_tensor, repeats.dims), 0, [in_spatial_dim])
+    once = cast(repeats > 0, "int32")
+    room = in_spatial_dim.get_size_tensor(device=repeats.device) * max_len_factor - reduce_sum(
+        once, axis=in_spatial_dim
+    )
+    wanted = reduce_sum(repeats - once, axis=in_spatial_dim)
+    return once + cast((repeats - once) * where(wanted > room, room / maximum(wanted, 1), 1.0), "int32")
+
+
+def _outer_dims(mask: Tensor, dims: Sequence[Dim]) -> list[Dim]:
+    if not dims or mask.dtype != "bool":
+        raise DimError(f"A selection needs a bool mask and at least one of its dims, not {mask!r} and {list(dims)}.")
+    return mask.remaining_dims(dims)
+
+
+def _ranks(mask: Tensor, num_outer: int) -> Tensor:
+    """For each true element, how many come before it on the axes after the outer ones."""
+    return wrap(mask.raw_tensor.flatten(num_outer).cumsum(-1).view(mask.raw_tensor.shape) - 1, mask.dims)
+
+
+def _select(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], out_dim: Dim | None) -> tuple[Tensor, Dim]:
+    rest = [dim for dim in source.dims if dim not in dims]
+    out_dim = chosen(out_dim, Dim(wrap(torch.full((), len(index)), ()), name="packed"))
+    raw = source.copy_compatible_to_dims_raw([*dims, *rest], unbroadcast=True).flatten(0, len(dims) - 1)
+    if len(index) < len(raw):
+        raw = raw.index_select(0, move(index, raw.device))
+    return source.with_raw(raw, (out_dim, *rest)), out_dim
+
+
+def _put_back(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], in_dim: Dim, backup: Tensor | None) -> Tensor:
+    rest, shape = source.remaining_dims(in_dim), shape_of(dims)
+    raw = source.copy_compatible_to_dims_raw([in_dim, *rest])
+    if len(raw) < len(index):
+        raise DimError(f"{len(index)} places are to be filled, but {source!r} has only {len(raw)} along {in_dim!r}.")
+    start = raw.new_zeros(()) if backup is None else align(backup.raw_tensor, backup.dims, [*dims, *rest])
+    start = start.to(raw).expand(*shape, *raw.shape[1:]).reshape(math.prod(shape), *raw.shape[1:])
+    filled = start.index_copy(0, move(index, raw.device), raw[: len(index)])
+    return source.with_raw(filled.unflatten(0, shape), (*dims, *rest))
+
+
+def _real_positions(dims: Sequence[Dim], shape: Sequence[int]) -> torch.Tensor:
+    """Flat indices, found on the host, so that nothing waits for the device to count them."""
+    everywhere = convert_to_tensor(True, device="cpu").raw_tensor.expand(list(shape))
+    mask = frame_mask(wrap(everywhere, tuple(dims)), dims)
+    return torch.arange(everywhere.numel()) if mask is None else (everywhere & mask).flatten().nonzero()[:, 0]

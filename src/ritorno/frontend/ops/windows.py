@@ -1,0 +1,130 @@
+"""How windows slide along axes, for convolution and pooling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.dims import Dim, Tensor, behavior
+from ritorno.dims.dim import width_of
+from ritorno.frontend.ops.masking import masked
+from ritorno.frontend.ops.shape import chosen
+from ritorno.system.errors import UserError
+
+__all__ = ["calc_conv_out_length", "make_conv_out_spatial_dims"]
+
+Ints = int | Sequence[int]
+Padding = str | int | Sequence[int]
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    padding: str | int
+
+    @property
+    def reach(self) -> int:
+        """The frames that it spans besides its first."""
+        return (self.size - 1) * self.dilation
+
+    def out_dim(self, dim: Dim) -> Dim:
+        if self.padding != "same":
+            extra = 0 if isinstance(self.padding, str) else self.padding
+            dim = (extra + dim + extra).sub_left(self.reach // 2) - (self.reach - self.reach // 2)
+        return dim.ceildiv_right(self.stride)
+
+    def amounts(self, width: int) -> tuple[int, int]:
+        """The padding before and after an axis of this width."""
+        if self.padding != "same":
+            extra = 0 if isinstance(self.padding, str) else self.padding
+            return extra, extra
+        total = self.reach
+        if self.stride > 1 and not behavior.is_on("fixed_same_padding"):
+            total -= (width - 1) % self.stride
+        return total // 2, total - total // 2
+
+
+def make_windows(count: int, size: Any, stride: Ints | None, dilation: Ints | None, padding: Padding) -> list[Window]:
+    sizes = [width_of(item) if isinstance(item, Dim) else item for item in per_axis(size, count)]
+    paddings = [item.lower() if isinstance(item, str) else item for item in per_axis(padding, count)]
+    if not all(isinstance(item, int) or item in ("same", "valid") for item in paddings):
+        raise UserError(f'padding is "same", "valid" or a number of frames, not {padding!r}.')
+    strides, dilations = per_axis(stride or 1, count), per_axis(dilation or 1, count)
+    return [Window(*values) for values in zip(sizes, strides, dilations, paddings, strict=True)]
+
+
+def per_axis(value: Any, count: int) -> list[Any]:
+    values = list(value) if isinstance(value, (list, tuple)) else [value] * count
+    if len(values) != count:
+        raise UserError(f"Expected one value, or one for each of the {count} spatial dims, but got {value!r}.")
+    return values
+
+
+def mask_for_windows(op: str, source: Tensor, dims: Sequence[Dim], value: float, use_mask: bool | None) -> Tensor:
+    """Keep windows from reading padding. Returns `source` itself where that is off or needless."""
+    if any(dim.need_masking() for dim in dims) and behavior.masks(op, use_mask):
+        return masked(source, value, dims)
+    return source
+
+
+def make_conv_out_spatial_dims(
+    in_spatial_dims: Sequence[Dim],
+    *,
+    filter_size: Any,
+    padding: Padding,
+    strides: Ints = 1,
+    dilation_rate: Ints = 1,
+    description_prefix: str | None = None,
+) -> list[Dim]:
+    """The dims are derived, and so are named by their formulas, whatever `description_prefix` is."""
+    windows = make_windows(len(in_spatial_dims), filter_size, strides, dilation_rate, padding)
+    return [window.out_dim(dim) for window, dim in zip(windows, in_spatial_dims, strict=True)]
+
+
+def calc_conv_out_length(
+    in_length: Any, *, filter_size: Any, stride: int, padding: str | int, dilation_rate: int = 1, name: Any = None
+) -> Any:
+    """For an int, a Tensor of lengths or a Dim."""
+    (window,) = make_windows(1, filter_size, stride, dilation_rate, padding)
+    return on_any_length(window.out_dim, in_length)
+
+
+def on_any_length(derive: Callable[[Dim], Dim], length: Dim | Tensor | int) -> Any:
+    return derive(length) if isinstance(length, Dim) else derive(Dim(length)).get_size_tensor_or_int()
+
+
+def slide(
+    kernel: Any,
+    raw: torch.Tensor,
+    windows: list[Window],
+    in_dims: Sequence[Dim],
+    given_dims: Sequence[Dim] | None,
+    *,
+    fill: float,
+) -> tuple[torch.Tensor, list[Dim]]:
+    """Run a torch kernel, which takes [batch, channels, spatial axes], over `raw` with any number of batch axes."""
+    count = len(windows)
+    batch, widths = raw.shape[: -count - 1], raw.shape[-count:]
+    raw = raw.reshape(batch.numel(), *raw.shape[-count - 1 :])
+    inner, out_widths = [], []
+    outer: list[int] = []
+    for window, width in zip(windows, widths, strict=True):
+        before, after = window.amounts(width)
+        shared = max(min(before, after, window.size // 2), 0)  # the kernel adds this much without a copy
+        missing = max(window.reach + 1 - (before + width + after), int(width == 0))  # it refuses too short an input
+        inner.append(shared)
+        outer = [before - shared, after - shared + missing, *outer]
+        out_widths.append(slice(0 if missing else None))
+    if any(outer):
+        raw = F.pad(raw, outer, value=fill)
+    result = kernel(raw, [window.stride for window in windows], inner, [window.dilation for window in windows])
+    result = result[(..., *out_widths)]
+    dims = [
+        chosen(given, window.out_dim(dim))
+        for window, dim, given in zip(windows, in_dims, per_axis(given_dims or None, count), strict=True)
+    ]
+    return result.reshape(*batch, *result.shape[1:]), dims

@@ -1,0 +1,79 @@
+"""LSTMs over [frames, sequences, features]. The gates lie in torch's order: input, forget, cell (j), output."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+Result = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""The outputs, and `h` and `c` after each sequence's last frame."""
+
+Blend = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Weights(NamedTuple):
+    forward: torch.Tensor
+    recurrent: torch.Tensor
+    bias: torch.Tensor | None
+
+
+class Zoneout(NamedTuple):
+    """How the new `h` and `c` are blended with the old ones, and whether the output is the blended `h`."""
+
+    h: Blend
+    c: Blend
+    in_output: bool
+
+
+def lstm(x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torch.Tensor, weights: Weights) -> Result:
+    """torch's fused kernel. `lengths` are on the host, or None if no frame is padding."""
+    if len(x) <= 1 or x.numel() == 0:  # the kernel would spend more on its set-up than on one step
+        outputs, h, c = stepwise_lstm(x, lengths, h, c, weights)
+        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else outputs.dtype
+        return outputs.to(dtype), h.to(dtype), c.to(dtype)
+    flat = [weights.forward, weights.recurrent]
+    if weights.bias is not None:
+        flat += [weights.bias, torch.zeros_like(weights.bias)]
+    options = weights.bias is not None, 1, 0.0, torch.is_grad_enabled(), False  # one layer, one direction
+    if lengths is None:
+        outputs, last_h, last_c = torch.lstm(x, [h[None].contiguous(), c[None].contiguous()], flat, *options, False)
+        return outputs, last_h[0], last_c[0]
+
+    packed = pack_padded_sequence(x, lengths.clamp(min=1), enforce_sorted=False)  # it refuses an empty sequence
+    start = [state[packed.sorted_indices][None] for state in (h, c)]
+    data, last_h, last_c = torch.lstm(packed.data, packed.batch_sizes, start, flat, *options)
+    outputs, _ = pad_packed_sequence(packed._replace(data=data), total_length=len(x))
+    last_h, last_c = last_h[0, packed.unsorted_indices], last_c[0, packed.unsorted_indices]
+    if not lengths.all():
+        empty = (lengths == 0).to(x.device)[:, None]
+        last_h, last_c = torch.where(empty, h, last_h), torch.where(empty, c, last_c)
+    return outputs, last_h, last_c
+
+
+def stepwise_lstm(
+    x: torch.Tensor,
+    lengths: torch.Tensor | None,
+    h: torch.Tensor,
+    c: torch.Tensor,
+    weights: Weights,
+    zoneout: Zoneout | None = None,
+    order: str = "ifjo",
+    forget_bias: float = 0.0,
+) -> Result:
+    """`lstm`, frame by frame, which also allows for zoneout and for another `order` of the gates."""
+    lengths = None if lengths is None else lengths.to(x.device)[:, None]
+    outputs = []
+    for time, frame in enumerate(F.linear(x, weights.forward, weights.bias)):
+        gate = dict(zip(order, (frame + F.linear(h, weights.recurrent)).chunk(4, -1), strict=True))
+        new_c = (gate["f"] + forget_bias).sigmoid() * c + gate["i"].sigmoid() * gate["j"].tanh()
+        new_h = output = gate["o"].sigmoid() * new_c.tanh()
+        if zoneout is not None:
+            new_h, new_c = zoneout.h(h, new_h), zoneout.c(c, new_c)
+            output = new_h if zoneout.in_output else output
+        outputs.append(output)
+        if lengths is not None:
+            new_h, new_c = torch.where(time < lengths, new_h, h), torch.where(time < lengths, new_c, c)
+        h, c = new_h, new_c
+    return torch.stack(outputs) if outputs else h.new_zeros(0, *h.shape), h, c
