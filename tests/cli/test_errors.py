@@ -97,6 +97,8 @@ In epoch 1 at step 0, on \['line-.*
 def test_a_dim_error_points_at_the_users_line(project, cli):
     project.configure("Net.__call__ = lambda self, labels: self.output(labels)")
     lines = cli("config.py", code=1).splitlines()
+    lines, origins = lines[:-2], lines[-2:]
+    assert origins[0].startswith("  width was made at config.py:")
     assert lines[-3:-1] == ["    Net.__call__ = lambda self, labels: self.output(labels)", lines[-2]]
     assert lines[-2].startswith("      labels: Tensor([batch=")
     assert lines[-1].startswith("Error: Expected Dim(width=6) among the dims [Dim(batch=")

@@ -36,9 +36,7 @@ def test_a_raw_tensor_must_fit_the_dims():
 
 def test_two_dims_of_one_name_are_told_apart():
     first, second = Dim(3, name="model"), Dim(3, name="model")
-    with pytest.raises(
-        DimError, match="\\(second above\\) was made at test_tensor.py:\\d+\\n.*two separately made dims called 'model'"
-    ):
+    with pytest.raises(DimError, match=r"model \(second above\) was made at test_tensor.py:\d+\nThere are two"):
         rf.Linear(first, first)(rf.zeros([second]))
     with pytest.raises(DimError, match="two separately made dims called 'model'"):
         rf.zeros([first]) + rf.zeros([second])

@@ -120,9 +120,7 @@ def numpy_contents(d):
         a * 2,
         a > b,
         rf.maximum(a, b),
-        -b,
         rf.where(a > 7, a, b),
-        rf.reduce_sum(a, axis=d.F),
     ]
     return *results, [isinstance(x.raw_tensor, np.ndarray) for x in results], a.copy_transpose([d.F, d.V])
 

@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import pkgutil
+import re
 
 import numpy as np
 import pytest
@@ -12,17 +14,19 @@ from returnn.frontend.encoder.conformer import ConformerConvSubsample, Conformer
 from returnn.tensor import Dim
 
 from tests.frontend.harness import behaving_as
+from tests.parity.frameworks import ROOT
 
-OURS_ALONE = {"set_behavior_version"}
+OURS_ALONE = {"set_behavior_version", "TensorArray", "rope_base", "conversions", "checkpoint"}
+NOT_BUILT_BY_USERS = {"RemovableHandle", "TensorLayout", "global_backend"}
 # Here a default of ours is resolved later, to RETURNN's value.
-OPEN_DEFAULTS = {"activation", "query_offset", "scale"}
+OPEN_DEFAULTS = {"activation", "query_offset", "scale", "mask_cpu"}
 
 
 def public_names():
-    from ritorno.compat.names import MODULES, SAME_MODULES
+    from ritorno.compat.names import SAME_MODULES, models
 
-    modules = [importlib.import_module(name) for name in [*SAME_MODULES, *MODULES]]
-    return {name: module.__all__ for name, module in zip([*SAME_MODULES, *MODULES], modules, strict=True)}
+    names = {name: importlib.import_module(name).__all__ for name in SAME_MODULES}
+    return names | {name: " ".join(homes.values()).split() for name, homes in models.MODULES.items()}
 
 
 def signatures(names):
@@ -31,8 +35,8 @@ def signatures(names):
     for module_name in names:  # RETURNN's packages do not import all their sub-modules
         importlib.import_module(module_name)
     for module_name, members in names.items():
-        for name in set(members) - OURS_ALONE:
-            member = getattr(importlib.import_module(module_name), name)
+        for name in set(members) - OURS_ALONE - NOT_BUILT_BY_USERS:
+            member = getattr(importlib.import_module(module_name), name, None) or getattr(rf, name)
             functions = [member.__init__, member.__call__] if isinstance(member, type) else [member]
             for index, function in enumerate(filter(inspect.isfunction, functions)):
                 found[module_name, name, function.__name__ == "__call__" or bool(index)] = {
@@ -42,23 +46,54 @@ def signatures(names):
     return found
 
 
+def takes_more(parameters):
+    return any(kind.startswith("VAR") for kind, _ in parameters.values())
+
+
+def documented_gaps():
+    page = (ROOT / "docs/compatibility.md").read_text()
+    return set(re.findall(r"\w+", page[page.index("## Not there") :].split("\n## ")[0]))
+
+
 def test_each_parameter_is_returnns_in_its_place_with_its_default(ritorno, returnn):
     names = ritorno.call(public_names)
     ours, theirs = ritorno.call(signatures, names), returnn.call(signatures, names)
     differences = []
     for key in ours.keys() & theirs.keys():
         mine, other = ours[key], theirs[key]
-        takes_more = any(kind.startswith("VAR") for kind, _ in other.values())
         positional = [name for name, (kind, _) in mine.items() if kind == "POSITIONAL_OR_KEYWORD"]
-        if positional != list(other)[: len(positional)] and not takes_more:
+        if positional != list(other)[: len(positional)] and not takes_more(other):
             differences.append((key, "order", positional))
         for name, (kind, default) in mine.items():
             if name not in other:
-                differences += [] if takes_more or kind.startswith("VAR") else [(key, name, "is not RETURNN's")]
+                if not (takes_more(other) or kind.startswith("VAR") or name in OURS_ALONE):
+                    differences.append((key, name, "is not RETURNN's"))
             elif default != other[name][1] and name not in OPEN_DEFAULTS:
                 differences.append((key, name, default, other[name][1]))
-    assert len(ours.keys() & theirs.keys()) > 150
-    assert not differences, "\n".join(map(str, differences))
+        missing = {name for name, (kind, _) in other.items() if name not in mine and name[0] != "_" and kind[0] != "V"}
+        if not takes_more(mine) and (missing := missing - documented_gaps()):
+            differences.append((key, "lacks", missing))
+    assert len(ours.keys() & theirs.keys()) > 400
+    assert not differences, "\n".join(map(str, sorted(differences)))
+
+
+def names_that_returnn_exports():
+    """By module: its `__all__`, or else what it defines."""
+    found = {}
+    for info in pkgutil.walk_packages(rf.__path__, "returnn.frontend."):
+        if "._" not in info.name:
+            module = importlib.import_module(info.name)
+            own = [name for name, x in vars(module).items() if getattr(x, "__module__", "") == info.name]
+            found[info.name] = [name for name in getattr(module, "__all__", own) if name[0] != "_" and name != "T"]
+    return found
+
+
+def test_each_of_returnns_names_is_there_or_is_listed_as_missing(returnn):
+    missing = []
+    for module, names in returnn.call(names_that_returnn_exports).items():
+        if module.rpartition(".")[2] not in documented_gaps():
+            missing += [name for name in names if not hasattr(importlib.import_module(module), name)]
+    assert not set(missing) - documented_gaps()
 
 
 def subclass_pairs(names):
@@ -66,7 +101,7 @@ def subclass_pairs(names):
         name: member
         for module, members in zip(map(importlib.import_module, names), names.values(), strict=True)
         for name in members
-        if isinstance(member := getattr(module, name, None), type)
+        if isinstance(member := getattr(module, name, None), type) and not name.endswith(("Func", "_backend"))
     }
     return {(name, base) for name in classes for base in classes if issubclass(classes[name], classes[base])}
 

@@ -60,6 +60,7 @@ class Tensor(Copies):
 
     With a `sparse_dim`, the values are indices into that dim. `feature_dim` names the axis that ops take by default.
     In place of `dims`, the shorthand of `shape`, `dim` and `sparse` makes new dims: `dim=80` is [batch, time, 80].
+    Then, or with `version=1`, the last static dim is the feature dim by default.
     """
 
     __slots__ = ("_dtype", "available_for_inference", "name")
@@ -83,10 +84,12 @@ class Tensor(Copies):
         vocab: Any = None,
         batch_dim_axis: int | None = 0,
         time_dim_axis: int | None = _UNSET,
+        version: int | None = None,
     ) -> None:
         self.name = name
         self.available_for_inference = available_for_inference
         self.sparse_dim = sparse_dim = sparse_dim_from(name, sparse_dim, sparse, dim, vocab)
+        guesses_features = dims is None if version is None else version == 1
         if dims is None:
             dims = dim_tags
             if dims is None:
@@ -95,8 +98,8 @@ class Tensor(Copies):
                 dims = dims_from_shape(name, shape, batch_dim_axis)
                 for time in (item for item in dims if item.need_masking()):  # a template for the user to fill
                     time.dyn_size_ext = Tensor(f"{name}:lengths", [batch_dim] * (batch_dim_axis is not None), "int32")
-            if feature_dim is None and sparse_dim is None and feature_dim_axis is _UNSET:
-                feature_dim = default_feature_dim(dims)
+        if guesses_features and feature_dim is None and sparse_dim is None and feature_dim_axis is _UNSET:
+            feature_dim = default_feature_dim(dims)
         self.dims = tuple(dims)
         if not all(isinstance(item, Dim) for item in self.dims):
             raise DimError(f"Tensor {name!r}: dims must be Dim objects, but they are {brief(dims)}.")

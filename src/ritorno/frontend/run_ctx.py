@@ -27,11 +27,16 @@ class Loss:
 
     loss: Tensor
     name: str
-    summed: torch.Tensor
-    count: torch.Tensor | float
-    scale: Any
-    as_error: bool
-    use_normalized_loss: bool
+    scale: Any = 1.0
+    as_error: bool = False
+    use_normalized_loss: bool = False
+    use_flatten_frames: bool = True
+    custom_inv_norm_factor: Tensor | torch.Tensor | float | None = None
+
+    def __post_init__(self) -> None:
+        self.summed: torch.Tensor = _total(self.loss)
+        custom = self.custom_inv_norm_factor
+        self.count: torch.Tensor | float = _count(self.loss) if custom is None else _total(custom)
 
     def objective(self) -> torch.Tensor | None:
         """Its part of what is minimised, if it has one."""
@@ -125,8 +130,8 @@ class RunCtx:
         tensor = convert_to_tensor(loss, dims=dims)
         if not tensor.raw_tensor.is_floating_point():
             tensor = tensor.with_raw(tensor.raw_tensor.float())
-        count = _count(tensor) if custom_inv_norm_factor is None else _total(custom_inv_norm_factor)
-        self.losses[name] = Loss(tensor, name, _total(tensor), count, scale, as_error, use_normalized_loss)
+        options = scale, as_error, use_normalized_loss, use_flatten_frames, custom_inv_norm_factor
+        self.losses[name] = Loss(tensor, name, *options)
 
     def total_loss(self) -> Tensor:
         parts = [part for loss in self.losses.values() if (part := loss.objective()) is not None]

@@ -8,7 +8,8 @@ SAME_MODULES = {
     for suffix in (
         "",
         *(".audio", ".checkpoint", ".hooks", ".init", ".nested", ".tensor_array"),
-        *(".conversions", ".conversions.hf_llama", ".conversions.torch_nn", ".decoder", ".decoder.transformer"),
+        *(".conversions", ".conversions.espnet_e_branchformer", ".conversions.hf_llama", ".conversions.torch_nn"),
+        *(".decoder", ".decoder.transformer"),
         *(".encoder", ".encoder.base", ".encoder.conformer", ".encoder.conformer_v2", ".encoder.e_branchformer"),
         ".encoder.transformer",
     )

@@ -1,5 +1,5 @@
 """Copying weights from other libraries' layers into the matching rf modules."""
 
-from ritorno.frontend.conversions import hf_llama, torch_nn
+from ritorno.frontend.conversions import espnet_e_branchformer, hf_llama, torch_nn
 
-__all__ = ["hf_llama", "torch_nn"]
+__all__ = ["espnet_e_branchformer", "hf_llama", "torch_nn"]

@@ -1,0 +1,76 @@
+"""Weights from ESPnet's E-Branchformer layer and its parts. ESPnet itself is not imported."""
+
+from typing import Any
+
+import torch
+
+from ritorno.frontend.conversions.torch_nn import (
+    fill,
+    import_params_torch_conv1d_to_rf,
+    import_params_torch_layer_norm_to_rf,
+    import_params_torch_linear_to_rf,
+)
+from ritorno.system.errors import UserError
+
+__all__ = [
+    "import_params_espnet_convolutional_gating_mlp_to_rf",
+    "import_params_espnet_e_branchformer_layer_to_rf",
+    "import_params_espnet_multi_headed_attention_to_rf",
+    "import_params_espnet_positionwise_feed_forward_to_rf",
+]
+
+_NORMS = {"ff_macaron": "ffn1", "mha": "self_att", "mlp": "cgmlp", "ff": "ffn2", "final": "final"}
+
+
+def import_params_espnet_e_branchformer_layer_to_rf(model_espnet: Any, model_rf: Any) -> None:
+    source, layer = model_espnet, model_rf
+    for convert, pairs in {
+        import_params_espnet_positionwise_feed_forward_to_rf: [
+            (source.feed_forward_macaron, layer.ffn1),
+            (source.feed_forward, layer.ffn2),
+        ],
+        import_params_espnet_multi_headed_attention_to_rf: [(source.attn, layer.self_att)],
+        import_params_espnet_convolutional_gating_mlp_to_rf: [(source.cgmlp, layer.cgmlp)],
+        import_params_torch_conv1d_to_rf: [(source.depthwise_conv_fusion, layer.merge.depthwise_conv_fusion)],
+        import_params_torch_linear_to_rf: [(source.merge_proj, layer.merge.merge_proj)],
+        import_params_torch_layer_norm_to_rf: [
+            (getattr(source, f"norm_{theirs}"), getattr(layer, f"{ours}_layer_norm")) for theirs, ours in _NORMS.items()
+        ],
+    }.items():
+        for pair in pairs:
+            convert(*pair)
+
+
+def import_params_espnet_positionwise_feed_forward_to_rf(model_espnet: Any, model_rf: Any) -> None:
+    for theirs, ours in (model_espnet.w_1, model_rf.linear_ff), (model_espnet.w_2, model_rf.linear_out):
+        import_params_torch_linear_to_rf(theirs, ours)
+
+
+def import_params_espnet_convolutional_gating_mlp_to_rf(model_espnet: Any, model_rf: Any) -> None:
+    unit, widening = model_espnet.csgu, model_espnet.channel_proj1[0]
+    if unit.linear is not None:
+        raise UserError("This ESPnet layer has use_linear_after_conv on, for which rf has no counterpart.")
+    # ESPnet gates with the second half, and rf with the first.
+    fill(model_rf.linear_ff, **{name: x.roll(len(x) // 2, 0).t() for name, x in widening.named_parameters()})
+    import_params_torch_layer_norm_to_rf(unit.norm, model_rf.norm)
+    import_params_torch_conv1d_to_rf(unit.conv, model_rf.conv)
+    import_params_torch_linear_to_rf(model_espnet.channel_proj2, model_rf.linear_out)
+
+
+def import_params_espnet_multi_headed_attention_to_rf(model_espnet: Any, model_rf: Any) -> None:
+    """With or without relative positions."""
+    source = model_espnet
+    if source.h != model_rf.num_heads.dimension:
+        raise UserError(f"Make the attention with num_heads={source.h}, as ESPnet's has.")
+    values = {"proj.weight": source.linear_out.weight.T, "proj.bias": source.linear_out.bias}
+    for name in "weight", "bias":
+        parts = [
+            getattr(x, name).unflatten(0, (source.h, -1)) for x in (source.linear_q, source.linear_k, source.linear_v)
+        ]
+        values[f"qkv.{name}"] = torch.cat(parts, 1).flatten(0, 1).t()
+    if hasattr(source, "linear_pos"):
+        # ESPnet's sines and cosines alternate, and its distances have the other sign.
+        by_sine, by_cosine = source.linear_pos.weight.T.unflatten(0, (-1, 2)).unbind(1)
+        values["linear_pos.weight"] = torch.cat([-by_sine, by_cosine])
+        values |= {"pos_bias_u": source.pos_bias_u, "pos_bias_v": source.pos_bias_v}
+    fill(model_rf, **values)
