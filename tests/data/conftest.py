@@ -1,8 +1,21 @@
 import pytest
 
-from tests.data import corpora
+from ritorno.data.epoch import Epoch
+from tests.data import catalog, corpora
 
 
 @pytest.fixture(scope="session")
 def examples(tmp_path_factory):
     return corpora.examples(tmp_path_factory.mktemp("examples"))
+
+
+@pytest.fixture(scope="session")
+def specs(tmp_path_factory):
+    return catalog.build(tmp_path_factory.mktemp("catalog"))
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Call it, and from then on epochs are read a few sequences at a time."""
+    size = property(lambda _: 3, lambda *_: None)
+    return lambda: monkeypatch.setattr(Epoch, "block_size", size, raising=False)

@@ -106,7 +106,7 @@ def test_tag_filter_and_filed_lengths(compare, examples, tmp_path):
         compare({**examples[kind], **options, "seq_ordering": "laplace:3", "partition_epoch": 2}, epochs=(1, 2))
 
 
-def write_with_simple_writer(path, kind):
+def write_with_simple_writer(path, kind, **more):
     from returnn.datasets.hdf import SimpleHDFWriter
 
     random, lengths = np.random.RandomState(0), [3, 5, 1, 4]
@@ -119,18 +119,40 @@ def write_with_simple_writer(path, kind):
         options, inputs = {"dim": 2}, random.randn(4, 5, 2).astype("float16")
     elif kind == "scalars":
         extra = {"score": random.randn(4).astype("float32"), "id": np.arange(4, dtype="int32")}
+    elif kind == "declared":
+        options |= {"extra_type": {"align": (7, 1, "int16")}, "extra_labels": {"align": list("abcdefg")}}
+        extra = {"align": inputs}
     elif kind == "strings":
         extra = {"speaker": np.array([["Ada"], ["Émile"], [""], ["Bo"]], object)}
     elif kind == "matrices":
         options, inputs, lengths = {"dim": None, "ndim": 2}, random.randn(4, 5, 2), {0: lengths, 1: [2, 1, 2, 2]}
-    with SimpleHDFWriter(path, **options) as writer:
+    with SimpleHDFWriter(path, **options, **more) as writer:
         writer.insert_batch(inputs, lengths, ["a", "b/1", "ç", "d"], extra)
 
 
-@pytest.mark.parametrize("kind", ["sparse", "labelled", "unsigned", "dense", "scalars", "matrices"])
+@pytest.mark.parametrize("kind", ["sparse", "labelled", "unsigned", "dense", "scalars", "declared", "matrices"])
 def test_files_of_the_simple_hdf_writer(compare, returnn, tmp_path, kind):
-    returnn.call(write_with_simple_writer, path := str(tmp_path / "data.hdf"), kind)
-    compare({"class": "HDFDataset", "files": [path, path], "seq_ordering": "sorted"}, batch_size=12)
+    returnn.call(write_with_simple_writer, theirs := str(tmp_path / "theirs.hdf"), kind)
+    write_with_simple_writer(ours := str(tmp_path / "ours.hdf"), kind)
+    compare({"class": "HDFDataset", "files": [ours, theirs], "seq_ordering": "sorted"}, batch_size=12)
+    assert returnn.call(read_hdf, ours) == returnn.call(read_hdf, theirs)
+
+
+def read_hdf(path):
+    from returnn.datasets.hdf import HDFDataset
+
+    dataset = HDFDataset([path])
+    dims = {key: tuple(value) for key, value in dataset.num_outputs.items()}
+    return dims, returnn_batches({"class": "HDFDataset", "files": [path]}, [1], max_seqs=3)
+
+
+@pytest.mark.parametrize("we_start", [True, False])
+def test_each_extends_the_others_hdf_file(returnn, tmp_path, we_start):
+    for extend, path in enumerate([str(tmp_path / "data.hdf")] * 2):
+        call = (lambda function, *args, **kwargs: function(*args, **kwargs)) if extend != we_start else returnn.call
+        call(write_with_simple_writer, path, "declared", extend_existing_file=bool(extend))
+    first, second = corpora.batches({"class": "HDFDataset", "files": [path]}, max_seqs=4)
+    assert plain(first)[:3] == plain(second)[:3]
 
 
 def test_strings_in_hdf(returnn, tmp_path):
@@ -138,6 +160,8 @@ def test_strings_in_hdf(returnn, tmp_path):
     spec = {"class": "HDFDataset", "files": [path]}
     [(arrays, *_)] = returnn.call(returnn_batches, spec, [1])
     assert plain(*corpora.batches(spec))[0] == arrays
+    write_with_simple_writer(ours := str(tmp_path / "ours.hdf"), "strings")
+    assert returnn.call(read_hdf, ours) == returnn.call(read_hdf, path)
 
 
 def dump_to_hdf(spec, path):
@@ -154,6 +178,8 @@ def test_files_of_the_dataset_writer(compare, returnn, examples, tmp_path, kind)
     spec = {**examples[kind], "partition_epoch": 4}
     returnn.call(dump_to_hdf, spec, path := str(tmp_path / "dump.hdf"))
     compare({"class": "HDFDataset", "files": [path], "seq_ordering": "sorted"})
+    dump_to_hdf(spec, ours := str(tmp_path / "ours.hdf"))
+    assert returnn.call(read_hdf, ours) == returnn.call(read_hdf, path)
 
 
 def every_other_sample(*, audio, sample_rate, random_state):

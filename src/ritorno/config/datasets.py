@@ -7,7 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ritorno.config import audio_sources, composed_datasets, dataset_sources, generated_sources, joined_datasets
+from ritorno.config import (
+    audio_sources,
+    composed_datasets,
+    generated_sources,
+    joined_datasets,
+    table_sources,
+    text_sources,
+)
 from ritorno.config.building import Building
 from ritorno.config.orders import plain_stage, read_order
 from ritorno.data.dataset import ENDLESS, Dataset, SourceDataset, naming_dataset, require_data
@@ -20,7 +27,7 @@ from ritorno.system.log import warn_once
 
 MAX_NESTING = 20
 
-_FILES = {**dataset_sources.CLASSES, **audio_sources.CLASSES}
+_FILES = {**table_sources.CLASSES, **text_sources.CLASSES, **audio_sources.CLASSES}
 _SOURCES = {**_FILES, **generated_sources.CLASSES}
 _COMPOSED = {**joined_datasets.CLASSES, **composed_datasets.CLASSES}
 CLASSES: dict[str, Callable[..., Any]] = {**_SOURCES, **_COMPOSED}
@@ -72,7 +79,7 @@ def build_dataset(spec: object, *, name: str, defaults: Mapping[str, Any] = {}, 
 
 def _build(spec: Any, building: Building) -> Dataset:
     with naming_dataset(building.name):
-        spec = _called(spec, building.depth)
+        spec = resolved(spec, building.depth)
         if hasattr(spec, "init_seq_order"):  # An object. One that `init_dataset` has made of a dict knows its Dataset.
             return getattr(spec, "native", None) or UsersDataset(building.name, functools.partial(_ready, spec))
         kind, given = read_class(spec)
@@ -83,7 +90,8 @@ def _build(spec: Any, building: Building) -> Dataset:
         return UsersDataset(building.name, functools.partial(instantiate, kind, given, building.defaults))
 
 
-def _called(spec: Any, depth: int) -> Any:
+def resolved(spec: Any, depth: int = 0) -> Any:
+    """What a function gives, if it is one."""
     while callable(spec) and depth <= MAX_NESTING:
         spec, depth = with_keywords(spec, "Its function")(), depth + 1
     if depth > MAX_NESTING:

@@ -10,7 +10,6 @@ import numpy as np
 
 from ritorno.data.account import OVERSIZED, Account
 from ritorno.data.batching import UNLIMITED, BatchOptions, Buckets, Cursor, Cut, bound, limits_by_key, places
-from ritorno.data.epoch import Epoch
 from ritorno.data.order import mixed_seed
 from ritorno.data.piece import Piece, Record
 from ritorno.data.source import Field
@@ -18,18 +17,25 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief, did_you_mean
 
 
-def cut(pieces: Iterable[Piece], options: BatchOptions, epoch: Epoch, start: Cursor, account: Account) -> Iterator[Cut]:
+def cut(
+    pieces: Iterable[Piece],
+    options: BatchOptions,
+    spec: Mapping[str, Field],
+    size: int | None,
+    start: Cursor,
+    account: Account,
+) -> Iterator[Cut]:
     """The batches from `start` on. `pieces` holds the sequences that wait there, and all later ones."""
+    cuts: Iterator[Cut]
     if callable(options.batcher):
-        cuts = islice(_by_function(options.batcher, pieces, epoch, start.epoch, account), start.replayed, None)
+        cuts = islice(_by_function(options.batcher, pieces, spec, size, start.epoch, account), start.replayed, None)
+    elif options.batcher:
+        cuts = _booked(_in_buckets(pieces, options.batcher, spec, start, account), options, start, account)
     else:
-        if options.batcher:
-            found = _in_buckets(pieces, options.batcher, epoch.spec, start, account)
-        else:
-            limits_vary = callable(options.batch_size) or callable(options.max_seqs)
-            groups = (one_by_one if limits_vary else greedy)(pieces, options, epoch.spec, start.epoch, account)
-            found = (Cut(group, _after(group[-1], start.epoch), float(group[-1].progress[-1])) for group in groups)
-        cuts = _booked(found, options, start, account)  # type: ignore[assignment]
+        limits_vary = callable(options.batch_size) or callable(options.max_seqs)
+        groups = (one_by_one if limits_vary else greedy)(pieces, options, spec, start.epoch, account)
+        found = (Cut(group, _after(group[-1], start.epoch), float(group[-1].progress[-1])) for group in groups)
+        cuts = _booked(found, options, start, account)
     return _shuffled(cuts, options, start) if options.shuffle > 1 else cuts
 
 
@@ -160,8 +166,9 @@ def _in_buckets(
 def _by_function(
     function: Callable[[Iterable[dict[str, Any]]], Iterable[Any]],
     pieces: Iterable[Piece],
-    epoch: Epoch,
-    number: int,
+    spec: Mapping[str, Field],
+    size: int | None,
+    epoch: int,
     account: Account,
 ) -> Iterator[Cut]:
     unused: set[int] = set()
@@ -170,17 +177,17 @@ def _by_function(
         for piece in pieces:
             for position, record in zip(piece.positions.tolist(), piece.records(), strict=True):
                 unused.add(position)
-                yield as_dict(record, position, number, epoch.size)
+                yield as_dict(record, position, epoch, size)
 
     progress = 0.0
     for done, batch in enumerate(function(sequences()), 1):
         if not (isinstance(batch, list) and batch and all(isinstance(each, dict) for each in batch)):
             raise ConfigError(f"torch_batching must give lists of the dicts that it gets, not {brief(batch)}.")
         positions = np.array([each["seq_idx"] for each in batch])
-        piece = Piece.of_records(positions, [Record(str(each["seq_tag"]), each) for each in batch], epoch.spec)
+        piece = Piece.of_records(positions, [Record(str(each["seq_tag"]), each) for each in batch], spec)
         unused.difference_update(positions.tolist())
         progress = max(progress, *(float(each["complete_frac"]) for each in batch))
-        yield Cut([piece], Cursor(number, replayed=done), progress)
+        yield Cut([piece], Cursor(epoch, replayed=done), progress)
     if unused:
         account.counts["by torch_batching"] += len(unused)
 

@@ -18,7 +18,7 @@ Limit = int | float | Mapping[str, int | float | None] | None
 """One number for all keys, or one for each key that it names. None, 0, a negative and infinity are no limit."""
 
 UNLIMITED = 2**62
-_WIDER_IN_TORCH: dict[np.dtype, np.dtype] = {
+WIDER_IN_TORCH: dict[np.dtype, np.dtype] = {
     np.dtype("uint16"): np.dtype("int32"),
     np.dtype("uint32"): np.dtype("int64"),
 }
@@ -118,9 +118,9 @@ class Batch:
         for key, first in cut.pieces[0].columns.items():
             columns: list[Any] = [piece.columns[key] for piece in cut.pieces]
             if isinstance(first, Ragged):
-                arrays[key], lengths[key] = pad(columns, _WIDER_IN_TORCH.get(first.values.dtype, first.values.dtype))
+                arrays[key], lengths[key] = pad(columns, WIDER_IN_TORCH.get(first.values.dtype, first.values.dtype))
             else:
-                arrays[key] = np.concatenate(columns, dtype=_WIDER_IN_TORCH.get(first.dtype))
+                arrays[key] = np.concatenate(columns, dtype=WIDER_IN_TORCH.get(first.dtype))
         tags = np.concatenate([piece.tags for piece in cut.pieces])
         positions = np.concatenate([piece.positions for piece in cut.pieces])
         # RETURNN's schedules see the progress in single precision.

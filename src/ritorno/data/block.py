@@ -67,6 +67,10 @@ class Ragged:
     def __getitem__(self, rows: Rows) -> "Ragged":
         return Ragged(self.values, self.starts[rows], self.lengths[rows])
 
+    def frame_indices(self) -> np.ndarray:
+        """Where each frame of each sequence lies in `values`."""
+        return runs(self.starts, self.lengths)
+
     def copy_into(self, target: np.ndarray, target_starts: np.ndarray) -> None:
         """Write sequence i to `target`, from `target_starts[i]` on."""
         num_frames = int(self.lengths.sum())
@@ -74,9 +78,12 @@ class Ragged:
             for start, sequence in zip(target_starts.tolist(), self.arrays(), strict=True):
                 target[start : start + len(sequence)] = sequence
         else:
-            frames, before = np.arange(num_frames), np.cumsum(self.lengths) - self.lengths
-            taken = self.values[frames + np.repeat(self.starts - before, self.lengths)]
-            target[frames + np.repeat(target_starts - before, self.lengths)] = taken
+            target[runs(target_starts, self.lengths)] = self.values[self.frame_indices()]
+
+
+def runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`counts[i]` numbers from each `firsts[i]` on."""
+    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
 
 
 Column = Ragged | np.ndarray

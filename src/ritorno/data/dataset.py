@@ -19,6 +19,11 @@ ENDLESS = 2**62
 """The length of a source that makes up sequences for ever."""
 
 
+class UnlistedError(ConfigError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"Dataset {name!r} has no list of its sequences, so they cannot be chosen by tag.")
+
+
 class Dataset(ABC):
     """Most have a list of sequences, from which a plan chooses by index. Only those can be joined by tag."""
 
@@ -34,11 +39,11 @@ class Dataset(ABC):
         """The sequences of `epoch`, which counts from 1: its own, or the chosen ones among `tags(epoch)`."""
 
     def tags(self, epoch: int) -> Tags:
-        raise self.no_list()
+        raise UnlistedError(self.name)
 
     def plan(self, epoch: int) -> Plan:
         """The epoch's own sequences, as indices into `tags(epoch)`."""
-        raise self.no_list()
+        raise UnlistedError(self.name)
 
     def find(self, epoch: int, wanted: Tags) -> np.ndarray | None:
         """The index of each wanted tag, or -1. None if each is in its own place."""
@@ -58,9 +63,6 @@ class Dataset(ABC):
     def longest_first(self) -> "Dataset":
         """The order for a forward pass, if it can be had: little padding, and a lack of memory shows at once."""
         return self
-
-    def no_list(self) -> UserError:
-        return ConfigError(f"Dataset {self.name!r} has no list of its sequences, so they cannot be chosen by tag.")
 
 
 class OrderedDataset(Dataset):
@@ -85,7 +87,7 @@ class SourceDataset(OrderedDataset):
 
     def tags(self, epoch: int) -> Tags:
         if len(self.source) == ENDLESS:
-            raise self.no_list()
+            raise UnlistedError(self.name)
         return self.source.tags
 
     def plan(self, epoch: int) -> Plan:

@@ -51,7 +51,7 @@ class Loader:
                 )
             with self._prefetcher.reading(opened) as ahead:
                 pieces = _undone(opened, ahead, start, Sieve(self.options, opened.spec, account))
-                cuts = cut(pieces, self.options, opened, start, account)
+                cuts = cut(pieces, self.options, opened.spec, opened.size, start, account)
                 while dealt := list(islice(cuts, num_shards)):
                     if shard < len(dealt):
                         yield Batch.padded(dealt[-1]._replace(pieces=dealt[shard].pieces))

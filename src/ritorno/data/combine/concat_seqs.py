@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from ritorno.data.block import runs
 from ritorno.data.dataset import Dataset, OrderedDataset, naming_dataset
 from ritorno.data.epoch import MAX_PYTHON_BLOCK, Epoch
 from ritorno.data.order import Order, Plan, plan
@@ -68,7 +69,7 @@ class ConcatSeqs(OrderedDataset):
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
         chosen = chosen or self.plan(epoch)
-        members = _runs(self._firsts[chosen.indices], self._counts[chosen.indices])
+        members = runs(self._firsts[chosen.indices], self._counts[chosen.indices])
         part = self._child.open(epoch, Plan(self.rows(epoch)[members], chosen.first_seed))
         return _Concatenated(part, self._tags, chosen, self._counts, self._lengths, self._seams)
 
@@ -96,7 +97,7 @@ class _Concatenated(Epoch):
 
     def read(self, positions: np.ndarray) -> Piece:
         counts, tags = self._counts[positions], self._tags.take(self._indices[positions]).tolist()
-        members = self.parts[0].read(_runs(self._firsts[positions], counts)).records()
+        members = self.parts[0].read(runs(self._firsts[positions], counts)).records()
         records = [
             self._joined(tag, list(islice(members, count)), progress)
             for tag, count, progress in zip(tags, counts.tolist(), self.progress(positions).tolist(), strict=True)
@@ -117,8 +118,3 @@ class _Concatenated(Epoch):
 
     def sort_keys(self) -> np.ndarray:
         return self._lengths[self._indices]
-
-
-def _runs(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`counts[i]` numbers from each `firsts[i]` on."""
-    return np.arange(counts.sum()) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)

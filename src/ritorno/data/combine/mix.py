@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ritorno.data.block import Column, Ragged
-from ritorno.data.dataset import Dataset, naming_dataset
+from ritorno.data.dataset import Dataset, UnlistedError, naming_dataset
 from ritorno.data.epoch import Epoch, Stream, digest_of
 from ritorno.data.order import Order, Plan, plan
 from ritorno.data.piece import Piece, Record, columns_of
@@ -38,7 +38,7 @@ class Mixed(Dataset):
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
         if chosen:
-            raise self.no_list()
+            raise UnlistedError(self.name)
         order, ordering = self._order, self._order.seq_ordering
         # Interleaved sub-epochs are slices of one pass, so the parts must not move on between them.
         own_epoch = order.full_epoch(epoch) if ordering == INTERLEAVE else epoch

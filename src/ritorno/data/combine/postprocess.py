@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ritorno.data.dataset import Dataset
+from ritorno.data.dataset import Dataset, UnlistedError
 from ritorno.data.epoch import MAX_PYTHON_BLOCK, Epoch, Stream
 from ritorno.data.order import Order, Plan, mixed_seed
 from ritorno.data.piece import Piece, Record
@@ -84,7 +84,7 @@ class MapStream(Dataset):
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
         if chosen:
-            raise self.no_list()
+            raise UnlistedError(self.name)
         part = self._child.open(epoch)
         size = part.size if self._keeps_count else None
         return _MappedStream(part, self._function, self.spec, size, epoch, self._order.seed(epoch))

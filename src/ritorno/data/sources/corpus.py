@@ -46,9 +46,13 @@ class CorpusSource(Source):
     def sort_keys(self) -> np.ndarray:
         return np.concatenate([file.lengths for file in self._indexes])
 
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+    def _lines(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each one's file, and its index there."""
         numbers = np.searchsorted(self._first_lines, indices, side="right") - 1
-        lines = indices - self._first_lines[numbers]
+        return numbers, indices - self._first_lines[numbers]
+
+    def texts(self, indices: np.ndarray) -> list[str]:
+        numbers, lines = self._lines(indices)
         texts = [""] * len(indices)
         for number in np.unique(numbers):
             index, rows = self._indexes[number], np.flatnonzero(numbers == number)
@@ -59,6 +63,10 @@ class CorpusSource(Source):
             for row, start, length in spans:
                 # Files that were joined with `cat` have byte order marks further down, too.
                 texts[row] = content[start : start + length].decode().removeprefix("\ufeff").strip()
+        return texts
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        texts, (numbers, lines) = self.texts(indices), self._lines(indices)
         data, skipped = self._encoder.encode(texts, seeds, lambda row: self._indexes[numbers[row]].place(lines[row]))
         columns: dict[str, Column] = {}
         if self._delay_with is not None:

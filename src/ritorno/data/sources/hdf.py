@@ -34,14 +34,30 @@ class _Stored:
     lengths: np.ndarray
 
 
+class HdfFiles(OpenFiles[Any]):
+    def __init__(self) -> None:
+        super().__init__(_open)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HdfFiles, ()
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[Any]:
+        try:
+            with self.lock:
+                yield self[path]
+        except (OSError, RuntimeError) as error:
+            raise unreadable(path, error) from error
+
+
 class HdfSource(Source):
     def __init__(self, files: Sequence[str]) -> None:
-        self._files = OpenFiles(_open)
+        self._files = HdfFiles()
         self._paths: list[str] = []
         tags: list[Tags] = []
         layouts: list[dict[str, _Stored]] = []
         for path in files:
-            with self._reading(path) as file:
+            with self._files.reading(path) as file:
                 file_tags = _read_tags(file, path)
                 if not len(file_tags):
                     warn_once(f"{path} holds no sequences.")
@@ -83,14 +99,6 @@ class HdfSource(Source):
             self._in_memory[key] = self._read_runs(key, self._first_seqs[:-1], self._first_seqs[1:])
         return self._in_memory[key]
 
-    @contextmanager
-    def _reading(self, path: str) -> Iterator[Any]:
-        try:
-            with self._files.lock:
-                yield self._files[path]
-        except (OSError, RuntimeError) as error:
-            raise unreadable(path, error) from error
-
     def sort_keys(self) -> np.ndarray:
         return self.lengths(next(iter(self._offsets)))
 
@@ -126,7 +134,7 @@ class HdfSource(Source):
         frames = np.empty((int(sizes.sum()), *_frame_shape(field)), "O" if field.dtype == "string" else field.dtype)
         filled = 0
         for number in np.unique(files):
-            with self._reading(self._paths[number]) as file:
+            with self._files.reading(self._paths[number]) as file:
                 stored = file[self._locations[key][number]]
                 for start, size in zip(starts[files == number].tolist(), sizes[files == number].tolist(), strict=True):
                     frames[filled : filled + size] = stored[start : start + size]

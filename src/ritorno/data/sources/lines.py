@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import repeat
 from pathlib import Path
 from typing import IO, Any
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ritorno.system.errors import DataError
 from ritorno.text.files import FilePath, decode, encoding_of, open_bytes, unreadable
 
 _CHUNK_BYTES = 2**22
-_BLISS = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<corpus[\s>]")
+_BLISS = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<corpus[\s>]")
 
 
 class LineIndex:
@@ -30,11 +31,13 @@ class LineIndex:
         self.path = self.readable = os.fspath(path)
         with open_bytes(path) as file:
             head = file.read(2**16)
-            if _BLISS.match(head):
-                raise DataError(f"{self.path} is a Bliss XML corpus, which is not supported yet. Give it as text.")
             gzipped = not isinstance(file, io.BufferedReader)
             file.seek(0)
-            if gzipped or encoding_of(head) != "utf-8-sig" or (b"\r" in head and b"\n" not in head):
+            if _BLISS.match(head):
+                self._copy, self.readable = _temporary_file()
+                self._write_transcriptions(file)
+                skip_blank = False  # Each segment counts.
+            elif gzipped or encoding_of(head) != "utf-8-sig" or (b"\r" in head and b"\n" not in head):
                 self._copy, self.readable = _temporary_file()
                 self._write_copy(file, head, strip=gzipped)
         with open_bytes(self.readable) as file:
@@ -56,6 +59,17 @@ class LineIndex:
                     chunk = b"\n".join(map(bytes.strip, chunk.removesuffix(b"\n").split(b"\n"))) + b"\n"
                 self._write(chunk)
         except UnicodeError as error:
+            raise unreadable(self.path, error) from error
+
+    def _write_transcriptions(self, file: IO[bytes]) -> None:
+        """A line for each segment of a Bliss XML corpus."""
+        try:
+            for _, element in ElementTree.iterparse(file):
+                if element.tag == "segment":
+                    self._write(" ".join(element.findtext("orth", "").split()).encode() + b"\n")
+                if element.tag in ("segment", "recording"):
+                    element.clear()
+        except ElementTree.ParseError as error:
             raise unreadable(self.path, error) from error
 
     def _write(self, chunk: bytes) -> None:

@@ -1,8 +1,9 @@
-"""The options of the datasets that read files, and the Source that each builds."""
+"""The options of the datasets that read text, and the Source that each builds."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,23 +20,19 @@ from ritorno.config.source_options import (
 from ritorno.data.encoding import TextEncoder
 from ritorno.data.source import Source
 from ritorno.data.sources.corpus import CorpusSource
-from ritorno.data.sources.hdf import HdfSource
 from ritorno.data.sources.lines import LineIndex
+from ritorno.data.sources.texts import ParallelSource, TextDictSource
 from ritorno.data.tags import ListedTags, read_tags
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.log import warn_once
 from ritorno.text import Vocabulary
-from ritorno.text.files import FilePath
+from ritorno.text.files import FilePath, read_text
 from ritorno.text.label_files import read_labels
 from ritorno.text.literals import read_dict
 from ritorno.text.symbols import Spelling, SymbolTable
 
 _END, _UNKNOWN = "[END]", "[UNKNOWN]"
-
-
-def hdf(*, files: Files, use_cache_manager: bool = False) -> Source:
-    return HdfSource(read_paths("files", files, use_cache_manager=use_cache_manager))
 
 
 def corpus(
@@ -128,4 +125,59 @@ def _id_dtype(dtype: Any, vocab: Vocabulary) -> str:
     raise ConfigError(f"dtype must be an integer type that holds the id {largest}, like 'int32', not {brief(dtype)}.")
 
 
-CLASSES: dict[str, Callable[..., Source]] = {"HDFDataset": hdf, "LmDataset": corpus}
+def translation(
+    *,
+    path: FilePath,
+    file_postfix: str,
+    source_postfix: str = "",
+    target_postfix: str = "",
+    source_only: bool = False,
+    search_without_reference: bool = False,
+    unknown_label: str | Mapping[str, str | None] | None = None,
+    seq_list_file: FilePath | None = None,
+    use_cache_manager: bool = False,
+) -> Source:
+    def side(name: str, key: str, postfix: str) -> tuple[str, CorpusSource]:
+        text = Path(path, f"{name}.{file_postfix}")
+        text = packed if not text.exists() and (packed := Path(f"{text}.gz")).exists() else text
+        [readable] = read_paths("path", text, use_cache_manager=use_cache_manager)
+        unknown = unknown_label.get(key) if isinstance(unknown_label, Mapping) else unknown_label
+        vocab = Vocabulary(Path(path, f"{name}.vocab.pkl"), unknown_label=unknown)
+        encoder = TextEncoder(vocab, cleaners=[lambda line: line + postfix])
+        return str(text), CorpusSource([LineIndex(readable, skip_blank=False)], encoder)
+
+    source_file, source = side("source", "data", source_postfix)
+    corpora = {"data": source}
+    if not (source_only or search_without_reference):
+        target_file, corpora["classes"] = side("target", "classes", target_postfix)
+        if len(source) != len(corpora["classes"]):
+            raise DataError(
+                f"{source_file} has {len(source)} lines, but {target_file} has {len(corpora['classes'])}. "
+                "Each line needs its translation, and blank lines count."
+            )
+    return ParallelSource(corpora, _line_numbers(seq_list_file, len(source)) if seq_list_file else None)
+
+
+def _line_numbers(path: FilePath, size: int) -> np.ndarray:
+    words = read_text(path).split()
+    for word in words:
+        if not (word.isdecimal() and len(word) < 19 and int(word) < size):
+            raise DataError(f"{os.fspath(path)} must list line numbers from 0 to {size - 1}, not {brief(word)}.")
+    return np.array(words, np.int64)
+
+
+def text_dict(
+    *,
+    filename: FilePath,
+    item_format: Literal["list_with_scores", "single"] = "list_with_scores",
+    vocab: Mapping[str, Any] | Vocabulary,
+) -> Source:
+    encoder = TextEncoder(read_vocabulary(vocab))
+    return TextDictSource(read_dict(filename), filename, encoder, with_scores=item_format == "list_with_scores")
+
+
+CLASSES: dict[str, Callable[..., Source]] = {
+    "LmDataset": corpus,
+    "TranslationDataset": translation,
+    "TextDictDataset": text_dict,
+}

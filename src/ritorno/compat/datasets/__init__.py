@@ -1,0 +1,1 @@
+"""RETURNN's protocol for datasets and batching, for users' scripts and subclasses."""

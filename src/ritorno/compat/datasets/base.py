@@ -1,0 +1,253 @@
+"""RETURNN's Dataset: the methods that scripts call, and that users' subclasses may replace."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ritorno.config.datasets import without_idle_options
+from ritorno.config.generated_sources import Dims, read_dims
+from ritorno.config.orders import read_order
+from ritorno.data.order import Order, plan
+from ritorno.data.tags import ListedTags
+from ritorno.system.arguments import check_options, parameters
+from ritorno.system.errors import ConfigError, brief
+from ritorno.text import Vocabulary
+
+
+class OptionalNotImplementedError(NotImplementedError):
+    """A dataset need not have this method."""
+
+
+class NumbersDict(dict[str, Any]):
+    """A length for each key."""
+
+    def max_value(self) -> Any:
+        return max(self.values())
+
+    def min_value(self) -> Any:
+        return min(self.values())
+
+    @property
+    def dict(self) -> "NumbersDict":
+        return self
+
+
+class DatasetSeq:
+    """`features` is a dict of arrays, or the array of "data". `targets` is a dict, or the array of "classes"."""
+
+    def __init__(
+        self,
+        seq_idx: int,
+        features: Any,
+        *,
+        targets: Any = None,
+        seq_tag: str | None = None,
+        complete_frac: float | None = None,
+    ) -> None:
+        self.seq_idx, self.seq_tag, self.complete_frac = int(seq_idx), seq_tag or f"seq-{seq_idx}", complete_frac
+        self.features = dict(features) if isinstance(features, Mapping) else {"data": features}
+        if targets is not None:
+            self.features |= targets if isinstance(targets, Mapping) else {"classes": targets}
+
+    @property
+    def num_frames(self) -> NumbersDict:
+        return NumbersDict({key: len(np.atleast_1d(array)) for key, array in self.features.items()})
+
+    def get_data(self, key: str) -> np.ndarray:
+        return self.features[key]
+
+    def get_data_keys(self) -> Any:
+        return self.features.keys()
+
+
+def convert_data_dims(data_dims: Dims, leave_dict_as_is: bool = False) -> dict[str, Any]:
+    """Each key's size and number of axes."""
+    given = data_dims if isinstance(data_dims, Mapping) else {"classes": data_dims}
+    return {key: dim if isinstance(dim, Mapping) else read_dims({key: dim})[key] for key, dim in given.items()}
+
+
+class Dataset:
+    """A subclass gives `num_seqs` or `is_less_than_num_seqs`, and `get_data`. It declares keys in `num_outputs`."""
+
+    window = 1
+    epoch: int | None = None
+    _num_seqs: int | None = None
+
+    def __init__(self, name: str | None = None, **kwargs: Any) -> None:
+        self.name = name or type(self).__name__
+        self._estimated_num_seqs = kwargs.pop("estimated_num_seqs", None)
+        self._common = without_idle_options(kwargs)
+        check_options(parameters(read_order), self._common, type(self).__name__)
+        self.seq_ordering = kwargs.get("seq_ordering") or "default"
+        self.partition_epoch = kwargs.get("partition_epoch") or 1
+        self.repeat_epoch = kwargs.get("repeat_epoch") or 1
+        self.random_seed_offset = kwargs.get("random_seed_offset") or 0
+        self.fixed_random_seed = kwargs.get("fixed_random_seed")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} epoch={self.epoch}>"
+
+    def _settable(self) -> dict[str, Any]:
+        """The options that are attributes too, which users change."""
+        names = "seq_ordering", "partition_epoch", "repeat_epoch", "random_seed_offset", "fixed_random_seed"
+        return {name: getattr(self, name) for name in names}
+
+    # What the keys are like
+
+    @cached_property
+    def num_inputs(self) -> int:
+        return 0
+
+    @cached_property
+    def num_outputs(self) -> dict[str, Any]:
+        return {}
+
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        return {}
+
+    def get_data_keys(self) -> list[str]:
+        return ["data", *self.get_target_list()]
+
+    def get_target_list(self) -> list[str]:
+        return ["classes"]
+
+    def get_data_dim(self, key: str) -> int:
+        return self.num_outputs[key][0] if key in self.num_outputs else 1
+
+    def is_data_sparse(self, key: str) -> bool:
+        return self.num_outputs[key][1] <= 1 if key in self.num_outputs else key != "data"
+
+    def get_data_dtype(self, key: str) -> str:
+        return "int32" if self.is_data_sparse(key) else "float32"
+
+    def get_data_shape(self, key: str) -> list[int | None]:
+        """Of one frame."""
+        num_axes = self.num_outputs[key][1] if key in self.num_outputs else 2
+        return [] if self.is_data_sparse(key) else [*[None] * (num_axes - 2), self.get_data_dim(key)]
+
+    def can_serialize_data(self, key: str) -> bool:
+        return len(self.labels.get(key) or ()) > 1
+
+    def serialize_data(self, key: str, data: np.ndarray) -> str:
+        return Vocabulary.create_vocab_from_labels(self.labels[key]).serialize_labels(data)
+
+    # Epochs
+
+    def initialize(self) -> None:
+        self.init_seq_order()
+
+    def init_seq_order(
+        self, epoch: int | None = None, seq_list: Sequence[str] | None = None, seq_order: Sequence[int] | None = None
+    ) -> bool:
+        self.epoch = epoch
+        self.rnd_seq_drop = random.Random(self._get_random_seed_for_epoch(epoch))
+        return True
+
+    def finish_epoch(self, *, free_resources: bool = False) -> None:
+        self.epoch = None
+
+    def _get_random_seed_for_epoch(self, epoch: int | None, num_epochs_fixed: int = 1) -> int:
+        return Order(**self._settable()).seed(epoch or 1, num_epochs_fixed)
+
+    def get_seq_order_for_epoch(
+        self, epoch: int | None, num_seqs: int, get_seq_len: Callable[[int], float] | None = None
+    ) -> Sequence[int]:
+        """The indices of an epoch, by the options that all datasets have."""
+        if epoch is None:
+            return []
+
+        def sort_keys() -> np.ndarray:
+            if get_seq_len is None:
+                raise ConfigError(
+                    f"seq_ordering {brief(self.seq_ordering)} needs lengths, which {self!r} does not give."
+                )
+            return np.array(list(map(get_seq_len, range(num_seqs))))
+
+        by_tag = any(map(self._common.get, ("seq_list_filter_file", "unique_seq_tags", "seq_order_seq_lens_file")))
+        tags = ListedTags.of(self.get_all_tags(), self.name) if by_tag else None
+        return plan(num_seqs, sort_keys, read_order(tags, **self._common | self._settable()), epoch).indices.tolist()
+
+    @property
+    def num_seqs(self) -> int:
+        raise NotImplementedError(f"{self!r} does not know its number of sequences.")
+
+    @property
+    def estimated_num_seqs(self) -> int | None:
+        with suppress(NotImplementedError):
+            return self.num_seqs
+        return self._estimated_num_seqs
+
+    def is_less_than_num_seqs(self, n: int) -> bool:
+        return n < self.num_seqs
+
+    def have_seqs(self) -> bool:
+        with suppress(NotImplementedError):
+            return self.get_total_num_seqs() > 0
+        return self.is_less_than_num_seqs(0)
+
+    def get_complete_frac(self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False) -> float | None:
+        size = self.estimated_num_seqs
+        if size and size < math.inf:
+            return min((sorted_seq_idx + 1) / size, 1.0)
+        return None if allow_only_lr_suitable else 0.0
+
+    def len_info(self, *, fast: bool = False) -> str:
+        return f"{type(self).__name__}, sequences: {self.estimated_num_seqs or 'unknown'}"
+
+    # Sequences
+
+    def load_seqs(self, start: int, end: int) -> None:
+        if not self.is_cached(start, end):
+            self._load_seqs(start, end)
+
+    def is_cached(self, start: int, end: int) -> bool:
+        return start == end
+
+    def _load_seqs(self, start: int, end: int) -> None:
+        pass
+
+    def get_data(self, seq_idx: int, key: str) -> np.ndarray:
+        if type(self).get_input_data is Dataset.get_input_data and type(self).get_targets is Dataset.get_targets:
+            raise ConfigError(f"{type(self).__name__} needs the method get_data(seq_idx, key).")
+        return self.get_input_data(seq_idx) if key == "data" else self.get_targets(key, seq_idx)
+
+    def get_input_data(self, sorted_seq_idx: int) -> np.ndarray:
+        return self.get_data(sorted_seq_idx, "data")
+
+    def get_targets(self, target: str, sorted_seq_idx: int) -> np.ndarray:
+        return self.get_data(sorted_seq_idx, target)
+
+    def get_seq_length(self, seq_idx: int) -> NumbersDict:
+        return DatasetSeq(seq_idx, {key: self.get_data(seq_idx, key) for key in self.get_data_keys()}).num_frames
+
+    def get_tag(self, sorted_seq_idx: int) -> str:
+        return f"seq-{sorted_seq_idx}"
+
+    # What only some have
+
+    def get_all_tags(self) -> list[str]:
+        raise OptionalNotImplementedError(f"{self!r} has no list of its tags.")
+
+    def get_total_num_seqs(self, *, fast: bool = False) -> int:
+        return len(self.get_all_tags())
+
+    def get_current_seq_order(self) -> Sequence[int]:
+        raise OptionalNotImplementedError(f"{self!r} does not know its order.")
+
+    def get_corpus_seq_idx(self, seq_idx: int) -> int:
+        return self.get_current_seq_order()[seq_idx]
+
+    def have_corpus_seq_idx(self) -> bool:
+        return False
+
+    def supports_seq_order_sorting(self) -> bool:
+        return False
+
+    def supports_sharding(self) -> bool:
+        return False

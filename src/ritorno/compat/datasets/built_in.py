@@ -1,0 +1,287 @@
+"""Ritorno's datasets behind RETURNN's methods: `init_dataset`, and a class for each name."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ritorno.compat.datasets.base import Dataset, DatasetSeq, OptionalNotImplementedError
+from ritorno.config.datasets import CLASSES, build_dataset, instantiate, read_class, resolved
+from ritorno.config.orders import read_order
+from ritorno.config.shipping import job_shipping
+from ritorno.data import dataset as core
+from ritorno.data.epoch import MAX_PYTHON_BLOCK, Epoch
+from ritorno.data.order import Plan
+from ritorno.data.piece import Record
+from ritorno.data.prefetch import Prefetcher
+from ritorno.data.tags import ListedTags, Tags
+from ritorno.system.arguments import parameters
+from ritorno.system.errors import ConfigError, DataError, brief
+
+
+class BuiltIn(Dataset):
+    """It is built when it is first asked something. Until `init_seq_order` says otherwise, it is in epoch 1."""
+
+    built_in: ClassVar[str]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._options = dict(zip(parameters(CLASSES[self.built_in]), args, strict=False)) | kwargs
+        self._defaults: Mapping[str, Any] = {}
+        common = {name: kwargs[name] for name in parameters(read_order) if name in kwargs}
+        super().__init__(kwargs.get("name"), **common)
+        self._built_with = self._settable()
+        self._chosen: Plan | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name not in ("_core", "_reader", "_plan")}
+        return object.__new__, (type(self),), state
+
+    @cached_property
+    def _core(self) -> core.Dataset:
+        spec = {"class": self.built_in, **self._options}
+        return build_dataset(spec, name=self.name, defaults=self._defaults, may_be_empty=True)
+
+    @cached_property
+    def _reader(self) -> "_Reader":
+        return _Reader(self._core.open(self.epoch or 1, self._chosen), self._core.num_workers)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return self._chosen or self._listed(self._core.plan)
+
+    @property
+    def native(self) -> core.Dataset | None:
+        """What a loader reads in its place, unless a subclass may have changed something."""
+        if "built_in" not in vars(type(self)):
+            return None
+        self._follow_attributes()
+        return self._core if self._chosen is None else _Chosen(self._core, self._chosen)
+
+    def _follow_attributes(self) -> None:
+        if changed := {name: value for name, value in self._settable().items() if value != self._built_with[name]}:
+            self._built_with |= changed
+            self._rebuild(**changed)
+
+    def _rebuild(self, **options: Any) -> None:
+        self._options |= options
+        self._forget("_core", "num_inputs", "num_outputs", "labels")
+
+    def _forget(self, *names: str) -> None:
+        for name in ("_reader", "_plan", *names):
+            vars(self).pop(name, None)
+
+    def _listed(self, method: Any) -> Any:
+        try:
+            return method(self.epoch or 1)
+        except core.UnlistedError as error:
+            raise OptionalNotImplementedError(error) from None
+
+    def _indices(self, tags: Sequence[str]) -> np.ndarray:
+        found = self._core.find(self.epoch or 1, ListedTags.of(list(tags), "seq_list"))
+        if found is not None and (found < 0).any():
+            raise DataError(f"Dataset {self.name!r} has no sequence {brief(tags[int(found.argmin())])}.")
+        return np.arange(len(tags)) if found is None else found
+
+    def add_file(self, filename: str) -> None:
+        self._rebuild(files=[*self._options.get("files", ()), filename])
+
+    # What the keys are like
+
+    @cached_property
+    def num_inputs(self) -> int:
+        return self.num_outputs["data"][0] if "data" in self.num_outputs else 0
+
+    @cached_property
+    def num_outputs(self) -> dict[str, Any]:
+        return {
+            key: (field.num_classes or (field.shape[-1] if field.shape else 0) or 1, len(field.shape))
+            for key, field in self._core.spec.items()
+        }
+
+    @cached_property
+    def labels(self) -> dict[str, list[str]]:
+        return {key: field.vocab.labels for key, field in self._core.spec.items() if field.vocab}
+
+    def get_data_keys(self) -> list[str]:
+        return list(self._core.spec)
+
+    def get_target_list(self) -> list[str]:
+        return ["data"] if self.built_in == "LmDataset" else [key for key in self._core.spec if key != "data"]
+
+    def is_data_sparse(self, key: str) -> bool:
+        field = self._core.spec[key]
+        return bool(field.num_classes) or (len(field.shape) <= 1 and "int" in field.dtype)
+
+    def get_data_dtype(self, key: str) -> str:
+        return self._core.spec[key].dtype
+
+    def get_data_shape(self, key: str) -> list[int | None]:
+        return list(self._core.spec[key].shape[1:])
+
+    # Epochs
+
+    def init_seq_order(
+        self, epoch: int | None = None, seq_list: Sequence[str] | None = None, seq_order: Sequence[int] | None = None
+    ) -> bool:
+        super().init_seq_order(epoch)
+        self._follow_attributes()
+        self._forget()
+        indices = seq_order if seq_list is None else self._indices(seq_list)
+        self._chosen = None if indices is None else Plan(np.array(indices, np.int64), epoch or 1)
+        self._seq_list = seq_list
+        return True
+
+    def finish_epoch(self, *, free_resources: bool = False) -> None:
+        self.init_seq_order()
+
+    @property
+    def num_seqs(self) -> int:
+        return super().num_seqs if self._reader.epoch.size is None else self._reader.epoch.size
+
+    def is_less_than_num_seqs(self, n: int) -> bool:
+        return self._reader.record(n) is not None
+
+    def get_complete_frac(self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False) -> float | None:
+        progress = self._record(sorted_seq_idx).progress
+        return (None if allow_only_lr_suitable else 0.0) if math.isnan(progress) else progress
+
+    def get_all_tags(self) -> list[str]:
+        tags: Tags = self._listed(self._core.tags)
+        if len(tags) == core.ENDLESS:
+            return super().get_all_tags()
+        return tags.take(np.arange(len(tags))).tolist()
+
+    def get_total_num_seqs(self, *, fast: bool = False) -> int:
+        return len(self._listed(self._core.tags))
+
+    def get_current_seq_order(self) -> Sequence[int]:
+        return self._plan.indices.tolist()
+
+    def get_corpus_seq_idx(self, seq_idx: int) -> int:
+        return int(self._plan.indices[self._reader.position(seq_idx)])
+
+    def have_corpus_seq_idx(self) -> bool:
+        try:
+            return self._plan is not None
+        except OptionalNotImplementedError:
+            return False
+
+    have_get_corpus_seq = have_corpus_seq_idx
+
+    def supports_seq_order_sorting(self) -> bool:
+        return self._core.longest_first() is not self._core
+
+    # Sequences
+
+    def _load_seqs(self, start: int, end: int) -> None:
+        self._reader.kept_from = start
+
+    def _record(self, seq_idx: int) -> Record:
+        if (record := self._reader.record(seq_idx)) is None:
+            raise IndexError(f"{self!r} has no sequence {seq_idx}. Ask is_less_than_num_seqs first.")
+        return record
+
+    def get_data(self, seq_idx: int, key: str) -> np.ndarray:
+        return self._record(seq_idx).data[key]
+
+    def get_tag(self, sorted_seq_idx: int) -> str:
+        if self._chosen and self._seq_list is not None:
+            return self._seq_list[self._reader.position(sorted_seq_idx)]
+        return self._record(sorted_seq_idx).tag
+
+    def get_corpus_seq(self, corpus_seq_idx: int) -> DatasetSeq:
+        record = next(self._core.open(self.epoch or 1, Plan(np.array([corpus_seq_idx]))).records())
+        return DatasetSeq(corpus_seq_idx, record.data, seq_tag=record.tag)
+
+    def get_data_by_seq_tag(self, seq_tag: str, key: str) -> np.ndarray:
+        return self.get_corpus_seq(self._index_of[seq_tag]).features[key]
+
+    @cached_property
+    def _index_of(self) -> dict[str, int]:
+        return {tag: index for index, tag in enumerate(self.get_all_tags())}
+
+
+class _Reader:
+    """An epoch's sequences by their number, in which those without data do not count."""
+
+    def __init__(self, epoch: Epoch, num_workers: int) -> None:
+        self._can_seek, self.kept_from = epoch.seekable, 0
+        self._scope = ExitStack()
+        self.epoch = self._scope.enter_context(Prefetcher(num_workers, job_shipping()).reading(epoch))
+        self._records: dict[int, Record] = {}
+        self._next = 0
+        self._gaps: list[int] = []
+        """For each sequence without data, the number of the one that follows it."""
+
+    def position(self, number: int) -> int:
+        return number + bisect.bisect_right(self._gaps, number)
+
+    def record(self, number: int) -> Record | None:
+        while (record := self._at(self.position(number))) and record.dropped:
+            bisect.insort(self._gaps, number)
+        return record
+
+    def _at(self, position: int) -> Record | None:
+        if position >= 0 and position not in self._records:
+            if self._can_seek:  # One who jumps about has no use for the sequences that follow.
+                first, end, self._records = position, position + (MAX_PYTHON_BLOCK if position == self._next else 1), {}
+                positions = self.epoch.block_at(first)[: end - first]
+            else:
+                self._records = {key: record for key, record in self._records.items() if key >= self.kept_from}
+                end = position + 1 if self.epoch.size is None else min(position + 1, self.epoch.size)
+                positions = np.arange(min(max(self._next, self.kept_from), position), end)
+            if len(positions):
+                self._records.update(zip(positions.tolist(), self.epoch.read(positions).records(), strict=False))
+                self._next = int(positions[-1]) + 1
+        return self._records.get(position)
+
+
+class _Chosen(core.Dataset):
+    """The same sequences in each epoch."""
+
+    def __init__(self, whole: core.Dataset, chosen: Plan) -> None:
+        super().__init__(whole.name, whole.spec, [whole])
+        self._whole, self._chosen = whole, chosen
+
+    def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
+        return self._whole.open(epoch, self._chosen)
+
+
+_CLASSES = {name: type(name, (BuiltIn,), {"built_in": name, "__module__": __name__}) for name in CLASSES}
+globals().update(_CLASSES)
+
+
+def get_dataset_class(name: str | type) -> type | None:
+    return name if isinstance(name, type) else _CLASSES.get(name)
+
+
+def init_dataset(
+    kwargs: Any,
+    extra_kwargs: Mapping[str, Any] | None = None,
+    default_kwargs: Mapping[str, Any] | None = None,
+    *,
+    parent_dataset: Dataset | None = None,
+) -> Dataset:
+    """From a dataset dict, a function that returns one, or the paths of HDF files with commas between them."""
+    spec = resolved(kwargs)
+    if isinstance(spec, Dataset):
+        spec.initialize()
+        return spec
+    if isinstance(spec, str):
+        if ":" in spec or spec.startswith("{"):
+            raise ConfigError(f"A dataset cannot be given as code in a string, as in {brief(spec)}. Give a dict.")
+        spec = {"class": "HDFDataset", "files": spec.split(",")}
+    inherited = {"random_seed_offset": parent_dataset.random_seed_offset} if parent_dataset else {}
+    kind, options = read_class(spec)
+    options, defaults = options | dict(extra_kwargs or {}), inherited | dict(default_kwargs or {})
+    if not isinstance(kind, str):
+        return instantiate(kind, options, defaults)
+    common = {name: value for name, value in defaults.items() if name in parameters(read_order)}
+    dataset = _CLASSES[kind](**{name: value for name, value in defaults.items() if name not in common} | options)
+    dataset._defaults = common
+    dataset.get_data_keys()  # This builds it, so that a mistake shows here.
+    return dataset

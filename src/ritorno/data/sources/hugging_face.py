@@ -1,0 +1,127 @@
+"""A table of the `datasets` library, read as Arrow: RETURNN's HuggingFaceDataset."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ritorno.data.block import Block, Column, Ragged
+from ritorno.data.encoding import TextEncoder
+from ritorno.data.piece import columns_of
+from ritorno.data.source import Field, Source, block_size_for
+from ritorno.data.tags import ListedTags, NumberedTags
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.text import Vocabulary
+from ritorno.text.files import FilePath, read_bytes
+
+_MAX_BLOCK_SIZE = 1024
+_MAX_AUDIO_BLOCK_SIZE = 16
+
+
+class HuggingFaceSource(Source):
+    """`spec` declares the columns to read. Orderings sort by the column `sort_by`, or by the length of `measure`."""
+
+    runs_python = True
+
+    def __init__(
+        self, table: Any, spec: Mapping[str, Field], tag_column: str | None, sort_by: str | None, measure: str | None
+    ) -> None:
+        for name in filter(None, [*spec, tag_column, sort_by, measure]):
+            if name not in table.features:
+                hint = "Set seq_tag_column to another, or to None. " if name == tag_column else ""
+                raise ConfigError(f"The table has no column {name!r}. {hint}{did_you_mean(name, table.features)}")
+        self._table, self._features = table.with_format("arrow"), table.features
+        self._sort_by, self._measure = sort_by, measure or next(iter(spec))
+        self.tags = NumberedTags("seq-", len(table))
+        if tag_column:
+            self.tags = ListedTags.of(list(map(str, self._whole(tag_column).to_pylist())), f"The column {tag_column!r}")
+        self.spec = {key: _with_labels(field, self._features[key]) for key, field in spec.items()}
+        has_audio = any(_is_audio(self._features[key]) for key in spec)
+        most = _MAX_AUDIO_BLOCK_SIZE if has_audio else _MAX_BLOCK_SIZE
+        self.block_size = min(block_size_for(table.data.nbytes, len(table.data)), most)
+
+    def _whole(self, name: str) -> Any:
+        return self._table.select_columns([name])[:].column(name)
+
+    def sort_keys(self) -> np.ndarray:
+        return self._sort_keys
+
+    @cached_property
+    def _sort_keys(self) -> np.ndarray:
+        if self._sort_by:
+            return self._whole(self._sort_by).to_numpy()
+        if _is_audio(self._features[self._measure]):
+            return self.only([self._measure]).lengths(self._measure)
+        column = self._whole(self._measure)
+        return np.array([len(value) for chunk in column.chunks for value in chunk.to_pylist()])
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        rows, tags = self._table[indices.tolist()], self.tags.take(indices).tolist()
+        return Block({key: self._column(key, rows.column(key), tags, seeds) for key in self.spec})
+
+    def _column(self, key: str, stored: Any, tags: list[str], seeds: np.ndarray) -> Column:
+        field, feature = self.spec[key], self._features[key]
+        if stored.null_count:
+            raise DataError(f"The column {key!r} has no value for {brief(tags[stored.to_pylist().index(None)])}.")
+        if str(stored.type).endswith("string") and field.vocab:
+            encoder = TextEncoder(field.vocab, field.dtype)
+            return encoder.encode(stored.to_pylist(), seeds, lambda row: f"{key!r} of {brief(tags[row])}")[0]
+        if len(field.shape) == 1 and re.fullmatch(r"\w*list<\w+: (u?int\d+|float|double)>", str(stored.type)):
+            lists = stored.combine_chunks()
+            flat = columns_of([{key: lists.flatten().to_numpy()}], tags[:1], {key: field})[key]
+            return Ragged.packed(flat.values, lists.value_lengths().to_numpy())  # type: ignore[union-attr]
+        values = stored.to_pylist()
+        if _is_audio(feature):
+            values = [_audio(value, feature, tag) for value, tag in zip(values, tags, strict=True)]
+        arrays = [np.frombuffer(value, field.dtype) if isinstance(value, bytes) else value for value in values]
+        return columns_of([{key: _in_dtype(array, field)} for array in arrays], tags, {key: field})[key]
+
+
+def _in_dtype(value: Any, field: Field) -> np.ndarray:
+    """Python's integers have no sign to keep."""
+    array = np.asarray(value)
+    return array.astype(field.dtype) if array.dtype.kind == "i" and field.dtype.startswith("uint") else array
+
+
+def _is_audio(feature: Any) -> bool:
+    return type(feature).__name__ == "Audio"
+
+
+def _with_labels(field: Field, feature: Any) -> Field:
+    while hasattr(feature, "feature"):  # A list of something.
+        feature = feature.feature
+    if field.vocab or not (names := getattr(feature, "names", None)):
+        return field
+    return replace(field, num_classes=len(names), vocab=Vocabulary(labels=names, unknown_label=None))
+
+
+def _audio(stored: Mapping[str, Any], feature: Any, tag: str) -> bytes | np.ndarray:
+    """Decoded here, since the library's own decoder needs a torchcodec that fits the installed torch."""
+    import soundfile
+    import soxr
+
+    content = stored["bytes"] or read_bytes(stored["path"])
+    if not feature.decode:
+        return content
+    try:
+        samples, rate = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise DataError(f"Cannot decode the audio of {brief(tag)}: {error.error_string}") from None
+    mono = samples.mean(axis=1)
+    return mono if feature.sampling_rate in (None, rate) else soxr.resample(mono, rate, feature.sampling_rate)
+
+
+def get_arrow_shard_files_from_hf_dataset_dir(hf_data_dir: FilePath) -> list[str]:
+    """The files of a folder that `save_to_disk` has written, in their order."""
+    names = sorted(path.name for path in Path(hf_data_dir).glob("*.arrow"))
+    shards = [match for name in names if (match := re.fullmatch(r".*-\d+-of-(\d+)\.arrow", name))]
+    if not shards or any(int(shard[1]) != len(shards) for shard in shards):
+        found = brief([shard[0] for shard in shards])
+        raise DataError(f"{os.fspath(hf_data_dir)} must hold one whole set of *-N-of-M.arrow files, but has {found}.")
+    return [f"{os.fspath(hf_data_dir)}/{shard[0]}" for shard in shards]

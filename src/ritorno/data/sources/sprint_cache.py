@@ -1,0 +1,96 @@
+"""Features and alignments from RASR's archives, matched by tag: RETURNN's SprintCacheDataset."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from ritorno.data.source import Field
+from ritorno.data.sources.rasr_archive import Archives
+from ritorno.data.sources.records import RecordSource
+from ritorno.system.errors import ConfigError, DataError, brief
+from ritorno.text.files import FilePath, read_text
+
+_STATE_BITS = 26
+
+
+class AllophoneLabeling:
+    """The label of each state of each allophone: by a state tying, or else the allophone's centre phoneme."""
+
+    def __init__(
+        self,
+        *,
+        silence_phone: str,
+        allophone_file: FilePath,
+        phoneme_file: FilePath | None = None,
+        state_tying_file: FilePath | None = None,
+    ) -> None:
+        self._allophones = [line for line in _lines(allophone_file) if not line.startswith("#")]
+        if f"{silence_phone}{{#+#}}@i@f" not in self._allophones:
+            raise ConfigError(f"silence_phone is {silence_phone!r}, which {os.fspath(allophone_file)} lacks.")
+        if not (origin := state_tying_file or phoneme_file):
+            raise ConfigError("allophone_labeling needs state_tying_file or phoneme_file.")
+        self._origin, self._is_tied = os.fspath(origin), bool(state_tying_file)
+        self._ids = _read_tying(origin) if self._is_tied else {name: index for index, name in enumerate(_lines(origin))}
+        size = max(self._ids.values(), default=0) + 1
+        self.field = Field("int8" if size < 2**7 else "int16" if size < 2**15 else "int32", (None,), size)
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        distinct, places = np.unique(states, return_inverse=True)
+        return np.array(list(map(self._label, distinct.tolist())), self.field.dtype)[places]
+
+    def _label(self, number: int) -> int:
+        state, index = divmod(number, 2**_STATE_BITS)
+        if index >= len(self._allophones):
+            raise DataError(f"An alignment has allophone {index}, but allophone_file has {len(self._allophones)}.")
+        name = f"{self._allophones[index]}.{state}" if self._is_tied else self._allophones[index].partition("{")[0]
+        if name not in self._ids:
+            raise DataError(f"{self._origin} lacks {name!r}, which an alignment has.")
+        return self._ids[name]
+
+
+def _read_tying(path: FilePath) -> dict[str, int]:
+    pairs = [line.split() for line in _lines(path)]
+    for pair in pairs:
+        if len(pair) != 2 or not pair[1].isdecimal():
+            raise DataError(f"{os.fspath(path)}: expected a state and its label, not {brief(' '.join(pair))}.")
+    return {state: int(label) for state, label in pairs}
+
+
+def _lines(path: FilePath) -> list[str]:
+    return [line for line in map(str.strip, read_text(path).splitlines()) if line]
+
+
+class SprintCacheSource(RecordSource):
+    """The keys with a labeling are alignments. The sequences are those of "data", or else of the first key."""
+
+    def __init__(self, archives: Mapping[str, Archives], labelings: Mapping[str, AllophoneLabeling]) -> None:
+        self._archives, self._labelings = archives, labelings
+        self._leader = archives.get("data") or next(iter(archives.values()))
+        self.tags = self._leader.tags
+        self._rows = {key: each.tags.find(self.tags) for key, each in archives.items()}
+        for key, rows in self._rows.items():
+            if len(missing := np.flatnonzero(rows < 0)):
+                raise DataError(
+                    f"{archives[key].path} lacks {len(missing)} of the {len(self)} sequences of {self._leader.path}, "
+                    f"such as {brief(self.tags[missing[0]])}. To join some, use a MetaDataset with a list of them."
+                )
+        self.spec = {
+            key: labelings[key].field if key in labelings else Field("float32", (None, _width(each)))
+            for key, each in archives.items()
+        }
+
+    def sort_keys(self) -> np.ndarray:
+        return self._leader.sizes
+
+    def get(self, index: int, seed: int) -> Mapping[str, np.ndarray]:
+        arrays = {}
+        for key, field in self.spec.items():
+            archives, row = self._archives[key], self._rows[key][index]
+            array = self._labelings[key](archives.alignment(row)) if key in self._labelings else archives.features(row)
+            arrays[key] = array if len(array) else field.blank()
+        return arrays
+
+
+def _width(archives: Archives) -> int:
+    return next((frames.shape[1] for frames in map(archives.features, range(len(archives.tags))) if len(frames)), 0)

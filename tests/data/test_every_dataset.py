@@ -1,0 +1,110 @@
+"""What holds for each dataset, and for each way to batch it."""
+
+import dataclasses
+import json
+import logging
+from contextlib import closing
+
+import pytest
+
+from ritorno.config.datasets import CLASSES, build_dataset
+from ritorno.config.loaders import DataOptions, training_loader
+from ritorno.config.shipping import job_shipping
+from ritorno.data.batching import BatchOptions, Cursor
+from ritorno.data.loader import Loader
+from tests.data import catalog, user_code
+from tests.data.corpora import plain
+
+NAMES = catalog.AS_IN_RETURNN + catalog.OURS_ONLY
+BUCKETS = {"class": "BucketOrderingIterDataPipe", "length_key": "data", "buckets": [(3, 4), (6, 3), (10, 2)]}
+BATCHINGS = {
+    "greedy": {"batch_size": 10, "max_seq_length": {"classes": 5}},
+    "growing": {"batch_size": user_code.growing_batches},
+    "chunks": {"chunking": ({"data": 3}, {"data": 2}), "min_chunk_size": 2, "max_seqs": 4},
+    "buckets": {"torch_batching": BUCKETS | {"random_bucket_prob": 0.3}},
+    "chunks in buckets": {"chunking": {"data": 5}, "torch_batching": BUCKETS},
+    "function": {"torch_batching": user_code.own_batching},
+    "shuffled": {"max_seqs": 2, "min_seq_length": 2, "online_shuffle_batches": 4},
+    "shuffled buckets": {"torch_batching": BUCKETS, "online_shuffle_batches": 3},
+    "shuffled function": {"torch_batching": user_code.own_batching, "online_shuffle_batches": 3},
+}
+
+
+def loader_of(spec, num_workers=0):
+    return Loader(build_dataset(spec, name="train"), BatchOptions(max_seqs=4), num_workers=num_workers)
+
+
+def run(loader, epoch, start=None):
+    return [(plain(batch), batch.cursor) for batch in loader.batches(epoch, start)]
+
+
+def check_restores_anywhere(make_loader, small_blocks, caplog):
+    caplog.set_level(logging.INFO, "ritorno")
+    whole, fingerprint = run(make_loader(), 2), make_loader().fingerprint(2)
+    account, progress = caplog.messages[-1], [batch[-1] for batch, _ in whole]
+    assert len(whole) > 1
+    assert progress == sorted(progress)
+    small_blocks()
+    for done, cursor in enumerate([Cursor(2), *(cursor for _, cursor in whole)]):
+        loader, saved = make_loader(), json.loads(json.dumps(dataclasses.asdict(cursor)))
+        assert loader.fingerprint(2) == fingerprint
+        assert [batch for batch, _ in run(loader, 2, Cursor(**saved))] == [batch for batch, _ in whole[done:]]
+        assert [cursor for _, cursor in run(loader, 2, cursor)] == [cursor for _, cursor in whole[done:]]
+        assert caplog.messages[-1] == account
+
+
+def test_the_catalog_lacks_no_class(specs):
+    assert sorted(specs) == sorted(NAMES)
+    tested_elsewhere = {"HuggingFaceDataset", "LibriSpeechCorpus", "ManifestDataset"}
+    assert {name for name in CLASSES if f"'{name}'" not in repr(specs)} <= tested_elsewhere
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_new_loader_goes_on_at_any_cursor(specs, name, small_blocks, caplog):
+    check_restores_anywhere(lambda: loader_of(specs[name]), small_blocks, caplog)
+
+
+@pytest.mark.parametrize("name", ["hdf", "repeated"])
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_each_way_to_batch_goes_on_at_any_cursor(specs, name, batching, small_blocks, caplog):
+    options = DataOptions(train=specs[name], **BATCHINGS[batching])
+    check_restores_anywhere(lambda: training_loader(options), small_blocks, caplog)
+
+
+@pytest.mark.parametrize("num_workers", [None, 1, 4])
+def test_batches_do_not_depend_on_the_workers(specs, num_workers, small_blocks, caplog):
+    expected = {name: run(loader_of(spec), 3) for name, spec in specs.items()}
+    small_blocks()
+    first = build_dataset(specs["hdf"], name="train")
+    with closing(Loader(first, BatchOptions(max_seqs=4), num_workers=num_workers, shipping=job_shipping())) as loader:
+        for name, spec in specs.items():  # All share the processes, which take long to start.
+            loader.dataset = build_dataset(spec, name="train")
+            assert run(loader, 3) == expected[name], name
+            assert run(loader, 3, expected[name][0][1]) == expected[name][1:], name
+    assert "without worker processes" not in caplog.text
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_batches_match_the_spec_and_belong_to_the_receiver(specs, name):
+    loader = loader_of(specs[name])
+    before = run(loader, 1)
+    for batch in loader.batches(1):
+        assert list(batch.arrays) == list(loader.dataset.spec)
+        for key, field in loader.dataset.spec.items():
+            array = batch.arrays[key]
+            assert array.shape == (len(batch.tags), *(size or batch.lengths[key].max() for size in field.shape))
+            assert ("string" if array.dtype.kind == "U" else array.dtype.name) == field.dtype
+            array[...] = 0
+    assert run(loader, 1) == before
+
+
+@pytest.mark.parametrize("num_shards", [2, 3])
+def test_shards_share_out_the_batches_and_agree_on_the_cursor(specs, num_shards):
+    loader = loader_of(specs["laplace"])
+    whole = list(loader.batches(1))
+    shards = [list(loader.batches(1, shard=shard, num_shards=num_shards)) for shard in range(num_shards)]
+    for number, batch in enumerate(whole):
+        turn, shard = divmod(number, num_shards)
+        assert plain(shards[shard][turn])[:3] == plain(batch)[:3]
+        assert shards[shard][turn].cursor == whole[: (turn + 1) * num_shards][-1].cursor
+    assert sum(map(len, shards)) == len(whole)
