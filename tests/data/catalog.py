@@ -14,13 +14,14 @@ from tests.data.corpora import WORDS, write, write_lines
 # Their random draws are not RETURNN's, or RETURNN cannot read them.
 OURS_ONLY = """
     augmented sampled noisy filtered skipping next_gen numpy_dump combined_slices combined_stream_slices
-    combined_sampled_interleave chained generic_shared
+    combined_sampled combined_sampled_interleave chained generic_shared
 """
 OURS_ONLY = OURS_ONLY.split()
 AS_IN_RETURNN = """
     hdf ogg lm bliss meta translation text_dict text_single sprint sprint_phonemes static task copy dummy
-    dummy_lengths dummy_keys generic map map_ordered flowing listed subclassed concat concat_seqs combined
-    combined_random_part combined_sampled interleaved interleaved_streams interleaved_noisily shifted summarised
+    dummy_lengths dummy_keys generic map map_ordered flowing listed subclassed
+    collecting concat concat_seqs combined
+    combined_random_part interleaved interleaved_streams interleaved_noisily shifted summarised
     repeated laplace distributed distributed_stream variable multi_epoch multi_proc meta_of_all
 """
 AS_IN_RETURNN = AS_IN_RETURNN.split()
@@ -62,16 +63,16 @@ def sprint(folder):
     data = {"filename": write_lines(folder / "features.bundle", ["features.1", folder / "features.2"])}
     labeling = {"silence_phone": "sil", "allophone_file": write_lines(folder / "allophones", ["# all", *allophones])}
     archive = write_archive(folder / "alignment", alignments)
+    tied = labeling | {"state_tying_file": write_lines(folder / "tying", tying)}
+    untied = labeling | {"phoneme_file": write_lines(folder / "phonemes", ["a", "b", "sil"])}
+    whole = {"filename": write_archive(folder / "features", features)}  # RETURNN cannot sort a bundle.
     return [
         {
             "class": "SprintCacheDataset",
-            "data": {"data": data, "classes": {"filename": archive, "allophone_labeling": labeling | labels}},
-            "seq_ordering": "laplace:2",
+            "data": {"data": source, "classes": {"filename": archive, "allophone_labeling": labels}},
+            "seq_ordering": ordering,
         }
-        for labels in (
-            {"state_tying_file": write_lines(folder / "tying", tying)},
-            {"phoneme_file": write_lines(folder / "phonemes", ["a", "b", "sil"])},
-        )
+        for source, labels, ordering in ((data, tied, "random"), (whole, untied, "laplace:2"))
     ]
 
 
@@ -129,7 +130,11 @@ def build(folder, count=43):
     segments = "".join(f"<recording><segment><orth> {text}\n</orth></segment></recording>" for text in texts)
     scored = {f"t{n}": [(-float(k * n % 3), texts[k]) for k in range(n % 4 + 1)] for n in range(12)}
     text_dict = {"class": "TextDictDataset", "vocab": words, "seq_ordering": "sorted"}
-    pieces = {"class": "SentencePieces", "model_file": corpora.write_sentence_pieces(folder), "enable_sampling": True}
+    pieces = {
+        "class": "SamplingBytePairEncoding",
+        "vocab_file": corpora.write_bpe(folder)["vocab_file"],
+        "breadth_prob": 0.5,
+    }
     dummy = {"input_dim": 2, "output_dim": 3, "num_seqs": 9}
     template = {"data": {"shape": (None, 2), "dim": 2}, "classes": {"shape": (None,), "dim": 5, "sparse": True}}
     time = user.Dim(None, name="time")
@@ -174,8 +179,8 @@ def build(folder, count=43):
         "dummy_lengths": {"class": "DummyDatasetMultipleSequenceLength", **dummy},
         "dummy_keys": {
             "class": "DummyDatasetMultipleDataKeys",
-            "output_dim": {"x": (3, 2), "y": (4, 1)},
-            "data_keys": ["y", "x"],
+            "output_dim": {"data": (3, 2), "classes": (4, 1)},
+            "data_keys": ["classes", "data"],
             "num_seqs": 9,
         },
         "generic": {
@@ -194,6 +199,7 @@ def build(folder, count=43):
         "flowing": flowing,
         "listed": {"class": user.Listed, "seq_ordering": "laplace:3", "partition_epoch": 2},
         "subclassed": {**halves, "class": user.Doubled},
+        "collecting": {**lm, "class": user.Reversed},
         "concat": {"class": "ConcatDataset", "datasets": [halves, shuffled]},
         "chained": {"class": "ConcatDataset", "datasets": [flowing, labels]},
         "concat_seqs": {

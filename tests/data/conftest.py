@@ -17,5 +17,5 @@ def specs(tmp_path_factory):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Call it, and from then on epochs are read a few sequences at a time."""
-    size = property(lambda _: 3, lambda *_: None)
+    size = property(lambda _: 3, lambda epoch, _: vars(epoch).update(block_size=3))
     return lambda: monkeypatch.setattr(Epoch, "block_size", size, raising=False)

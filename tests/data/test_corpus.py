@@ -63,7 +63,7 @@ def test_an_unknown_word_is_an_error_with_its_line_or_is_skipped(tmp_path, caplo
         ("text.gz", b"a\n\nb\n\xe9\n", "line 4: found the byte 0xe9"),
         ("text", "a b\n".encode("utf-16-le"), "zero bytes"),
         ("text", gzip.compress(b"a b\n" * 100)[:-10], "damaged"),
-        ("text", b'<?xml version="1.0"?>\n<corpus name="c">', "Bliss XML corpus, which is not supported yet"),
+        ("text", b'<?xml version="1.0"?>\n<corpus name="c">', "no element found: line 2"),
     ],
 )
 def test_bad_corpora_are_named(tmp_path, name, content, message):

@@ -6,13 +6,14 @@ import numpy as np
 from returnn.datasets.basic import Dataset, DatasetSeq
 from returnn.datasets.cached2 import CachedDataset2
 from returnn.datasets.hdf import HDFDataset
+from returnn.datasets.lm import LmDataset
 from returnn.datasets.map import MapDatasetBase
 from returnn.datasets.postprocessing import LaplaceOrdering, Sequential
 from returnn.tensor import Dim, Tensor, TensorDict
 
 
 def ramp(number):
-    return np.arange(number * 5 % 7 + 1, dtype="int32") + number % 3
+    return np.arange(number * 5 % 7 + 1, dtype="int32") + int(number % 3)
 
 
 class Ramps(MapDatasetBase):
@@ -93,6 +94,13 @@ class Listed(Dataset):
 class Doubled(HDFDataset):
     def get_data(self, seq_idx, key):
         return super().get_data(seq_idx, key) * (2 if key == "data" else 1)
+
+
+class Reversed(LmDataset):
+    def _collect_single_seq(self, seq_idx):
+        if seq := super()._collect_single_seq(seq_idx):
+            seq.features["data"] = seq.features["data"][::-1]
+        return seq
 
 
 def shift(tensors, *, epoch, seq_idx, **_):

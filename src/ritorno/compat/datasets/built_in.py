@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ritorno.compat.datasets.base import Dataset, DatasetSeq, OptionalNotImplementedError
+from ritorno.compat.datasets.subclassed import CachedDataset2, SeqBySeq
 from ritorno.config.datasets import CLASSES, build_dataset, instantiate, read_class, resolved
 from ritorno.config.orders import read_order
 from ritorno.config.shipping import job_shipping
@@ -23,7 +24,7 @@ from ritorno.system.arguments import parameters
 from ritorno.system.errors import ConfigError, DataError, brief
 
 
-class BuiltIn(Dataset):
+class BuiltIn(SeqBySeq):
     """It is built when it is first asked something. Until `init_seq_order` says otherwise, it is in epoch 1."""
 
     built_in: ClassVar[str]
@@ -32,9 +33,11 @@ class BuiltIn(Dataset):
         self._options = dict(zip(parameters(CLASSES[self.built_in]), args, strict=False)) | kwargs
         self._defaults: Mapping[str, Any] = {}
         common = {name: kwargs[name] for name in parameters(read_order) if name in kwargs}
-        super().__init__(kwargs.get("name"), **common)
+        super().__init__(name=kwargs.get("name"), **common)
         self._built_with = self._settable()
         self._chosen: Plan | None = None
+        self._seq_list: Sequence[str] | None = None
+        self._forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name not in ("_core", "_reader", "_plan")}
@@ -68,11 +71,12 @@ class BuiltIn(Dataset):
 
     def _rebuild(self, **options: Any) -> None:
         self._options |= options
-        self._forget("_core", "num_inputs", "num_outputs", "labels")
+        self._forget("_core", "_index_of", "num_inputs", "num_outputs", "labels")
 
     def _forget(self, *names: str) -> None:
         for name in ("_reader", "_plan", *names):
             vars(self).pop(name, None)
+        self._latest: tuple[int | None, DatasetSeq | None] = None, None
 
     def _listed(self, method: Any) -> Any:
         try:
@@ -140,14 +144,12 @@ class BuiltIn(Dataset):
 
     @property
     def num_seqs(self) -> int:
-        return super().num_seqs if self._reader.epoch.size is None else self._reader.epoch.size
+        if (size := self._reader.epoch.size) is None:
+            raise NotImplementedError(f"{self!r} does not know its number of sequences.")
+        return size
 
     def is_less_than_num_seqs(self, n: int) -> bool:
-        return self._reader.record(n) is not None
-
-    def get_complete_frac(self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False) -> float | None:
-        progress = self._record(sorted_seq_idx).progress
-        return (None if allow_only_lr_suitable else 0.0) if math.isnan(progress) else progress
+        return self._get_seq(n) is not None
 
     def get_all_tags(self) -> list[str]:
         tags: Tags = self._listed(self._core.tags)
@@ -180,18 +182,18 @@ class BuiltIn(Dataset):
     def _load_seqs(self, start: int, end: int) -> None:
         self._reader.kept_from = start
 
-    def _record(self, seq_idx: int) -> Record:
+    def _collect_single_seq(self, seq_idx: int) -> DatasetSeq | None:
+        """All data passes through here, so that a subclass can change it."""
         if (record := self._reader.record(seq_idx)) is None:
-            raise IndexError(f"{self!r} has no sequence {seq_idx}. Ask is_less_than_num_seqs first.")
-        return record
+            return None
+        tag = record.tag if self._seq_list is None else self._seq_list[self._reader.position(seq_idx)]
+        progress = None if math.isnan(record.progress) else record.progress
+        return DatasetSeq(seq_idx, record.data, seq_tag=tag, complete_frac=progress)
 
-    def get_data(self, seq_idx: int, key: str) -> np.ndarray:
-        return self._record(seq_idx).data[key]
-
-    def get_tag(self, sorted_seq_idx: int) -> str:
-        if self._chosen and self._seq_list is not None:
-            return self._seq_list[self._reader.position(sorted_seq_idx)]
-        return self._record(sorted_seq_idx).tag
+    def _get_seq(self, seq_idx: int) -> DatasetSeq | None:
+        if self._latest[0] != seq_idx:
+            self._latest = seq_idx, self._collect_single_seq(seq_idx)
+        return self._latest[1]
 
     def get_corpus_seq(self, corpus_seq_idx: int) -> DatasetSeq:
         record = next(self._core.open(self.epoch or 1, Plan(np.array([corpus_seq_idx]))).records())
@@ -251,7 +253,18 @@ class _Chosen(core.Dataset):
         return self._whole.open(epoch, self._chosen)
 
 
-_CLASSES = {name: type(name, (BuiltIn,), {"built_in": name, "__module__": __name__}) for name in CLASSES}
+def _make_classes() -> dict[str, type]:
+    """They derive from each other as in RETURNN."""
+    classes: dict[str, type] = {}
+    for name in CLASSES:
+        is_plain = name.startswith(("Anything", "Copy", "Dummy", "HDF", "Numpy", "Task", "Variable"))
+        bases = (BuiltIn,) if is_plain else (BuiltIn, CachedDataset2)
+        parent = classes["DummyDataset"] if name.startswith("DummyDatasetMultiple") else None
+        classes[name] = type(name, (parent,) if parent else bases, {"built_in": name, "__module__": __name__})
+    return classes
+
+
+_CLASSES = _make_classes()
 globals().update(_CLASSES)
 
 

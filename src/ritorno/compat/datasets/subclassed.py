@@ -10,7 +10,30 @@ from ritorno.compat.datasets.base import Dataset, DatasetSeq, OptionalNotImpleme
 from ritorno.system.errors import ConfigError
 
 
-class CachedDataset2(Dataset):
+class SeqBySeq(Dataset):
+    """It answers from a DatasetSeq for each sequence."""
+
+    def _get_seq(self, seq_idx: int) -> DatasetSeq | None:
+        raise NotImplementedError
+
+    def _seq(self, seq_idx: int) -> DatasetSeq:
+        if (seq := self._get_seq(seq_idx)) is None:
+            raise IndexError(f"{self!r} has no sequence {seq_idx}. Ask is_less_than_num_seqs first.")
+        return seq
+
+    def get_data(self, seq_idx: int, key: str) -> np.ndarray:
+        return self._seq(seq_idx).features[key]
+
+    def get_tag(self, sorted_seq_idx: int) -> str:
+        return self._seq(sorted_seq_idx).seq_tag
+
+    def get_complete_frac(self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False) -> float | None:
+        if (stated := self._seq(sorted_seq_idx).complete_frac) is not None:
+            return stated
+        return super().get_complete_frac(sorted_seq_idx, allow_only_lr_suitable=allow_only_lr_suitable)
+
+
+class CachedDataset2(SeqBySeq):
     """A subclass gives `_collect_single_seq`, which is called once for each sequence, in order."""
 
     def __init__(self, **kwargs: Any) -> None:
@@ -61,22 +84,6 @@ class CachedDataset2(Dataset):
         if not 0 <= (place := seq_idx - self.expected_load_seq_start) < len(self.added_data):
             self.load_seqs(min(seq_idx, self.expected_load_seq_start), seq_idx + 1)
         return self.added_data[place] if place < len(self.added_data) else None
-
-    def _seq(self, seq_idx: int) -> DatasetSeq:
-        if (seq := self._get_seq(seq_idx)) is None:
-            raise IndexError(f"{self!r} has no sequence {seq_idx}. Ask is_less_than_num_seqs first.")
-        return seq
-
-    def get_data(self, seq_idx: int, key: str) -> np.ndarray:
-        return self._seq(seq_idx).features[key]
-
-    def get_tag(self, sorted_seq_idx: int) -> str:
-        return self._seq(sorted_seq_idx).seq_tag
-
-    def get_complete_frac(self, sorted_seq_idx: int, *, allow_only_lr_suitable: bool = False) -> float | None:
-        if (stated := self._seq(sorted_seq_idx).complete_frac) is not None:
-            return stated
-        return super().get_complete_frac(sorted_seq_idx, allow_only_lr_suitable=allow_only_lr_suitable)
 
     def get_data_keys(self) -> list[str]:
         return sorted(self._seq(self.expected_load_seq_start).features)
