@@ -1,9 +1,12 @@
 """A user's folder, with a small corpus and a config that runs under both frameworks."""
 
 import json
+import shutil
 
 import numpy as np
 import torch
+
+from ritorno.train import history
 
 CONFIG = """\
 import json
@@ -86,6 +89,33 @@ class Collect(ForwardCallbackIface):
 forward_callback = Collect
 """
 
+TORCH_MODEL = """
+def get_model():
+    return torch.nn.Sequential(torch.nn.Embedding(5, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 5))
+
+def train_step(*, model, extern_data):
+    labels = extern_data["data"].raw_tensor.long()
+    loss = torch.nn.functional.cross_entropy(model(labels[:, :1])[:, 0], labels[:, 1], reduction="none")
+    note("training", model.training, torch.is_grad_enabled())
+    rf.get_run_ctx().mark_as_loss(name="ce", loss=loss)
+"""
+
+# With this, an epoch has 10 steps, and `++at 13 ++do SIGTERM` interrupts one. "KILL" gives the job no chance to save.
+INTERRUPTIBLE = """
+import os, signal
+batch_size, max_seqs, uninterrupted_step = None, 4, train_step
+
+def train_step(*, model, extern_data, **_):
+    ctx = rf.get_run_ctx()
+    note("step", ctx.train_flag, ctx.step)
+    if (ctx.step, ctx.train_flag) == (config.int("at", None), not config.bool("in_dev", False)):
+        action = config.value("do", "SIGTERM")
+        if action == "KILL":
+            raise SystemExit(137)
+        os.kill(os.getpid(), getattr(signal, action))
+    uninterrupted_step(model=model, extern_data=extern_data)
+"""
+
 
 class Project:
     """Each sentence counts upwards through five words, so there is something to learn."""
@@ -104,6 +134,22 @@ class Project:
 
     def checkpoint(self, name):
         return torch.load(self.folder / "run" / name, weights_only=True)
+
+    def files(self):
+        return sorted(path.name for path in (self.folder / "run").glob("model*"))
+
+    def history(self):
+        return history.read(self.folder / "run/learning_rates")
+
+    def result(self):
+        """The bytes of the last weights, and all rates and scores: what a resumed run has to reproduce."""
+        last = self.checkpoint(max(path.name for path in (self.folder / "run").glob("model.???.pt")))
+        weights = {name: tensor.flatten().view(torch.uint8).tolist() for name, tensor in last["model"].items()}
+        return weights, {number: (epoch.learning_rate, epoch.scores) for number, epoch in self.history().items()}
+
+    def clear(self):
+        shutil.rmtree(self.folder / "run")
+        (self.folder / "events").unlink(missing_ok=True)
 
     def events(self):
         return [tuple(json.loads(line)) for line in (self.folder / "events").read_text().splitlines()]

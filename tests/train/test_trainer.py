@@ -6,25 +6,11 @@ import torch
 
 from ritorno.system.lock import sole_writer
 from ritorno.train import history
-
-TORCH_MODEL = """
-def get_model():
-    return torch.nn.Sequential(torch.nn.Embedding(5, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 5))
-
-def train_step(*, model, extern_data):
-    labels = extern_data["data"].raw_tensor.long()
-    loss = torch.nn.functional.cross_entropy(model(labels[:, :1])[:, 0], labels[:, 1], reduction="none")
-    note("training", model.training, torch.is_grad_enabled())
-    rf.get_run_ctx().mark_as_loss(name="ce", loss=loss)
-"""
+from tests.train.project import TORCH_MODEL
 
 
 def scores(name="dev_loss_ce"):
     return [epoch.values[name] for epoch in history.read(Path("run/learning_rates")).values() if epoch.values]
-
-
-def saved(project):
-    return sorted(path.name for path in (project.folder / "run").glob("model*"))
 
 
 def test_it_learns_and_logs_plainly(project, cli):
@@ -34,7 +20,7 @@ def test_it_learns_and_logs_plainly(project, cli):
     assert "\x1b" not in output
     assert "Warning" not in output
     assert Path("logs/train.log").read_text() == output
-    assert saved(project) == [f"model.00{name}.pt" for name in ("1", "2", "3.opt", "3", "4.opt", "4")]
+    assert project.files() == [f"model.00{name}.pt" for name in ("1", "2", "3.opt", "3", "4.opt", "4")]
 
 
 def test_a_plain_torch_model_trains_in_its_modes(project, cli):
@@ -55,29 +41,6 @@ def test_going_on_gives_the_very_weights_of_an_unbroken_run(project, cli, settin
     torch.testing.assert_close(project.checkpoint("model.003.pt")["model"], whole["model"], rtol=0, atol=0)
     assert scores() == whole_scores
     assert "Epoch 3 is already trained" in cli("config.py", "++num_epochs", 2)
-
-
-@pytest.mark.parametrize("renames_before", range(4, 8))
-def test_a_stop_between_any_two_files_of_an_epoch_loses_at_most_that_epoch(project, cli, monkeypatch, renames_before):
-    project.configure("noise = 0.3")
-    cli("config.py")
-    whole, whole_scores = project.checkpoint("model.002.pt"), scores()
-    shutil.rmtree("run")
-
-    allowed, replace = list(range(renames_before)), Path.replace
-
-    def replace_until_stopped(source, target):
-        if not allowed:
-            raise KeyboardInterrupt
-        allowed.pop()
-        return replace(source, target)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", replace_until_stopped)
-        assert "Interrupted" in cli("config.py", code=130)
-    assert "Epoch 1 train" not in cli("config.py")
-    torch.testing.assert_close(project.checkpoint("model.002.pt")["model"], whole["model"], rtol=0, atol=0)
-    assert scores() == whole_scores
 
 
 def test_hooks_surround_each_pass(project, cli):
@@ -149,7 +112,7 @@ def test_the_loss_scaler_leaves_the_updates_as_they_are(project, cli):
 
 def test_save_interval_also_saves_the_last_epoch(project, cli):
     cli("config.py", "++num_epochs", 5, "++save_interval", 3)
-    assert [name for name in saved(project) if "opt" not in name] == ["model.003.pt", "model.005.pt"]
+    assert [name for name in project.files() if "opt" not in name] == ["model.003.pt", "model.005.pt"]
 
 
 def test_starting_from_another_runs_checkpoint(project, cli):
@@ -161,7 +124,7 @@ def test_starting_from_another_runs_checkpoint(project, cli):
     shutil.rmtree("run")
     assert "use import_model_train_epoch1" in cli("config.py", "++load", "old/model.002.pt", code=1)
     cli("config.py", "++load", "old/model.002.pt", "++num_epochs", 3)
-    assert saved(project) == ["model.003.opt.pt", "model.003.pt"]
+    assert project.files() == ["model.003.opt.pt", "model.003.pt"]
 
 
 def test_models_are_not_overwritten_when_their_optimizer_files_are_gone(project, cli):

@@ -125,19 +125,9 @@ class Trainer:
 
     def _train_epoch(self, watch: Watch) -> None:
         model, learner, is_resumed = self.model, self._learner, self._resumed is not None
-        place = self._place = self._valid_place()
-        self.updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
-        learner.scores, learner.num_skipped = Scores(place.scores), place.num_skipped
-        began = time.monotonic() - place.seconds
         with model.mode(training=True):
-            self._hooks.call("epoch_start", "train", place.first_step, resumed=is_resumed)
-            if self._resumed:  # what the hook does to weights and optimizer, the saved ones have had already
-                assign(model, self._resumed.weights, self._resumed.path)
-                self.updater.load_state(self._resumed)
-                self._resumed = None
-            self.updater.set_rate(place.done)
-            if place.first_rate is None:
-                place.first_rate = self.updater.learning_rate
+            place = self._place = self._begin_epoch()
+            began = time.monotonic() - place.seconds
             with (
                 watch(Pass(f"Epoch {model.epoch} train", model.device, learns=True, done=place.done)) as meter,
                 closing(self._batches(place)) as batches,
@@ -152,15 +142,26 @@ class Trainer:
         self._place = None
         self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
 
-    def _valid_place(self) -> Place:
-        place, epoch = self._place or Place(self.model.step), self.model.epoch
-        if place.cursor and place.fingerprint != self._training.data.fingerprint(epoch):
+    def _begin_epoch(self) -> Place:
+        """Bring all into the state of the epoch's start, or of the place where it was interrupted."""
+        model, updater, place = self.model, self.updater, self._place or Place(self.model.step)
+        self._hooks.call("epoch_start", "train", place.first_step, resumed=self._resumed is not None)
+        if self._resumed:  # what the hook does to weights and optimizer, the saved ones have had already
+            assign(model, self._resumed.weights, self._resumed.path)
+            updater.load_state(self._resumed)
+            self._resumed = None
+        fingerprint = self._training.data.fingerprint(model.epoch) if self.store.saves or place.cursor else None
+        if place.cursor and place.fingerprint != fingerprint:
             warn_once(
-                f"The data or the batching have changed since epoch {epoch} was interrupted. "
+                f"The data or the batching have changed since epoch {model.epoch} was interrupted. "
                 "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
-            return Place(place.first_step, place.first_rate)
-        return place
+            place = Place(place.first_step, place.first_rate)
+        self._learner.scores, self._learner.num_skipped = Scores(place.scores), place.num_skipped
+        updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
+        updater.set_rate(place.done)
+        first_rate = updater.learning_rate if place.first_rate is None else place.first_rate
+        return dataclasses.replace(place, first_rate=first_rate, fingerprint=fingerprint)
 
     def _batches(self, place: Place) -> Generator[Batch, None, None]:
         """A failure to read leaves the model as it was, so the steps before it are saved."""
@@ -215,7 +216,6 @@ class Trainer:
             return
         with self._pacer.saving(self.model.step):
             if place := self._place:
-                place.fingerprint = place.fingerprint or self._training.data.fingerprint(self.model.epoch)
                 place.scores, place.num_skipped = self._learner.scores.state(), self._learner.num_skipped
             state = {
                 "model": self.model.weights(),

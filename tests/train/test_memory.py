@@ -1,0 +1,65 @@
+"""A batch that does not fit into memory is split, with the same result."""
+
+import pytest
+import torch
+
+# Batch norm would see the parts alone. Memory runs out in the forward pass, or when half of the gradient is made.
+LIMITED = """
+Net.__call__ = lambda self, labels: self.output(limited(self.embed(labels)))
+optimizer, batch_size, max_seqs = {"class": "sgd"}, None, 7
+
+def run_out(*_):
+    if config.bool("on_host", False):
+        torch.empty(1 << 60, dtype=torch.uint8)
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+def limited(x):
+    if x.raw_tensor.shape[0] * x.raw_tensor.shape[1] > config.int("frames", 1000):
+        if config.bool("in_backward", False) and x.raw_tensor.requires_grad:
+            x.raw_tensor.register_hook(run_out)
+        elif not config.bool("in_backward", False):
+            run_out()
+    return x
+"""
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize("how", ["++in_backward", "++on_host"])
+def test_the_update_and_the_scores_are_the_whole_batchs(project, cli, how, accumulation):
+    project.configure(f"{LIMITED}accum_grad_multiple_step = {accumulation}")
+    cli("config.py")
+    weights, scores = project.checkpoint("model.002.pt"), project.history()[2].scores
+    project.clear()
+    assert cli("config.py", "++frames", 20, how, True).count("A batch did not fit into memory") == 1
+    torch.testing.assert_close(project.checkpoint("model.002.pt")["model"], weights["model"])
+    assert project.checkpoint("model.002.pt")["step"] == weights["step"]
+    assert project.history()[2].scores == pytest.approx(scores, rel=1e-5)
+
+
+def test_forwarding_gives_the_same_outputs_in_the_same_order(project, cli):
+    project.configure(f"{LIMITED}allow_random_model_init = True")
+    cli("forward", "config.py")
+    whole = project.outputs()
+    cli("forward", "config.py", "++frames", 10)
+    assert list(project.outputs()) == list(whole)
+    for tag, outputs in project.outputs().items():
+        torch.testing.assert_close(outputs["scores"], whole[tag]["scores"], rtol=1e-5, atol=1e-6)
+    assert "OutOfMemory" in cli("forward", "config.py", "++frames", 10, "++forward_auto_split_batch_on_oom", 0, code=1)
+
+
+@pytest.mark.parametrize("task", ["train", "eval", "forward"])
+def test_a_sequence_that_is_too_big_alone_is_named(project, cli, task):
+    project.configure(f"{LIMITED}allow_random_model_init = True")
+    for name in "train", "dev":
+        with (project.folder / f"{name}.txt").open("r+") as file:
+            file.write("a " * 19 + "a\n" + "b c\n" * 150)
+    output = cli(task, "config.py", "++frames", 19, code=1)
+    assert "The sequence 'line-0' (data [20]) does not fit into memory even alone" in output
+
+
+def test_a_loss_that_may_be_a_mean_gets_a_warning(project, cli):
+    project.configure(f"""{LIMITED}
+def train_step(*, model, extern_data):
+    rf.get_run_ctx().mark_as_loss(model(extern_data["data"]).raw_tensor.square().mean(), "mean")
+""")
+    assert "The loss 'mean' is one number" in cli("config.py", "++frames", 20)
