@@ -123,7 +123,10 @@ def test_the_first_operation_comes_with_its_line_and_the_others_on_request(capsy
         return (logs - logs) * 2
 
     assert re.fullmatch(r"inf in aten.log.default\n.*, in faulty\n +logs = torch.zeros\(2\).log\(\)\n", search(faulty))
-    assert re.findall(r"^(\w+) in aten", search(faulty, stop_reporting_after_first_inf_nan=False), re.M) == ["inf", "nan"]
+    assert re.findall(r"^(\w+) in aten", search(faulty, stop_reporting_after_first_inf_nan=False), re.M) == [
+        "inf",
+        "nan",
+    ]
     ritorno.debug_inf_nan(faulty)
     assert capsys.readouterr().out.startswith("aten.zeros.default\naten.log.default\n")
 

@@ -51,7 +51,9 @@ def test_cosine_by_steps_is_torchs():
     theirs = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20, eta_min=0.01)
     ours = ritorno.warmup_cosine(warmup=0, end=20, final=0.1, unit="steps")
     for step in range(20):
-        assert [ours(learning_rate=0.1, global_train_step=step, epoch_continuous=0)] == pytest.approx(theirs.get_last_lr())
+        assert [ours(learning_rate=0.1, global_train_step=step, epoch_continuous=0)] == pytest.approx(
+            theirs.get_last_lr()
+        )
         optimizer.step()
         theirs.step()
 

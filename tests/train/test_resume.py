@@ -22,7 +22,7 @@ SETTINGS = {
     "newbob": "learning_rate_control, newbob_relative_error_threshold = 'newbob', -9; calculate_exp_loss = True",
     "scaler": "torch_amp = 'float16'; grad_scaler = {'init_scale': 2.0**19, 'growth_interval': 3}",
     "average": "model_average_decay = 0.9; optimizer = {'class': 'lion', 'weight_decay': 0.1}",
-    "bfloat16": "default_float_dtype = 'bfloat16'; optimizer = {'class': 'nadam'}",
+    "bfloat16": TORCH_MODEL + "default_float_dtype = 'bfloat16'; optimizer = {'class': 'nadam'}",
     "unsaved epochs": "save_interval = 3; noise = 0.3",
     "torch": TORCH_MODEL,
 }

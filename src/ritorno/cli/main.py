@@ -10,7 +10,7 @@ from types import ModuleType
 
 from ritorno import __version__
 from ritorno.report.console import logging_to_console
-from ritorno.system.allocator import tune_allocator
+from ritorno.system.allocator import importing_for_good, tune_allocator
 from ritorno.system.errors import ConfigError, closest
 from ritorno.system.log import log
 from ritorno.system.signals import Stopped, handling_signals
@@ -72,7 +72,8 @@ def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.N
 
     def work() -> int:
         tune_allocator()
-        from ritorno.cli.job import run_job
+        with importing_for_good():
+            from ritorno.cli.job import run_job
 
         return run_job(files, overrides, TASKS)
 

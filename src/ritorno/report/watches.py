@@ -58,14 +58,14 @@ def _log_steps(options: ReportOptions, current: Pass) -> Iterator[Meter]:
 
     def write_line(batch: Batch, own: Scores, _: Scores) -> None:
         nonlocal number, last
-        parts = [f"{current.title}, step {number}", str(own), f"{time.monotonic() - last:.3f} s"]
+        parts = [str(own), f"{time.monotonic() - last:.3f} s"]
         if options.log_batch_size:
             for key, lengths in batch.lengths.items():
                 rows, width = batch.arrays[key].shape[:2]
                 parts.append(f"{key} {rows} x {width} ({1 - lengths.sum() / (rows * width or 1):.0%} padding)")
         if options.torch_log_memory_usage:
             parts.append(peak_memory(current.device))
-        log.log(EACH_STEP, "%s", ", ".join(filter(None, parts)))
+        log.log(EACH_STEP, "%s, step %d: %s", current.title, number, ", ".join(filter(None, parts)))
         number, last = number + 1, time.monotonic()
 
     yield write_line

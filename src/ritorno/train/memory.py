@@ -31,7 +31,8 @@ def garbage_collect() -> None:
 def halves(batch: Batch, cause: str) -> list[Batch]:
     """Call it after the `except` block, since the error's frames hold the failed step's tensors."""
     reset_run_ctx()
-    garbage_collect()
+    if torch.cuda.is_initialized():
+        garbage_collect()
     count = len(batch.tags)
     if count == 1:
         sizes = ", ".join(f"{key} {list(array.shape[1:])}" for key, array in batch.arrays.items())

@@ -83,7 +83,6 @@ class Trainer:
             try:
                 self._catch_up(watch)
                 while model.epoch < last:
-                    self._pause()
                     model.epoch += 1
                     self._train_epoch(watch)
                     self._finish_epoch(watch)
@@ -205,6 +204,8 @@ class Trainer:
             self._saved = self._moment()
         self.evaluate(watch)
         self.store.clean_up()
+        if epoch < options.num_epochs:
+            self._pause()
 
     def _pause(self) -> None:
         self._pacer.stop_if_asked()

@@ -1,0 +1,64 @@
+"""Real processes and real signals."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import resume_soak
+from tests.train.project import INTERRUPTIBLE
+
+COMMAND = [sys.executable, "-m", "ritorno", "config.py"]
+
+
+def test_the_manager_restarts_after_a_kill_and_hands_a_signal_on(project, cli):
+    project.configure(f"""{INTERRUPTIBLE}
+noise, use_train_proc_manager, save_interval_steps, watched_step = 0.3, True, 2, train_step
+def train_step(**inputs):
+    if rf.get_run_ctx().step == 5 and not os.path.exists("crashed"):
+        open("crashed", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rf.get_run_ctx().step == 12 and use_train_proc_manager:
+        os.kill(os.getppid(), signal.SIGTERM)
+        signal.pause()
+    watched_step(**inputs)
+""")
+    done = subprocess.run(COMMAND, capture_output=True, text=True, check=False, timeout=200)
+    assert "failed with exit code 137. It had got further, so it is started again" in done.stderr
+    assert (done.returncode, project.checkpoint("model.resume")["step"]) == (143, 13)
+    cli("config.py", "++use_train_proc_manager", False)
+    resumed = project.result()
+    project.clear()
+    cli("config.py", "++use_train_proc_manager", False)
+    assert resumed == project.result()
+
+
+def test_for_sisyphus_a_job_that_is_out_of_time_interrupts_its_group(project):
+    project.configure("stop_for_resubmission_when_low_time_left = True")
+    worker = [sys.executable, "-c", f"import subprocess; subprocess.run({COMMAND})"]
+    env = os.environ | {"SLURM_JOB_END_TIME": str(int(time.time()) + 30)}
+    # In a session of its own, the group holds these two processes only.
+    done = subprocess.run(worker, env=env, start_new_session=True, capture_output=True, check=False, timeout=200)
+    assert done.returncode == -signal.SIGINT
+    assert Path("run/model.resume").exists()
+
+
+def test_the_watchdog_shows_a_stalled_step_and_a_hung_gpu_query_ends_the_job(project):
+    project.configure("""
+import ctypes, ritorno.train.device
+torch_watch_stall, ritorno.train.device._PROBE_SECONDS = {"timeout": 0.2, "repeat": 1}, 1
+def stuck_in_the_driver():
+    while True:
+        ctypes.PyDLL(None).pause()
+torch.cuda.is_available = stuck_in_the_driver
+""")
+    done = subprocess.run(COMMAND, capture_output=True, text=True, check=False, timeout=200)
+    assert done.returncode == -signal.SIGKILL
+    assert "No step has ended for 0.2 s" in done.stderr
+    assert "Timeout: the first CUDA query has not ended after 1 s on " in done.stderr
+
+
+def test_a_small_soak(tmp_path):
+    assert resume_soak.soak(tmp_path, kills=2, steps=60, workers=0).is_equal
