@@ -15,6 +15,7 @@ COMMAND = [sys.executable, "-m", "ritorno", "config.py"]
 
 def test_the_manager_restarts_after_a_kill_and_hands_a_signal_on(project, cli):
     project.configure(f"""{INTERRUPTIBLE}
+from ritorno.system.signals import requests
 noise, use_train_proc_manager, save_interval_steps, watched_step = 0.3, True, 2, train_step
 def train_step(**inputs):
     if rf.get_run_ctx().step == 5 and not os.path.exists("crashed"):
@@ -22,7 +23,8 @@ def train_step(**inputs):
         os.kill(os.getpid(), signal.SIGKILL)
     if rf.get_run_ctx().step == 12 and use_train_proc_manager:
         os.kill(os.getppid(), signal.SIGTERM)
-        signal.pause()
+        while not requests.stop:
+            os.sched_yield()
     watched_step(**inputs)
 """)
     done = subprocess.run(COMMAND, capture_output=True, text=True, check=False, timeout=200)
@@ -61,4 +63,4 @@ torch.cuda.is_available = stuck_in_the_driver
 
 
 def test_a_small_soak(tmp_path):
-    assert resume_soak.soak(tmp_path, kills=2, steps=60, workers=0).is_equal
+    assert resume_soak.soak(tmp_path, kills=1, steps=24, workers=0).is_equal

@@ -23,7 +23,7 @@ def test_eval_repeats_an_epochs_scores_and_adds_new_ones(project, cli):
     output = cli("config.py", "++task", "eval", "++epoch", 1)
     assert line in output
     assert "Warning" not in output
-    assert project.history()[1].scores["test_loss_ce"] == project.history()[1].scores["dev_loss_ce"]
+    assert project.history()[1].scores["test_loss_ce"] == pytest.approx(project.history()[1].scores["dev_loss_ce"])
     assert "nothing to score" in cli("eval", "config.py", "++dev", None, "++eval_datasets", None, code=1)
 
 

@@ -25,12 +25,13 @@ def test_a_signal_saves_and_the_same_engine_goes_on(project):
     config = Config({"at": 13})
     config.load_file(io.StringIO(CONFIG + INTERRUPTIBLE))
     engine = Engine(config)
-    with pytest.raises(UserError, match="Call init_train_from_config"):
-        engine.train()
     engine.init_train_from_config()
     with pytest.raises(KeyboardInterrupt):
         engine.train()
     assert project.checkpoint("model.resume")["step"] == engine.global_train_step == 14
+    with pytest.raises(UserError, match="Call init_train_from_config"):
+        engine.train()
+    engine.init_train_from_config()
     engine.train()
     engine.eval_model()
     assert [event[2] for event in project.events() if event[:2] == ("step", True)] == list(range(20))
@@ -45,4 +46,8 @@ def test_a_global_config_puts_its_switches_in_force():
     finally:
         set_global_config(None)
     assert rf.dropout_broadcast_default()
-    assert (config.int_list("sizes"), config.is_true("sizes"), config.get_of_type("sizes", dict, 7)) == ([1, 2], True, 7)
+    assert (config.int_list("sizes"), config.is_true("sizes"), config.get_of_type("sizes", dict, 7)) == (
+        [1, 2],
+        True,
+        7,
+    )

@@ -46,6 +46,9 @@ dynamic_learning_rate = lambda *, learning_rate, epoch_continuous, global_train_
 )
 accum_grad_multiple_step = 2
 gradient_clip = 0.5
+log_grad_norm = calculate_exp_loss = True
+learning_rate_control, newbob_relative_error_threshold = "newbob", -9.0
+cleanup_old_models = {"keep_last_n": 1, "keep_best_n": 2, "keep": []}
 gradient_clip_global_norm = 1.0
 eval_datasets = {"devtrain": dict(train, seq_ordering="default")}
 torch_dataloader_opts = {"num_workers": 0}

@@ -31,7 +31,9 @@ def test_a_profile_ends_the_job_and_saves_nothing_else_unless_told_to(project, c
     settings = {"schedule": {"wait": 1, "warmup": 1, "active": 1, "repeat": 1}, "with_stack": False}
     with pytest.raises(SystemExit, match="0"):
         cli("config.py", "++torch_profile", settings)
-    assert "aten::embedding" in {event.get("name") for event in json.loads(Path("torch_profile.json").read_text())["traceEvents"]}
+    assert "aten::embedding" in {
+        event.get("name") for event in json.loads(Path("torch_profile.json").read_text())["traceEvents"]
+    }
     assert not Path("run").exists()
     output = cli("config.py", "++torch_profile", settings | {"exit_after_profile": False, "once": True})
     assert output.split("Ritorno")[-1].count("Saved torch_profile.json") == 1

@@ -39,5 +39,7 @@ def test_a_launchers_echo_is_one_request():
 
 def test_a_forked_child_can_be_ended_and_does_not_count():
     body = "child = multiprocessing.get_context('fork').Process(target=time.sleep, args=[60]); child.start()"
-    with job(f"{body}; time.sleep(0.3); child.terminate(); child.join(); print(child.exitcode, requests.stop)") as process:
+    with job(
+        f"{body}; time.sleep(0.3); child.terminate(); child.join(); print(child.exitcode, requests.stop)"
+    ) as process:
         assert process.stdout.read() == b"-15 None\n"

@@ -28,6 +28,12 @@ def flip_a_weight(path):
     path.write_bytes(content)
 
 
+def spoil_a_weight(path):
+    content = torch.load(path)
+    content["model"]["output.bias"][0] = torch.nan
+    torch.save(content, path)
+
+
 @pytest.fixture
 def whole(project, cli):
     """The result of four epochs. The run's folder is left after the third."""
@@ -44,6 +50,7 @@ def whole(project, cli):
     [
         ("model.003.pt", cut, "run/model.003.pt is cut short"),
         ("model.003.pt", flip_a_weight, "run/model.003.pt is damaged: its checksum does not match"),
+        ("model.003.pt", spoil_a_weight, "run/model.003.pt has NaN in output.bias"),
         ("model.003.opt.pt", cut, "run/model.003.opt.pt is cut short"),
         ("model.003.opt.pt", Path.unlink, "There is no run/model.003.opt.pt"),
     ],

@@ -57,7 +57,9 @@ def test_the_average_follows_its_formula_and_is_scored_and_saved(project, cli):
     torch.testing.assert_close(weights(project), torch.full([400], -12.0))
     scores = project.history()[1].scores
     assert (scores["dev_loss_sum"], scores["avg_dev_loss_sum"]) == pytest.approx((1200 * -12, 1200 * mean))
-    assert f"Epoch 1 dev: sum {scores['avg_dev_loss_sum']:.4g}" in cli("eval", "config.py", "++load", "run/model.001.avg.pt")
+    assert f"Epoch 1 dev: sum {scores['avg_dev_loss_sum']:.4g}" in cli(
+        "eval", "config.py", "++load", "run/model.001.avg.pt"
+    )
 
 
 def test_exponentials_are_scored_for_losses_and_not_for_errors(project, cli):

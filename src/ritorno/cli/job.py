@@ -38,7 +38,7 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
         if job.use_train_proc_manager and job.task == "train" and not is_managed:
             words = [*files, *(f"++{key}={value}" for key, value in overrides.items())]
             command = [sys.executable, "-m", "ritorno", *words]
-            return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME, 130, 143))
+            return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME))
         log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
         check_config(config)
         apply_behavior(config)

@@ -55,9 +55,14 @@ class Engine:
             self._model = trained_model(options, build_store(self.config), allow_random=True)
 
     def train(self) -> None:
+        """If it is interrupted, only the files know where: to go on, call `init_train_from_config` again."""
         trainer = self._require_trainer()
-        with self._running() as watch, trainer.store.locked():
-            trainer.run(watch)
+        try:
+            with self._running() as watch, trainer.store.locked():
+                trainer.run(watch)
+        except BaseException:
+            self._trainer = None
+            raise
 
     def eval_model(self, *, skip_already_evaluated: bool = False) -> None:
         trainer = self._require_trainer()

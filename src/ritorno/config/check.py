@@ -21,6 +21,7 @@ def check_config(config: Config) -> None:
     assigned = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
     problems = [f"{name} = {brief(values[name])}: {why}." for name, why in REFUSED.items() if _asks(name, values, used)]
+    used |= {"epoch"} if values.get("task") == "eval" else set()
     for name in config.command_line.keys() - _KNOWN - used - assigned:
         if meant := closest(name, _KNOWN | assigned, _TYPO):
             problems.append(f"++{name} is no option, and the config does not use it. Did you mean ++{meant}?")

@@ -25,8 +25,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
     On any failure the old file stays as it was.
     """
-    # A fixed name, so that the next write reuses what a killed process left behind.
-    draft = path.with_name(f".{path.name}.part")
+    draft = _draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -43,6 +42,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     _sync_folder(path.parent)
 
 
+def discard(path: Path) -> None:
+    """Delete a file if it is there, and what a killed write of it has left."""
+    path.unlink(missing_ok=True)
+    _draft_of(path).unlink(missing_ok=True)
+
+
 def set_aside(path: Path) -> Path:
     """Rename a file so that nothing takes it for what it was, and nothing overwrites it."""
     names = (f"{path.name}.set-aside{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
@@ -56,6 +61,11 @@ def require_writable(path: Path) -> None:
         raise DataError(f"Cannot write {path}: {nearest} is a file, not a folder. Choose another path.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise DataError(f"Cannot write {path}: the folder {nearest} is not writable. Choose another path.")
+
+
+def _draft_of(path: Path) -> Path:
+    """A fixed name, so that the next write reuses what a killed process left behind."""
+    return path.with_name(f".{path.name}.part")
 
 
 def _sync_folder(folder: Path) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ritorno.system.log import log
-from ritorno.system.signals import deferring_stop, requests
+from ritorno.system.signals import STOP_SIGNALS, deferring_stop, requests
 
 _MANAGER = "RITORNO_MANAGER_PID"
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
@@ -35,7 +35,7 @@ def run_with_restarts(
             code = _run(command, folder)
             if requests.stop and code:
                 return requests.stop.code
-            if code in final_codes:
+            if code in final_codes or code - 128 in STOP_SIGNALS:
                 return code
             if progress() == before:
                 log.error("The job failed with exit code %d and had saved nothing new, so it is not restarted.", code)

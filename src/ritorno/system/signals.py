@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2
 _STDERR = 2
 _ECHO_SECONDS = 0.1  # launchers such as `timeout` signal a process and then its group, which is one request
 
@@ -34,16 +35,16 @@ requests = _Requests()
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """SIGTERM, SIGINT, SIGHUP and SIGUSR2 stop the job. SIGUSR1 prints all threads' stacks and asks for a save."""
+    """Each of `STOP_SIGNALS` stops the job. SIGUSR1 prints all threads' stacks and asks for a save."""
     if requests.are_handled or threading.current_thread() is not threading.main_thread():
         yield
         return
     with ExitStack() as undo:
         undo.callback(vars(requests).clear)
         requests.are_handled = True
-        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # under nohup
-        for number in signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *hangup:
-            undo.callback(signal.signal, number, signal.signal(number, _note))
+        for number in *STOP_SIGNALS, signal.SIGUSR1:
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
+                undo.callback(signal.signal, number, signal.signal(number, _note))
         faulthandler.register(signal.SIGUSR1, _STDERR, chain=True)
         undo.callback(faulthandler.unregister, signal.SIGUSR1)
 
@@ -76,11 +77,10 @@ def interrupt_process_group() -> None:
 def _note(number: int, _: object) -> None:
     if number == signal.SIGUSR1:
         requests.save = True
-        return
-    stop = Stopped(signal.Signals(number).name, 128 + number)
-    if not requests.are_deferred:
-        raise stop
-    requests.stop = requests.stop or stop
+    elif requests.stop is None:
+        requests.stop = Stopped(signal.Signals(number).name, 128 + number)
+        if not requests.are_deferred:
+            raise requests.stop
 
 
 def _exit_on_second_signal(descriptor: int) -> None:

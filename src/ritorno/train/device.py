@@ -18,6 +18,7 @@ _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 
 
 def choose_device(wanted: str | None) -> torch.device:
+    wanted = os.environ.get("PT_DEVICE") or wanted
     kind, _, index = ("cuda" if wanted in (None, "gpu") else str(wanted)).partition(":")
     if kind not in ("cpu", "cuda") or not (index.isdigit() or not index):
         raise ConfigError(f'device is {wanted!r}, but must be "cpu", "gpu", "cuda" or such as "cuda:1".')

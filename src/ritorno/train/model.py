@@ -35,6 +35,7 @@ class Model:
         self.device = choose_device(options.device)
         self.autocast_dtype = autocast_dtype(options.torch_amp, self.device)
         self.borrowed: set[str] = set()
+        self._unbounded: set[str] = set()
         self._float_dtype = getattr(torch, options.default_float_dtype) if options.default_float_dtype else None
         self._templates = declare("extern_data", options.extern_data)
 
@@ -46,7 +47,6 @@ class Model:
             raise ConfigError(f"get_model returned {brief(self.module)}, but must return an rf.Module or a torch one.")
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
         self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
-        self._unbounded = {name for name, tensor in self._float_tensors() if not tensor.sum().isfinite()}
         size = sum(parameter.numel() for parameter in mirror.parameters())
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
@@ -103,15 +103,12 @@ class Model:
 
         return restore
 
+    def allow_present_nonfinite(self) -> None:
+        """What is infinite or NaN before training, such as a mask or a placeholder, is meant to be."""
+        self._unbounded = set(self._nonfinite_weights())
+
     def broken_weight(self) -> str | None:
-        """The name of a weight with a NaN, or with an infinite value that it was not made with, as a mask is."""
-        for name, tensor in self._float_tensors():
-            if (
-                not tensor.sum().isfinite()
-                and (tensor.isnan() if name in self._unbounded else ~tensor.isfinite()).any()
-            ):
-                return name
-        return None
+        return next((name for name in self._nonfinite_weights() if name not in self._unbounded), None)
 
     def weights(self) -> dict[str, Any]:
         """What a checkpoint holds."""
@@ -125,11 +122,10 @@ class Model:
             del state[name]
         return state
 
-    def _float_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in self.torch_module.state_dict(keep_vars=True).items():
-            if (
-                isinstance(tensor, torch.Tensor)
-                and not torch.nn.parameter.is_lazy(tensor)
-                and tensor.is_floating_point()
-            ):
-                yield name, tensor.detach()
+    def _nonfinite_weights(self) -> Iterator[str]:
+        for name, value in self.torch_module.state_dict(keep_vars=True).items():
+            is_plain = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_sparse
+            if is_plain and value.is_floating_point() and value.element_size() > 1:  # float8 has no sum
+                tensor = value.detach()
+                if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # the sum is quick, but may overflow
+                    yield name

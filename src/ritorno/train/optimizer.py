@@ -82,7 +82,7 @@ class Optimizer:
         if content.get("optimizer_class_name", ours) != ours:
             raise DataError(
                 f"{path} is for {content['optimizer_class_name']}, but the config has {ours}. "
-                "Change it back, or move the optimizer's files away to start the optimizer afresh."
+                "Change it back, or move that and all earlier .opt.pt files away to start the optimizer afresh."
             )
         saved = content.get("optimizer", content)
         if not isinstance(saved, Mapping) or not saved.keys() >= {"state", "param_groups"}:

@@ -13,7 +13,7 @@ def training_start(store: Store) -> Start:
     """The job's own checkpoints come first, so that the same command goes on, and never overwrites an epoch."""
     options = store.options
     first = None if options.start_epoch == "auto" else int(options.start_epoch)
-    if options.load_epoch:
+    if (options.load_epoch or 0) > 0:
         warn_once("load_epoch has no effect on training, which goes on from the newest checkpoint.")
     if own := store.newest():
         if options.load or options.import_model_train_epoch1:
@@ -52,7 +52,7 @@ def trained_model(options: ModelOptions, store: Store, *, allow_random: bool = F
     has_weights = load_weights(model, start.weights, store.options, "inference")
     if not (has_weights or allow_random) and model.torch_module.state_dict():
         raise ConfigError(
-            "There is no checkpoint to forward with. Train first, or set `load` to one. "
+            "There is no checkpoint to forward with or to score. Train first, or set `load` to one. "
             "If get_model loads its own weights, set allow_random_model_init = True."
         )
     return model
@@ -61,15 +61,16 @@ def trained_model(options: ModelOptions, store: Store, *, allow_random: bool = F
 def _inference_start(store: Store) -> Start:
     """`load`, or else `load_epoch`, or else the last epoch. A damaged file is an error: another gives other results."""
     options, prefix = store.options, store.prefix
+    wanted = max(options.load_epoch or 0, 0)  # RETURNN's default is -1
     if options.load:
         weights = store.read(named_file("load", options.load))
-        if options.load_epoch and options.load_epoch != weights.epoch:
+        if wanted and wanted != weights.epoch:
             warn_once(f"load_epoch has no effect on the weights, since `load` is set: they are {weights.path}.")
-        return Start(options.load_epoch or epoch_in_name(weights.path) or weights.epoch or 1, weights)
+        return Start(wanted or epoch_in_name(weights.path) or weights.epoch or 1, weights)
     epochs = saved_epochs(prefix)
-    if options.load_epoch and options.load_epoch not in epochs:
-        raise ConfigError(f"load_epoch is {options.load_epoch}, but the saved epochs of {prefix} are {brief(epochs)}.")
-    epoch = options.load_epoch or max((epoch for epoch in epochs if epoch <= options.num_epochs), default=None)
-    if epochs and not options.load_epoch and epoch != epochs[-1]:
+    if wanted and wanted not in epochs:
+        raise ConfigError(f"load_epoch is {wanted}, but the saved epochs of {prefix} are {brief(epochs)}.")
+    epoch = wanted or max((epoch for epoch in epochs if epoch <= options.num_epochs), default=None)
+    if epochs and not wanted and epoch != epochs[-1]:
         warn_once(f"Epoch {epochs[-1]} is saved, but is past num_epochs. To use it, pass ++load_epoch {epochs[-1]}.")
     return Start(epoch, store.read(model_path(prefix, epoch))) if prefix and epoch else Start(1)

@@ -9,7 +9,7 @@ from os import fspath, sep
 from pathlib import Path
 from typing import Any
 
-from ritorno.system.atomic import DamagedError, DiskFullError, require_writable, set_aside
+from ritorno.system.atomic import DamagedError, DiskFullError, discard, require_writable, set_aside
 from ritorno.system.errors import ConfigError, DataError
 from ritorno.system.lock import InUseError, sole_writer
 from ritorno.system.log import log, warn_once
@@ -108,7 +108,7 @@ class Store:
         try:
             if not path.exists():
                 raise DamagedError(f"There is no {path}.")
-            return Start(epoch, weights, self.read(path), is_own=True)
+            optimizer = self.read(path)
         except DamagedError as error:
             if epoch < self.options.num_epochs:
                 recent = [other for other in epochs if epoch - self.options.save_interval <= other < epoch]
@@ -116,6 +116,10 @@ class Store:
                     raise
                 self._set_aside(f"{error} So the optimizer starts afresh.", path)
             return Start(epoch, weights, is_own=True)
+        for name in optimizer.content.get("param_names") or ():  # RETURNN saves such weights
+            if name in weights.weights and weights.weights[name].isnan().any():
+                raise DamagedError(f"{weights.path} has NaN in {name}.")
+        return Start(epoch, weights, optimizer, is_own=True)
 
     def _is_whole(self, path: Path) -> bool:
         try:
@@ -174,9 +178,14 @@ class Store:
             self._write(average_path(path), {"model": average, **stamp})
         self._write(path, {"model": weights, **stamp})
         log.info("Saved %s", path)
-        resume_path(self.prefix).unlink(missing_ok=True)
-        if not self.options.apply_cleanup_old_models_to_optim_states:
-            optimizer_path(model_path(self.prefix, stamp["epoch"] - 2)).unlink(missing_ok=True)
+        self.drop_outdated(stamp["epoch"])
+
+    def drop_outdated(self, epoch: int) -> None:
+        """Delete what the checkpoint of `epoch` has made needless."""
+        if self.prefix and self.saves:
+            discard(resume_path(self.prefix))
+            if not self.options.apply_cleanup_old_models_to_optim_states:
+                discard(optimizer_path(model_path(self.prefix, epoch - 2)))
 
     def save_resume(self, content: Mapping[str, Any]) -> None:
         assert self.prefix is not None

@@ -60,6 +60,7 @@ class Trainer:
         self._evaluator = Evaluator(model, training.evaluation, training.options)
         self._hooks = Hooks(training.options, model)
         load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
+        model.allow_present_nonfinite()
         self.updater = Updater(training.update, training.rates.options, model)
         self._learner = Learner(model, self.updater, feed, training.options)
         self._resumed = start.weights if start.weights is start.optimizer else None
@@ -90,8 +91,8 @@ class Trainer:
                 self._save_resume()
                 raise
 
-    def evaluate(self, watch: Watch, *, again: bool = False) -> bool:
-        """Score the dev sets that this epoch has no scores of, or all `again`. Returns whether there were any."""
+    def evaluate(self, watch: Watch, *, again: bool = False) -> None:
+        """Score the dev sets that this epoch has no scores of, or all `again`."""
         history, epoch, average = self.store.history, self.model.epoch, self.updater.average
         if epoch not in history:
             history[epoch] = Epoch(self._training.rates.of_epoch(max(epoch, 1), history))
@@ -103,7 +104,6 @@ class Trainer:
                 scores = self._evaluator.score(name, watch, label=label, pause=self._pacer.stop_if_asked)
             history[epoch].record(label, scores.read())
             self.store.save_history()
-        return bool(passes)
 
     def _catch_up(self, watch: Watch) -> None:
         """Do what the last job has left undone of its epoch."""
@@ -119,8 +119,9 @@ class Trainer:
             if store.history_path or needs_scores:
                 if not store.history.get(epoch, Epoch(0)).has_scores("train"):
                     warn_once(f"{store.history_path or 'The checkpoint'} has no scores up to epoch {epoch}.")
-                if self.evaluate(watch):
-                    store.clean_up()
+                self.evaluate(watch)
+            store.drop_outdated(epoch)
+            store.clean_up()
 
     def _train_epoch(self, watch: Watch) -> None:
         model, learner, is_resumed = self.model, self._learner, self._resumed is not None
