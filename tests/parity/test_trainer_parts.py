@@ -42,7 +42,10 @@ RATE_OPTIONS = {
 
 def scores_by_epoch(chance, count):
     return [
-        {key: 5 * 0.96**epoch * chance.uniform(0.95, 1.05) for key in ("dev_loss_ce", "dev_loss_error", "train_loss_ce")}
+        {
+            key: 5 * 0.96**epoch * chance.uniform(0.95, 1.05)
+            for key in ("dev_loss_ce", "dev_loss_error", "train_loss_ce")
+        }
         for epoch in range(count)
     ]
 
@@ -111,7 +114,6 @@ def test_kept_checkpoints(returnn, tmp_path, option):
 
 def engine_in(folder):
     from returnn.config import Config, global_config_ctx
-    from returnn.datasets import init_dataset
     from returnn.torch.engine import Engine
 
     os.chdir(folder)
@@ -120,7 +122,7 @@ def engine_in(folder):
     with global_config_ctx(config):
         engine = Engine(config=config)
         if config.value("task", "train") == "train":
-            engine.init_train_from_config(config, init_dataset(config.typed_value("train")))
+            engine.init_train_from_config(config)
         else:
             engine.init_network_from_config(config)
     return engine

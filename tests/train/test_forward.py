@@ -98,7 +98,7 @@ def test_the_checkpoint_can_be_chosen(project, cli):
         ("Collect.process_seq = lambda self, tag, outputs: None", "process_seq is called with the keywords seq_tag"),
         ("model_outputs = {'score': {'dim': 5}}", "model_outputs has no 'scores'. Did you mean 'score'?"),
         ("forward_step = lambda **_: rf.ones([width]).mark_as_output('x')", "needs the batch dim"),
-        ("forward_step = lambda **_: None; model_outputs = {'x': {'dim': 5}}", "forward_step did not mark it"),
+        ("forward_step = lambda **_: None; model_outputs = {'x': {'dim': 5}}", "forward_step did not mark that"),
     ],
 )
 def test_mistakes_are_named(project, cli, settings, message):

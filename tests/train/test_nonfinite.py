@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import ritorno
+from tests.train.project import INTERRUPTIBLE
 
 FAULTY = """
 batch_size, max_seqs = None, 4
@@ -134,3 +135,23 @@ def test_the_first_operation_comes_with_its_line_and_the_others_on_request(capsy
 def test_an_infinite_input_is_traced_if_nothing_else_explains_the_result():
     given = torch.tensor([math.inf])
     assert search(lambda: given + 1).startswith("inf in aten.add.Tensor, from an input that held it already")
+
+
+def test_ctc_targets_that_do_not_fit_are_counted_across_a_resume_and_stop_a_training_if_all(project, cli):
+    project.configure(f"""
+def train_step(*, model, extern_data, **_):
+    labels, frames = extern_data["data"], Dim(config.int("frames", 5))
+    logits = rf.expand_dim(rf.gather(model(labels), indices=0, axis=time), frames)
+    logits, _ = rf.pad(logits, axes=[words], padding=[(0, 1)], out_dims=[words + 1], value=0)
+    logits.feature_dim = words + 1
+    rf.ctc_loss(
+        logits=logits, targets=labels, input_spatial_dim=frames, targets_spatial_dim=time, blank_index=5
+    ).mark_as_loss("ctc")
+{INTERRUPTIBLE}""")
+    assert "all 40 CTC targets are too long for their input" in cli("config.py", "++frames", 1, code=1)
+    cli("config.py", "++at", 4, code=143)
+    output = cli("config.py")
+    for name in "train", "dev":
+        lines = (project.folder / f"{name}.txt").read_text().splitlines()
+        unfit = sum(len(line.split()) > 5 for line in lines)
+        assert f"Warning: Epoch 1 {name}: {unfit} of {len(lines)} CTC targets are too long" in output

@@ -95,10 +95,8 @@ REFUSED = _each(
             gradient_nan_inf_filter global_norm_tag gradient_clip_global_norm_tag""",
         "a training goes on at its last saved step by itself": "start_batch",
         "Ritorno does not support it yet": """
-            chunking context_window dataset_random_seed_offset inf_value online_shuffle_batches packed_batch_cost
-            packed_batch_cost_dev packed_batch_cost_train packed_batch_size packed_batch_size_dev
-            packed_batch_size_train packed_tensors rf_batch_norm_distributed rf_use_mask_BatchNorm rf_use_mask_conv
-            rf_use_mask_pool rf_use_mask_stft shuffle_frames_of_nseqs torch_batching torch_distributed
+            context_window packed_batch_cost packed_batch_cost_dev packed_batch_cost_train packed_batch_size
+            packed_batch_size_dev packed_batch_size_train packed_tensors shuffle_frames_of_nseqs torch_distributed
             use_dummy_datasets window""",
     }
 )
@@ -109,32 +107,20 @@ NO_EFFECT = _each(
             debug_shell_before_train_loop gpu_local_cpu_affinity tensorboard_opts torch_cuda_graph torch_optimizer_step
             use_hot_reloading use_horovod use_tensorboard wandb_opts""",
         "Ritorno has no need of it": """
-            cache_size min_chunk_size need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
-            rf_scatter_use_fixed_masking torch_dataloader_shard_workers""",
+            cache_size decouple_constraints need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
+            torch_dataloader_shard_workers""",
         "it is for RETURNN's TensorFlow backend": """
-            debug_grad_summaries debug_print_layer_output_template default_input eval_output_file
-            eval_output_file_per_seq forward_batch_size forward_output_layer
+            conv_pad_seq_len_to_power debug_grad_summaries debug_print_layer_output_template default_input
+            eval_output_file eval_output_file_per_seq forward_batch_size forward_output_layer
             forward_override_hdf_output forward_use_search load_ignore_missing_vars num_inputs num_outputs output_file
-            search_data search_do_eval search_output_file search_output_file_format search_output_layer target
-            tf_log_dir tf_log_memory_usage tf_session_opts tf_static_shapes use_last_best_model
-            use_learning_rate_control_always""",
+            pretrain_learning_rate search_data search_do_eval search_output_file search_output_file_format
+            search_output_layer target tf_log_dir tf_log_memory_usage tf_session_opts tf_static_shapes
+            use_last_best_model use_learning_rate_control_always""",
     }
 )
 
 # Besides None, False, 0 and empty values, these ask for nothing.
-IDLE_VALUES = {
-    "cache_size": "0",
-    "chunking": "0",
-    "inf_value": float("inf"),
-    "start_batch": "auto",
-    "window": 1,
-}
+IDLE_VALUES = {"cache_size": "0", "start_batch": "auto", "window": 1}
 
 # For these, even False or an empty dict asks for something.
-ON_UNLESS_NONE = {
-    "need_data",
-    "torch_cuda_graph",
-    "torch_distributed",
-    "wandb_opts",
-    *(name for name in REFUSED if name.startswith("rf_use_mask")),
-}
+ON_UNLESS_NONE = {"decouple_constraints", "need_data", "torch_cuda_graph", "torch_distributed", "wandb_opts"}

@@ -13,6 +13,7 @@ from ritorno.train.model import Model
 from ritorno.train.options import TrainOptions
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.scores import Scores
+from ritorno.train.unfit import count_unfit, report_unfit
 
 
 class Hooks:
@@ -67,5 +68,6 @@ class Evaluator:
                     scores.add(own)
                     meter(batch, own, scores)
         log.info("%s: %s", title, scores)
+        report_unfit(title, count_unfit(), learns=False)
         self._hooks.call("epoch_end", name, model.step)
         return scores

@@ -15,7 +15,7 @@ from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
 from ritorno.system.callbacks import with_keywords
-from ritorno.system.errors import ConfigError, DimError, UserError, brief
+from ritorno.system.errors import ConfigError, DimError, brief
 from ritorno.system.log import log
 from ritorno.train.feed import declare
 from ritorno.train.memory import in_parts
@@ -35,9 +35,9 @@ def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -
         if expected is not None:
             expected.reset_content()
         rf.init_forward_step_run_ctx(expected_outputs=expected, step=max(model.step - 1, 0), epoch=model.epoch)
-        outputs = model.run(forward_step, feed, batch).outputs.data
-        if expected is not None and (missing := expected.data.keys() - outputs.keys()):
-            raise UserError(f"model_outputs declares {min(missing)!r}, but forward_step did not mark it.")
+        ctx = model.run(forward_step, feed, batch)
+        ctx.check_outputs_complete()
+        outputs = ctx.outputs.data
         split = {name: _unbatch(name, output, feed.batch_dim, len(batch.tags)) for name, output in outputs.items()}
         return [
             (tag, TensorDict({name: tensors[index] for name, tensors in split.items()}))

@@ -57,6 +57,7 @@ class Model:
         torch.default_generator.manual_seed(seed)  # torch.manual_seed would take a hundred times as long
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        rf.reset_step_random_state()
         np.random.seed(seed >> 24)
         random.seed(seed)
 
@@ -74,6 +75,7 @@ class Model:
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(rf.set_default_device_ctx(str(self.device)))
             if self._float_dtype:
+                stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
                 torch.set_default_dtype(self._float_dtype)
             yield

@@ -22,7 +22,10 @@ class ModelOptions:
     extern_data: Mapping[str, Any] | TensorDict = option(
         'The inputs of a step by data key, each as the arguments of a `Tensor`: `{"data": {"dim": 80}}`.'
     )
-    device: str | None = option('`"cpu"`, `"cuda"` (or `"gpu"`) or `"cuda:1"`. By default a GPU if there is one. `PT_DEVICE` overrides it.', None)
+    device: str | None = option(
+        '`"cpu"`, `"cuda"` (or `"gpu"`) or `"cuda:1"`. By default a GPU if there is one. `PT_DEVICE` overrides it.',
+        None,
+    )
     random_seed: int = option("Seeds the first weights, and the random numbers of each step.", 42)
     torch_amp: str | Mapping[str, Any] | None = option(
         'Mixed precision: `"bfloat16"`, `"float16"`, or a dict with `dtype` and `grad_scaler`.', None

@@ -19,6 +19,7 @@ class Place:
     seconds: float = 0.0
     scores: dict[str, Any] = field(default_factory=dict)
     num_skipped: int = 0
+    unfit_targets: tuple[int, int] = (0, 0)
 
     @classmethod
     def from_saved(cls, fields: Mapping[str, Any]) -> "Place":

@@ -27,6 +27,7 @@ from ritorno.train.rates import Rates
 from ritorno.train.scores import Scores
 from ritorno.train.start import training_start
 from ritorno.train.store import Store
+from ritorno.train.unfit import count_unfit, report_unfit
 from ritorno.train.updater import Updater
 from ritorno.train.weights import assign, load_weights
 
@@ -127,9 +128,9 @@ class Trainer:
         model, learner, is_resumed = self.model, self._learner, self._resumed is not None
         with model.mode(training=True):
             place = self._place = self._begin_epoch()
-            began = time.monotonic() - place.seconds
+            began, title = time.monotonic() - place.seconds, f"Epoch {model.epoch} train"
             with (
-                watch(Pass(f"Epoch {model.epoch} train", model.device, learns=True, done=place.done)) as meter,
+                watch(Pass(title, model.device, learns=True, done=place.done)) as meter,
                 closing(self._batches(place)) as batches,
             ):
                 for batch in batches:
@@ -138,6 +139,7 @@ class Trainer:
                         place.cursor, place.done, place.seconds = batch.cursor, batch.progress, time.monotonic() - began
                         self._pause()
             learner.end_epoch(model.step - place.first_step)
+        report_unfit(title, count_unfit(place.unfit_targets), learns=True)
         self._record(place, time.monotonic() - began)
         self._place = None
         self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
@@ -157,6 +159,7 @@ class Trainer:
                 "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
             place = Place(place.first_step, place.first_rate)
+        count_unfit()  # whatever ran before is not this epoch's
         self._learner.scores, self._learner.num_skipped = Scores(place.scores), place.num_skipped
         updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
         updater.set_rate(place.done)
@@ -218,6 +221,7 @@ class Trainer:
             return
         with self._pacer.saving(self.model.step):
             if place := self._place:
+                place.unfit_targets = count_unfit(place.unfit_targets)
                 place.scores, place.num_skipped = self._learner.scores.state(), self._learner.num_skipped
             state = {
                 "model": self.model.weights(),
