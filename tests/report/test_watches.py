@@ -12,7 +12,8 @@ def test_each_step_gets_a_line_with_time_sizes_and_memory(project, cli):
     project.configure("log_batch_size = torch_log_memory_usage = True; log_format = 'timed'")
     assert "log_batch_size has no effect below log_verbosity = 5" in cli("config.py", "++num_epochs", 1)
     output = cli("config.py", "++log_verbosity", 5)
-    line = r"^[\d-]+ [\d:]+ Epoch 2 train, step \d+: ce .*, [\d.]+ s, data \d+ x \d \(\d+% padding\), peak memory [\d,]+ MiB$"
+    line = r"^[\d-]+ [\d:]+ Epoch 2 train, step \d+: ce .*, [\d.]+ s, "
+    line += r"data \d+ x \d \(\d+% padding\), peak memory [\d,]+ MiB$"
     assert len(re.findall(line, output, re.MULTILINE)) == project.history()[2].values[":meta:epoch_num_train_steps"]
     assert "Epoch 2 dev: peak memory" in output
 

@@ -74,6 +74,7 @@ class Optimizer:
             "optimizer_class_name": self._class_name,
             "optimizer_opts": _plain(self._spec),
             "param_names": self._names,
+            "param_dtypes": {name: str(each.dtype) for name, each in zip(self._names, self.parameters, strict=True)},
         }
 
     def load_state(self, checkpoint: Checkpoint) -> None:
@@ -99,6 +100,14 @@ class Optimizer:
         states = {index: saved["state"].get(saved_index.get(name)) for index, name in enumerate(self._names)}
         states = {index: state for index, state in states.items() if state is not None}
         self.torch_optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
+        # torch has cast all state to its parameter's dtype, which rounds what was kept in float32 beside bfloat16.
+        for index, state in states.items():
+            parameter = self.parameters[index]
+            if content.get("param_dtypes", {}).get(self._names[index]) == str(parameter.dtype):
+                loaded = self.torch_optimizer.state[parameter]
+                for key, value in state.items():
+                    if key != "step" and isinstance(value, torch.Tensor) and value.dtype != loaded[key].dtype:
+                        loaded[key] = value.to(loaded[key].device)
 
 
 def _optimizer_class(spec: Any) -> Any:

@@ -16,6 +16,10 @@ def count_unfit(so_far: tuple[int, int] = (0, 0)) -> tuple[int, int]:
 def report_unfit(title: str, counts: tuple[int, int], *, learns: bool) -> None:
     unfit, total = counts
     if unfit and unfit == total and learns:
-        raise DataError(f"{title}: all {total} CTC targets are too long for their input, so nothing is learned. {_ADVICE}")
+        raise DataError(
+            f"{title}: all {total} CTC targets are too long for their input, so nothing is learned. {_ADVICE}"
+        )
     if unfit:
-        log.warning("%s: %d of %d CTC targets are too long for their input, and count as 0. %s", title, unfit, total, _ADVICE)
+        log.warning(
+            "%s: %d of %d CTC targets are too long for their input, and count as 0. %s", title, unfit, total, _ADVICE
+        )
