@@ -7,14 +7,14 @@ import zlib
 import h5py
 import numpy as np
 
-from tests.data import corpora
+from tests.data import corpora, speech
 from tests.data import user_code as user
 from tests.data.corpora import WORDS, write, write_lines
 
 # Their random draws are not RETURNN's, or RETURNN cannot read them.
 OURS_ONLY = """
     augmented sampled noisy filtered skipping next_gen numpy_dump combined_slices combined_stream_slices
-    combined_sampled combined_sampled_interleave chained generic_shared
+    combined_sampled combined_sampled_interleave chained generic_shared sampled_pieces manifest librispeech
 """
 OURS_ONLY = OURS_ONLY.split()
 AS_IN_RETURNN = """
@@ -151,6 +151,16 @@ def build(folder, count=43):
             {**lm, "orth_vocab": {"labels": WORDS[1:], "unknown_label": None}, "error_on_invalid_seq": False},
             map_seq_stream=user.laplace,
         ),
+        "sampled_pieces": {
+            **lm,
+            "orth_vocab": {
+                "class": "SentencePieces",
+                "model_file": corpora.write_sentence_pieces(folder),
+                "enable_sampling": True,
+            },
+        },
+        "manifest": {**speech.manifest_example(folder / "manifest"), "seq_ordering": "laplace:3"},
+        "librispeech": {**speech.librispeech_example(folder / "librispeech"), "prefix": "dev", "use_zip": True},
         "translation": translation(folder),
         "text_dict": {**text_dict, "filename": write(folder / "scored.py.gz", repr(scored))},
         "text_single": {

@@ -37,11 +37,12 @@ def zip_folder(path, folder, prefix="", compression=zipfile.ZIP_STORED):
     return str(path)
 
 
-def manifest_example(folder, count=30):
-    rows = ["id\tfile\ttext"]
+def manifest_example(folder, count=14):
+    rows = ["id\tfile\ttext\tduration"]
     for number, text in enumerate(sentences(count)):
-        write_sound(folder / "clips" / f"{number}.flac", noise(100 + number * 37 % 11 * 80, number))
-        rows.append(f"seq-{number}\t{number}.flac\t{text}")
+        samples = noise(100 + number * 37 % 11 * 80, number)
+        write_sound(folder / "clips" / f"{number}.flac", samples)
+        rows.append(f"seq-{number}\t{number}.flac\t{text}\t{len(samples) / RATE}")
     path = write_lines(folder / "manifest.tsv", rows)
     audio = {"features": "log_mel_filterbank", "num_feature_filters": 4}
     return {"class": "ManifestDataset", "path": path, "audio": audio, "targets": LETTER_TARGETS}

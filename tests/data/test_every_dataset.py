@@ -55,7 +55,7 @@ def check_restores_anywhere(make_loader, small_blocks, caplog):
 
 def test_the_catalog_lacks_no_class(specs):
     assert sorted(specs) == sorted(NAMES)
-    tested_elsewhere = {"HuggingFaceDataset", "LibriSpeechCorpus", "ManifestDataset"}
+    tested_elsewhere = {"HuggingFaceDataset"}
     assert {name for name in CLASSES if f"'{name}'" not in repr(specs)} <= tested_elsewhere
 
 

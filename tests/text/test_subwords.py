@@ -1,15 +1,17 @@
+import io
 import json
 import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ritorno.system.errors import ConfigError, DataError
-from ritorno.text import HuggingFaceTokenizer, SamplingBytePairEncoding
+from ritorno.text import HuggingFaceTokenizer, SamplingBytePairEncoding, SentencePieces
 from ritorno.text.cleaners import parse_cleaners
-from tests.data.corpora import sentences
+from tests.data.corpora import WORDS, sentences
 from tests.text.subwords import shares, write_tokenizer
 
 TEXT = " ".join(sentences(10))
@@ -57,7 +59,7 @@ def tokenizer(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["sampling", "dropout"])
-def test_draws_follow_the_seed_in_any_process(tokenizer, kind):
+def test_draws_follow_the_seed_even_in_a_copy(tokenizer, kind):
     if kind == "sampling":
         vocab, text = sampler(["a", "a@@", "aa", "aa@@"]), "aaaaaaa " * 9
     else:
@@ -68,6 +70,50 @@ def test_draws_follow_the_seed_in_any_process(tokenizer, kind):
         draws.append(copy.get_seq(text))
     assert draws[0] == draws[2] != draws[1]
     assert vocab.get_seq_labels(draws[1]).replace("@@ ", "") == text.strip()
+
+
+def train_pieces(**options):
+    import sentencepiece
+
+    model = io.BytesIO()
+    options = {"vocab_size": 50, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1, **options}
+    texts = [*sentences(200), *(f"{a}{b}" for a in WORDS for b in ("est", "at", "er", "the"))]
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=model, **options)
+    return model.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("training", "options"),
+    [
+        ({}, {"alpha": 0.2, "add_eos": True, "reverse": True}),
+        ({"byte_fallback": True, "vocab_size": 310, "split_by_whitespace": False}, {"add_bos": True}),
+        ({"treat_whitespace_as_suffix": True}, {"nbest_size": 4, "alpha": 0.3}),
+        ({"model_type": "bpe", "user_defined_symbols": ["[x]"]}, {"alpha": 0.2}),
+    ],
+)
+def test_sampled_pieces_are_as_likely_as_the_librarys(training, options):
+    vocab = SentencePieces(model_proto=train_pieces(**training), enable_sampling=True, **options)
+    options = {"enable_sampling": True, "nbest_size": -1, "alpha": 0.1, **options}
+    library = SimpleNamespace(get_seq=lambda text: vocab.sp.encode(text, **options))
+    ours, theirs = (shares(each, " the  newest[x] ZZat", 6000) for each in (vocab, library))
+    assert len(theirs) > 3
+    assert max(abs(ours[ids] - theirs[ids]) for ids in ours | theirs) < 0.05  # The library's draws cannot be seeded.
+    lengths = [sum(len(ids) * share for ids, share in found.items()) for found in (ours, theirs)]
+    assert lengths[0] == pytest.approx(lengths[1], abs=0.2)
+    assert vocab.get_seq("") == library.get_seq("")
+
+
+@pytest.mark.parametrize(
+    ("training", "options", "message"),
+    [
+        ({"model_type": "char"}, {"enable_sampling": True}, "unigram or bpe"),
+        ({}, {"enable_sampling": True, "nbest_size": 1}, "nbest_size must be"),
+        ({"eos_id": -1}, {"add_eos": True}, "add_eos is set, but"),
+    ],
+)
+def test_what_a_sentence_piece_model_cannot_do(training, options, message):
+    with pytest.raises(ConfigError, match=message):
+        SentencePieces(model_proto=train_pieces(**training), **options)
 
 
 def test_dropout_that_never_strikes_gives_the_librarys_ids(tokenizer):

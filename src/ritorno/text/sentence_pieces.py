@@ -1,17 +1,12 @@
 """Subwords from a SentencePiece model."""
 
 import os
-import random
-import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from ritorno.system.errors import ConfigError, DataError
 from ritorno.text.files import FilePath, read_bytes
+from ritorno.text.piece_sampling import PieceSampler
 from ritorno.text.vocabulary import Label, Vocabulary
-
-_library_seed_lock = threading.Lock()
 
 
 class SentencePieces(Vocabulary):
@@ -41,15 +36,11 @@ class SentencePieces(Vocabulary):
         except (RuntimeError, OSError, ValueError) as error:
             origin = "model_proto" if model_file is None else os.fspath(model_file)
             raise DataError(f"{origin} is no SentencePiece model. Give the trainer's .model file.") from error
-        self._encoding: dict[str, Any] = {
-            "add_bos": bool(add_bos),
-            "add_eos": bool(add_eos),
-            "reverse": bool(reverse),
-            "enable_sampling": bool(enable_sampling),
-            "nbest_size": nbest_size,
-            "alpha": alpha,
-        }
-        self._seeds = random.Random(0)
+        self._add_bos, self._add_eos, self._reverse = add_bos, add_eos, reverse
+        self._sampler = PieceSampler(self.sp, alpha, nbest_size) if enable_sampling else None
+        for option, wanted, index in (("add_bos", add_bos, self.sp.bos_id()), ("add_eos", add_eos, self.sp.eos_id())):
+            if wanted and index < 0:
+                raise ConfigError(f"{option} is set, but the SentencePiece model has no such symbol. Remove it.")
         super().__init__(
             model_file,
             labels=self.sp.id_to_piece(list(range(self.sp.vocab_size()))),
@@ -62,15 +53,11 @@ class SentencePieces(Vocabulary):
         )
 
     def set_random_seed(self, seed: int) -> None:
-        if self._encoding["enable_sampling"]:
-            self._seeds.seed(seed)
+        if self._sampler:
+            self._sampler.random.seed(int(seed))
 
     def get_seq(self, sentence: str) -> list[int]:
-        if not self._encoding["enable_sampling"]:
-            return self.sp.encode(sentence, **self._encoding)
-        import sentencepiece
-
-        # The library has one seed, which each thread reads only before its first draw. So draw in a new thread.
-        with _library_seed_lock, ThreadPoolExecutor(1) as thread:
-            sentencepiece.set_random_generator_seed(self._seeds.getrandbits(31))
-            return thread.submit(self.sp.encode, sentence, **self._encoding).result()
+        ids = self._sampler.draw(sentence) if self._sampler else self.sp.encode(sentence)
+        if self._reverse:
+            ids.reverse()
+        return [self.sp.bos_id()] * bool(self._add_bos) + ids + [self.sp.eos_id()] * bool(self._add_eos)

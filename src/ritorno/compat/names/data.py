@@ -17,7 +17,7 @@ MODULES: dict[str, dict[str, str]] = {
     "returnn.datasets.distrib_files": {_BUILT_IN: "DistributeFilesDataset"},
     "returnn.datasets.generating": {
         _BUILT_IN: """CopyTaskDataset DummyDataset DummyDatasetMultipleDataKeys DummyDatasetMultipleSequenceLength
-            DummyGenericDataset StaticDataset Task12AXDataset"""
+            DummyGenericDataset LibriSpeechCorpus StaticDataset Task12AXDataset"""
     },
     "returnn.datasets.hdf": {
         _BUILT_IN: "HDFDataset NextGenHDFDataset",
