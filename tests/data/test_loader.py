@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from ritorno.config.datasets import build_dataset
+from ritorno.config.loaders import DataOptions, forward_loader, training_loader
 from ritorno.data.batching import BatchOptions, Cursor
 from ritorno.data.loader import Loader
-from ritorno.system.errors import DataError
+from ritorno.system.errors import DataError, UserError
 from tests.data import corpora
 from tests.data.corpora import batches, plain
 
@@ -89,3 +90,49 @@ def test_the_fingerprint_follows_data_order_and_batching_but_not_workers(example
 def test_a_part_of_a_batch_is_the_batch_of_those_sequences(examples):
     whole, halves = batches(examples["meta"], max_seqs=6)[0], batches(examples["meta"], max_seqs=3)
     assert [plain(whole.take(rows))[:3] for rows in (slice(3), slice(3, 6))] == [plain(half)[:3] for half in halves[:2]]
+
+
+def test_a_batch_without_frames_is_skipped_and_counted_unless_forwarding(tmp_path, caplog):
+    path = corpora.write_hdf(tmp_path / "a.hdf", list("abcde"), data=[np.ones(length) for length in (1, 0, 0, 0, 2)])
+    options = DataOptions(train={"class": "HDFDataset", "files": [path]}, forward_data="train", max_seqs=2)
+    with caplog.at_level(logging.INFO, "ritorno"):
+        assert [batch.tags.tolist() for batch in training_loader(options).batches(1)] == [["a", "b"], ["e"]]
+    assert "used 3 of 5 sequences, and dropped 2 empty, in a batch with nothing else." in caplog.text
+    assert sum(len(batch.tags) for batch in forward_loader(options).batches(1)) == 5
+
+
+def test_shuffled_batches_are_the_same_batches_in_another_order_each_epoch(examples):
+    def tags(epoch, **options):
+        loader = training_loader(DataOptions(train=examples["hdf"], max_seqs=2, **options))
+        return [batch.tags.tolist() for batch in loader.batches(epoch)]
+
+    unshuffled, first, second = tags(1), tags(1, online_shuffle_batches=8), tags(2, online_shuffle_batches=8)
+    assert unshuffled != first != second
+    assert all(sorted(first[start : start + 8]) == sorted(unshuffled[start : start + 8]) for start in (0, 8, 16))
+
+
+def test_random_buckets_hold_only_what_fits_and_lose_nothing(examples):
+    pipe = {"class": "BucketOrderingIterDataPipe", "length_key": "data", "buckets": [(11, 2), (4, 40)]}
+    loader = training_loader(DataOptions(train=examples["hdf"], torch_batching=pipe | {"random_bucket_prob": 1.0}))
+    *pairs, short = sorted(loader.batches(1), key=lambda batch: len(batch.tags))
+    assert short.lengths["data"].max() <= 4
+    assert min(batch.lengths["data"].min() for batch in pairs) <= 4
+    assert sorted(tag for batch in (*pairs, short) for tag in batch.tags) == sorted(corpora.tags(40))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"chunking": "50-25"}, 'chunking must be a size, "size:step"'),
+        ({"chunking": "2:1"}, "chunks of 'data', but"),
+        ({"chunking": {"data": 2}, "min_chunk_size": 3}, "min_chunk_size (3) is greater than the chunks of 'data' (2)"),
+        ({"torch_batching": {"class": "BucketOrderingDataPipe"}}, "Did you mean 'BucketOrderingIterDataPipe'?"),
+        ({"torch_batching": {"class": "BucketOrderingIterDataPipe", "length_key": "data", "buckets": []}}, "pairs of"),
+        ({"torch_batching": lambda sequences: sequences}, "must give lists of the dicts that it gets"),
+        ({"online_shuffle_batches": {"size": 2}}, "has no option 'size'"),
+    ],
+)
+def test_mistakes_in_batching(examples, options, message):
+    with pytest.raises(UserError) as error:
+        list(training_loader(DataOptions(train=examples["hdf"], max_seqs=2, **options)).batches(1))
+    assert message in str(error.value)

@@ -29,13 +29,13 @@ def combined(
     /,
     *,
     datasets: Mapping[str, Any],
-    data_map: Mapping[Any, str],
+    data_map: Mapping[Any, Any],
     sampling_sizes: int | Mapping[str, int] | None = None,
     interleave_gumbel_scale: float | Literal["remaining"] | None = None,
 ) -> Dataset:
-    for pair in data_map or [None]:
-        if not (isinstance(pair, tuple) and len(pair) == 2):
-            raise ConfigError(f"data_map's keys must be (part, key in that part), not {brief(pair)}.")
+    for pair, key in data_map.items() or [(None, None)]:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(key, str)):
+            raise ConfigError(f"data_map must go from (part, key in that part) to a name, but is {brief(data_map)}.")
     names = sorted(used_parts(building, datasets, [part for part, _ in data_map]))
     sizes = sampling_sizes if isinstance(sampling_sizes, Mapping) else dict.fromkeys(names, sampling_sizes or None)
     if sorted(sizes) != names or any((size or 0) < 0 for size in sizes.values()):

@@ -2,10 +2,12 @@
 
 import io
 import itertools
+import marshal
 import mmap
 import os
 import pickle
 import tempfile
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import IO, Any
@@ -31,6 +33,8 @@ class Pickler(cloudpickle.Pickler):
         self.reducers = reducers
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which an error must show.
+            return marshal.loads, (marshal.dumps(value),)
         return self.reducers.get(type(value), super().reducer_override)(value)
 
 

@@ -80,13 +80,18 @@ class ListedTags(Tags):
 
     @classmethod
     def of(cls, tags: Sequence[str] | Sequence[bytes], origin: FilePath) -> "ListedTags":
-        encoded = [tag.encode() if isinstance(tag, str) else tag for tag in tags]
+        return cls.of_encoded([tag.encode() if isinstance(tag, str) else tag for tag in tags], origin)
+
+    @classmethod
+    def of_encoded(cls, encoded: Sequence[bytes], origin: FilePath) -> "ListedTags":
         if len(longest := max(encoded, key=len, default=b"")) > MAX_TAG_BYTES:
             raise DataError(f"{os.fspath(origin)}: the tag {brief(longest)} is longer than {MAX_TAG_BYTES} bytes.")
         return cls(np.array(encoded, f"S{max(len(longest), 1)}"))
 
     @classmethod
     def joined(cls, parts: Sequence[Tags]) -> "ListedTags":
+        if len(parts) == 1:
+            return cls(parts[0].encoded())
         return cls(np.concatenate([np.empty(0, "S1"), *(part.encoded() for part in parts)]))
 
     def __len__(self) -> int:

@@ -82,7 +82,8 @@ class Dataset:
         self.name = name or type(self).__name__
         self._estimated_num_seqs = kwargs.pop("estimated_num_seqs", None)
         self._common = without_idle_options(kwargs)
-        check_options(parameters(read_order), self._common, type(self).__name__)
+        own = {name: parameter.replace(default=None) for name, parameter in parameters(type(self)).items()}
+        check_options(own | parameters(read_order), self._common, type(self).__name__)
         self.seq_ordering = kwargs.get("seq_ordering") or "default"
         self.partition_epoch = kwargs.get("partition_epoch") or 1
         self.repeat_epoch = kwargs.get("repeat_epoch") or 1

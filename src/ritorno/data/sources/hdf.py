@@ -4,7 +4,9 @@
 each: first the inputs, then the targets by name. `seqTags` names the sequences.
 """
 
+import atexit
 import math
+import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -34,6 +36,12 @@ class _Stored:
     lengths: np.ndarray
 
 
+# h5py serves one thread at a time in any case. Taken at exit, this keeps a background thread from being frozen within
+# h5py, whose clean-up would then wait for ever.
+_h5py_lock = threading.RLock()
+atexit.register(_h5py_lock.acquire)
+
+
 class HdfFiles(OpenFiles[Any]):
     def __init__(self) -> None:
         super().__init__(_open)
@@ -44,7 +52,7 @@ class HdfFiles(OpenFiles[Any]):
     @contextmanager
     def reading(self, path: str) -> Iterator[Any]:
         try:
-            with self.lock:
+            with _h5py_lock:
                 yield self[path]
         except (OSError, RuntimeError) as error:
             raise unreadable(path, error) from error
@@ -171,7 +179,7 @@ def _read_tags(file: Any, path: str) -> Tags:
         return ListedTags(stored[:])
     starts = range(0, len(stored), _TAGS_AT_A_TIME)
     return ListedTags.joined(
-        [ListedTags.of(stored[start : start + _TAGS_AT_A_TIME].tolist(), path) for start in starts]
+        [ListedTags.of_encoded(stored[start : start + _TAGS_AT_A_TIME].tolist(), path) for start in starts]
     )
 
 

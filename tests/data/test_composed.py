@@ -1,0 +1,240 @@
+"""What the composed datasets do beyond RETURNN. tests/parity/test_datasets.py has the rest."""
+
+import json
+import logging
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ritorno.config.datasets import build_dataset
+from ritorno.data.batching import BatchOptions
+from ritorno.data.loader import Loader
+from ritorno.data.sources.hdf import HdfSource
+from ritorno.system.errors import UserError
+from ritorno.system.file_cache import CachedFile, get_instance
+from tests.data import corpora
+from tests.data import user_code as user
+from tests.data.catalog import postprocessed
+from tests.data.corpora import batches, write, write_lines
+
+
+def letters(letter, count, streamed=False, **options):
+    """Each sequence holds the letter's code and its own number."""
+    data = [{"data": np.array([ord(letter), number], "int32")} for number in range(count)]
+    spec = {"class": "StaticDataset", "data": data, **options}
+    return postprocessed(spec, map_seq_stream=lambda sequences: sequences) if streamed and count else spec
+
+
+def mixed(a, b, **options):
+    parts = {"datasets": {"a": a, "b": b}, "data_map": {("a", "data"): "x", ("b", "data"): "x"}}
+    return {"class": "CombinedDataset", **parts, "seq_ordering": "interleave", **options}
+
+
+def names(spec, epoch=1):
+    return [f"{chr(code)}{number}" for batch in batches(spec, epoch) for code, number in batch.arrays["x"]]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_interleave_takes_from_the_part_that_is_least_far(streamed):
+    spec = mixed(letters("a", 6, streamed), letters("b", 3, streamed))
+    loader = Loader(build_dataset(spec, name="train"), BatchOptions(max_seqs=1), num_workers=0)
+    next(loader.batches(1))
+    for _ in range(2):  # The same epoch can start again.
+        found = list(loader.batches(1))
+        assert "".join(chr(batch.arrays["x"][0, 0]) for batch in found) == "aabaabaab"
+        assert [batch.progress * 6 for batch in found] == pytest.approx([1, 2, 2, 3, 4, 4, 5, 6, 6])
+
+
+@given(st.integers(4, 12), st.integers(0, 9), st.integers(1, 3), st.booleans(), st.booleans())
+def test_interleaved_sub_epochs_hold_each_sequence_once(many, few, slices, on_parts, streamed):
+    within = {"seq_ordering": "random", "partition_epoch": slices if on_parts else 1}
+    parts = letters("a", many, streamed, **within), letters("b", few, streamed, **within)
+    spec = mixed(*parts, partition_epoch=1 if on_parts else slices)
+    found = [name for epoch in range(slices + 1, 2 * slices + 1) for name in names(spec, epoch)]
+    assert sorted(found) == sorted([*(f"a{n}" for n in range(many)), *(f"b{n}" for n in range(few))])
+
+
+def test_sampling_sizes_go_on_where_the_last_epoch_stopped():
+    spec = mixed(letters("a", 6), letters("b", 3), sampling_sizes=2)
+    assert [names(spec, epoch) for epoch in (1, 2)] == [["a0", "b0", "a1", "b1"], ["a2", "b2", "a3", "b0"]]
+    assert names(spec | {"sampling_sizes": {"a": 0, "b": 4}, "seq_ordering": "default"}) == ["b0", "b1", "b2", "b0"]
+
+
+def test_an_empty_file_among_the_parts_is_left_out(examples, tmp_path, caplog):
+    empty_hdf = {"class": "HDFDataset", "files": [corpora.write_hdf(tmp_path / "empty.hdf", [], data=[])]}
+    for empty in (empty_hdf, examples["lm"] | {"corpus_file": write(tmp_path / "empty.txt", "")}):
+        assert names(mixed(letters("a", 2), empty)) == ["a0", "a1"]
+    assert "Dataset 'train_b' is empty, and is left out." in caplog.text
+
+
+def test_a_key_gets_a_dtype_for_the_values_of_all_parts():
+    narrow, wide = (
+        {"class": "StaticDataset", "data": [{"data": np.array([n], dtype)}]}
+        for n, dtype in [(1, "int8"), (999, "int16")]
+    )
+    [batch] = batches(mixed(narrow, wide))
+    assert (batch.arrays["x"].dtype, batch.arrays["x"].tolist()) == ("int16", [[1], [999]])
+
+
+def test_the_account_reaches_through_a_stream(specs, tmp_path, caplog):
+    text = specs["skipping"]["dataset"] | {"corpus_file": write_lines(tmp_path / "text", ["a", "?", "a a", "cat", "?"])}
+    spec = postprocessed(text, map_seq_stream=lambda sequences: list(sequences)[1:])
+    with caplog.at_level(logging.INFO, "ritorno"):
+        assert batches(spec)[0].tags.tolist() == ["line-2", "line-3"]
+    assert (
+        "used 2 of 5 sequences, and dropped 2 with unknown symbols (error_on_invalid_seq=False), 1 by map_"
+        in caplog.text
+    )
+
+
+def test_a_function_neither_changes_the_stored_data_nor_the_trainers_draws(examples):
+    loader = Loader(build_dataset(postprocessed(examples["hdf"], map_seq=user.add_noise), name="train"), BatchOptions())
+    np.random.seed(1)
+    first, again, later = (corpora.plain(*loader.batches(epoch)) for epoch in (1, 1, 2))
+    assert first == again != later
+    assert np.random.rand() == np.random.RandomState(1).rand()
+
+
+def test_a_join_reads_only_the_keys_that_it_uses(examples, monkeypatch):
+    read, original = set(), HdfSource._read_key
+    monkeypatch.setattr(HdfSource, "_read_key", lambda self, key, rows: read.add(key) or original(self, key, rows))
+    batches({"class": "MetaDataset", "datasets": {"a": examples["hdf"]}, "data_map": {"data": ("a", "classes")}})
+    assert read == {"classes"}
+
+
+def test_a_restart_reads_nothing_that_was_used(examples, monkeypatch):
+    seen = []
+    spec = postprocessed(examples["hdf"], map_seq=lambda sequence, seq_idx: seen.append(seq_idx) or sequence)
+    loader = Loader(build_dataset(spec, name="train"), BatchOptions(max_seqs=4))
+    cursor = list(loader.batches(1))[-2].cursor
+    seen.clear()
+    list(loader.batches(1, cursor))
+    assert seen == [36, 37, 38, 39]
+
+
+def test_seams_between_concatenated_sequences(tmp_path):
+    data = [{"data": np.arange(3 * n + 2), "classes": np.array([n] * n + [9])} for n in range(3)]
+    spec = {
+        "class": "ConcatSeqsDataset",
+        "dataset": {"class": "StaticDataset", "data": data},
+        "seq_list_file": write_lines(tmp_path / "groups", ["seq-2+seq-1+seq-0"]),
+        "seq_len_file": write(tmp_path / "lengths", repr(dict.fromkeys(corpora.tags(3), 1))),
+        "seq_tag_delim": "+",
+        "remove_in_between_postfix": {"classes": 9},
+        "pad_narrow_data_to_multiple_of_target_len": {"data": ("classes", 3)},
+    }
+    assert corpora.sequences(spec, "classes") == {"seq-2+seq-1+seq-0": [2, 2, 1, 9]}
+    assert list(corpora.sequences(spec).values()) == [[*range(8), 7, *range(5), 4, 0, 1]]
+    with pytest.raises(UserError, match="'classes' of 'seq-2' does not end in 8"):
+        batches(spec | {"remove_in_between_postfix": {"classes": 8}})
+
+
+def test_a_variable_dataset_is_built_again_only_if_it_differs():
+    built = []
+
+    def make():
+        built.append(True)
+        return letters("a", 2)
+
+    inner = {"class": "MultiEpochDataset", "dataset": make}
+    spec = {"class": "VariableDataset", "get_dataset": lambda *, epoch: inner | {"multi_epoch": (epoch + 1) // 2}}
+    loader = Loader(build_dataset(spec, name="train"), BatchOptions())
+    assert [len(next(loader.batches(epoch)).tags) for epoch in (1, 2, 3, 4)] == [2, 2, 4, 4]
+    assert len(built) == 2
+
+
+def wait_for_staging():
+    for thread in threading.enumerate():
+        if thread.name == "ritorno-stager":
+            thread.join()
+
+
+@pytest.mark.parametrize("listing", ["files.txt", "files.json"])
+def test_distributed_files_are_all_used_staged_ahead_and_released(specs, listing, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    files = specs["distributed"]["files"]
+    text = json.dumps(files) if listing.endswith("json") else "\r\n".join(["\ufeff# all", "", *files])
+    spec = {
+        **specs["distributed"],
+        "files": write(tmp_path / listing, text),
+        "get_sub_epoch_dataset": lambda paths: user.hdf_of(list(map(CachedFile, paths))),
+        "partition_epoch": 7,
+        "use_worker_proc": True,
+    }
+    loader, seen = Loader(build_dataset(spec, name="train"), BatchOptions()), Counter()
+    for epoch in range(1, 8):
+        seen.update(tag for batch in loader.batches(epoch) for tag in batch.tags)
+        wait_for_staging()
+        held = sum(listing.entry.is_in_use() for listing in get_instance().entries())
+        assert held == len({*loader.dataset.files_of(epoch), *loader.dataset.files_of(epoch + 1)})
+    assert seen == Counter(corpora.sequences(user.hdf_of(files)).keys())
+
+
+def test_a_damaged_file_fails_its_own_sub_epoch_and_no_earlier_one(specs, tmp_path):
+    files = [specs["distributed"]["files"][0], write(tmp_path / "damaged.hdf", "?")]
+    spec = specs["distributed"] | {"files": files, "seq_ordering": "default", "use_worker_proc": True}
+    loader = Loader(build_dataset(spec, name="train"), BatchOptions())
+    assert list(loader.batches(1))
+    with pytest.raises(UserError, match=r"Cannot read .*damaged\.hdf"):
+        list(loader.batches(2))
+
+
+def doubled(sequence):
+    sequence["data"].raw_tensor = sequence["data"].raw_tensor * np.float64(2)
+    return sequence
+
+
+UNKNOWN_PROGRESS = {"class": user.Flowing, "with_progress": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("combined", {"seq_ordering": "interleaved"}, "Did you mean 'interleave'?"),
+        ("combined", {"data_map": {"text": ("a", "data")}}, "must go from (part, key in that part) to a name"),
+        ("combined", {"data_map": {("a", "clases"): "x"}}, "no key 'clases'. Did you mean 'classes'?"),
+        ("combined", {"data_map": {("a", "data"): "x", ("b", "data"): "x"}}, "int32 [time] in 'train_b', but float32"),
+        ("combined", {"sampling_sizes": {"a": 1}}, "must give 0 or more for each of ['a', 'b']"),
+        ("combined", {"unique_seq_tags": True}, "Set them on its parts."),
+        ("interleaved_streams", {"sampling_sizes": 2}, "need parts of known length"),
+        ("interleaved_streams", {"seq_ordering": "random"}, "must be 'interleave' or 'default'"),
+        ("combined", mixed(letters("a", 1), UNKNOWN_PROGRESS), "needs to know how far each part is"),
+        ("combined", mixed(letters("a", 0), letters("b", 0)), "All its parts are empty."),
+        ("shifted", {"map_seq": None}, "exactly one of map_seq and map_seq_stream"),
+        ("shifted", {"map_seq": lambda sequence: None}, "must give a TensorDict for each sequence, not None"),
+        ("shifted", {"map_seq": lambda: None}, "must take the data as its first argument"),
+        ("shifted", {"map_seq": lambda sequence, step: None}, "called with the keywords epoch, seq_idx, rng"),
+        ("shifted", {"map_seq": doubled}, "gives 'data' as float64"),
+        ("shifted", {"map_seq": user.summarise}, "gives no 'data' for 'seq-"),
+        ("repeated", {"map_seq_stream_preserves_num_seqs": True}, "Unset map_seq_stream_preserves_num_seqs."),
+        ("repeated", {"map_seq_stream": lambda sequences: None}, "must yield TensorDicts"),
+        ("repeated", {"map_seq_stream": user.LaplaceOrdering(3, "dta")}, "Did you mean 'data'?"),
+        ("distributed", {"partition_epoch": 8}, "there are only 7 files"),
+        ("distributed", {"seq_ordering": "laplace"}, "orders the files"),
+        ("distributed", {"files": ["nowhere"] * 2}, "Cannot read nowhere"),
+        ("distributed", {"get_sub_epoch_dataset": lambda files: {"partition_epoch": 2}}, "would be lost"),
+        ("flowing", {"cuont": 1}, "Did you mean 'count'?"),
+        ("map", {"map_dataset": dict}, "Make it a subclass of MapDatasetBase."),
+        (
+            "static",
+            {"data": [{"classes": np.ones(2, int)}, {"classes": np.ones((2, 2))}]},
+            "in the sequence 'seq-1' it is",
+        ),
+        (
+            "meta_of_all",
+            {
+                "datasets": dict.fromkeys(["mapped", "own", "any"], letters("a", 2, True)),
+                "data_map": {"x": ("own", "data")},
+            },
+            "cannot be chosen by tag",
+        ),
+    ],
+)
+def test_mistakes_are_named_in_one_line(specs, name, options, message):
+    with pytest.raises(UserError, match=r"^Dataset 'train\w*'.*$") as error:
+        batches(specs[name] | options)
+    assert message in str(error.value)
