@@ -18,7 +18,7 @@ from ritorno.system.errors import ConfigError, DataError
 from ritorno.system.file_cache import CachedFile, FileCache, cf, configure, get_instance
 from ritorno.system.file_cache.entry import Entry
 from ritorno.system.lock_file import LockFile
-from tests.data.corpora import sequences
+from tests.data.corpora import random_zip, sequences
 
 SIZE, DAY = 1000, 24 * 60 * 60
 SPAWN = multiprocessing.get_context("spawn")
@@ -252,6 +252,14 @@ def test_cf_caches_on_a_clusters_node_only(cache, files, tmp_path, monkeypatch):
     (tmp_path / "cf").write_text(f"#!/bin/sh\necho {files[4]}\n")
     (tmp_path / "cf").chmod(0o755)
     assert cf(files[0]) == files[4]
+
+
+def test_use_cache_manager_reads_a_copy_of_the_zip(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", small_disk(10**6))
+    os.environ["SLURM_JOB_ID"] = "1"
+    spec = {"class": "OggZipDataset", "path": random_zip(tmp_path / "speech.zip", "ab"), "audio": {}, "targets": None}
+    assert sequences({**spec, "use_cache_manager": True}) == sequences(spec)
+    assert cached(cache) == "speech.zip"
 
 
 def test_where_the_options_come_from(cache):

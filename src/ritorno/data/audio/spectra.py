@@ -15,6 +15,7 @@ from ritorno.system.errors import ConfigError
 from ritorno.system.extras import import_extra
 
 _DELTA_WIDTH = 9
+_FRAMES_IN_CACHE = 32  # So few at a time keep the intermediate arrays in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,11 @@ class Framing:
         return sliding_window_view(padded, size)[:: self.step] if len(padded) >= size else np.empty((0, size))
 
     def power(self, frames: np.ndarray) -> np.ndarray:
-        spectrum = np.fft.rfft(frames * _hann(self.window, frames.shape[1]))
-        return spectrum.real**2 + spectrum.imag**2
+        window, power = _hann(self.window, frames.shape[1]), np.empty((len(frames), frames.shape[1] // 2 + 1))
+        for first in range(0, len(frames), _FRAMES_IN_CACHE):
+            spectrum = np.fft.rfft(frames[first : first + _FRAMES_IN_CACHE] * window)
+            np.add(spectrum.real**2, spectrum.imag**2, out=power[first : first + _FRAMES_IN_CACHE])
+        return power
 
     def mel(self, frames: np.ndarray, count: int, fmin: float = 0, fmax: float | None = None) -> np.ndarray:
         fmax = self.rate / 2 if fmax is None else fmax
