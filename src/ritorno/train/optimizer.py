@@ -13,6 +13,7 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
 from ritorno.train.checkpoint import Checkpoint
+from ritorno.train.lean import lean
 from ritorno.train.lion import Lion
 
 _OPTIMIZERS = {
@@ -53,6 +54,8 @@ class Optimizer:
         self._configured |= {*arguments, *(key for group in groups for key in group)}
         if "fused" in accepted and _can_fuse(module, arguments):
             arguments["fused"] = True
+        if cls.__module__.startswith("torch.optim") and not arguments.get("differentiable"):
+            cls = lean(cls)
         try:
             return cls(groups, lr=learning_rate or 1.0, **arguments)  # some refuse 0
         except (ValueError, TypeError) as error:

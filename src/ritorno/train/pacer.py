@@ -18,12 +18,12 @@ _SECONDS_TO_EXIT = 60
 
 
 class Pacer:
-    def __init__(self, options: ResumeOptions, step: int) -> None:
+    def __init__(self, options: ResumeOptions, step: int, *, minds_deadline: bool = True) -> None:
         self._options = options
         self._saved_step = step
         self._saved_at = self._asked_at = time.monotonic()
         self._longest_save = self._longest_work = 0.0
-        self._deadline = time.monotonic() + slurm.seconds_left()
+        self._deadline = time.monotonic() + slurm.seconds_left() if minds_deadline else math.inf
 
     def stop_if_asked(self) -> None:
         """Raises `Stopped` after a signal and near the time limit. Call it wherever the state can be saved."""

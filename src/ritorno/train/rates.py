@@ -20,12 +20,21 @@ class Rates:
     options: RateOptions
     newbob: NewbobOptions
 
+    @property
+    def follow_scores(self) -> bool:
+        return self.options.learning_rate_control != "constant"
+
+    def of_lost_epoch(self, epoch: int, saved_rate: float) -> float:
+        """For an epoch that the history lacks. `saved_rate` is that of its last step, as its checkpoint has it."""
+        is_epochs_own = self.follow_scores and not self.options.dynamic_learning_rate
+        return saved_rate if is_epochs_own else self.of_epoch(epoch, {})
+
     def of_epoch(self, epoch: int, history: Mapping[int, Epoch]) -> float:
         """An entry of the history that has no scores is a plan, and wins."""
         given = self.options.learning_rates or {}
         planned = {0: self.options.learning_rate, **dict(given if isinstance(given, Mapping) else enumerate(given, 1))}
         past = [entry for number, entry in sorted(history.items()) if number < epoch]
-        if self.options.learning_rate_control == "constant" or epoch in planned or not past:
+        if not self.follow_scores or epoch in planned or not past:
             rate = float(planned[max(number for number in planned if number <= epoch)])
         else:
             rate = self._by_scores(epoch, past)

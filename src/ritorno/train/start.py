@@ -5,7 +5,8 @@ from ritorno.system.log import log, warn_once
 from ritorno.train.checkpoint import epoch_in_name, model_path, named_file, optimizer_path, saved_epochs
 from ritorno.train.model import Model
 from ritorno.train.options import ModelOptions
-from ritorno.train.store import Start, Store
+from ritorno.train.recovery import Start, newest_state
+from ritorno.train.store import Store
 from ritorno.train.weights import load_weights
 
 
@@ -15,7 +16,7 @@ def training_start(store: Store) -> Start:
     first = None if options.start_epoch == "auto" else int(options.start_epoch)
     if (options.load_epoch or 0) > 0:
         warn_once("load_epoch has no effect on training, which goes on from the newest checkpoint.")
-    if own := store.newest():
+    if own := newest_state(store):
         if options.load or options.import_model_train_epoch1:
             log.info("This training has checkpoints of its own, which come before load and import_model_train_epoch1.")
         if first is not None and first != own.epoch + 1:

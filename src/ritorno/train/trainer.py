@@ -24,6 +24,7 @@ from ritorno.train.pacer import Pacer
 from ritorno.train.place import Place
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.rates import Rates
+from ritorno.train.recovery import recover_history
 from ritorno.train.scores import Scores
 from ritorno.train.start import training_start
 from ritorno.train.store import Store
@@ -54,7 +55,7 @@ class Trainer:
         if self.store.prefix is None:
             warn_once('The config sets no `model`, so nothing will be saved. Set it, such as model = "run/model".')
         start = training_start(self.store)
-        self.store.load_history(start)
+        recover_history(self.store, start)
 
         self.model = model = Model(training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0)
         feed = model.feed(training.data.dataset, with_targets=True)
@@ -64,13 +65,13 @@ class Trainer:
         model.allow_present_nonfinite()
         self.updater = Updater(training.update, training.rates.options, model)
         self._learner = Learner(model, self.updater, feed, training.options)
-        self._resumed = start.weights if start.weights is start.optimizer else None
+        self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state(start.optimizer)
 
         place = self._resumed and self._resumed.content["place"]
         self._place = Place.from_saved(place) if place else None
-        self._pacer = Pacer(training.resume, model.step)
+        self._pacer = Pacer(training.resume, model.step, minds_deadline=self.store.saves)
         self._saved = self._moment()
 
     def run(self, watch: Watch) -> None:
@@ -96,7 +97,7 @@ class Trainer:
         """Score the dev sets that this epoch has no scores of, or all `again`."""
         history, epoch, average = self.store.history, self.model.epoch, self.updater.average
         if epoch not in history:
-            history[epoch] = Epoch(self._training.rates.of_epoch(max(epoch, 1), history))
+            history[epoch] = Epoch(self._training.rates.of_lost_epoch(max(epoch, 1), self.updater.learning_rate))
         passes = [(name, name) for name in self._training.evaluation]
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
         passes = [(name, label) for name, label in passes if again or not history[epoch].has_scores(label)]
@@ -116,7 +117,7 @@ class Trainer:
             self._resumed = None
             self._finish_epoch(watch)
         elif epoch and not self._resumed:
-            needs_scores = store.cleanup or self._training.rates.options.learning_rate_control != "constant"
+            needs_scores = store.cleanup or self._training.rates.follow_scores
             if store.history_path or needs_scores:
                 if not store.history.get(epoch, Epoch(0)).has_scores("train"):
                     warn_once(f"{store.history_path or 'The checkpoint'} has no scores up to epoch {epoch}.")
