@@ -48,11 +48,11 @@ def fixed_values(name, shape):
 class Inputs:
     """Three sequences over the time dims T and U, with `filler` and `extra` more frames as their padding.
 
-    If `alone`, the last and shortest one has other batch mates, of its own length.
+    If `alone`, the last and shortest one has other batch mates, of its own length. If `empty`, the second has no frames.
     """
 
-    def __init__(self, filler, extra, alone):
-        self._filler, self._extra, self._alone = filler, extra, alone
+    def __init__(self, filler, extra, alone, empty):
+        self._filler, self._extra, self._alone, self._empty = filler, extra, alone, empty
         self._longest = {}
         self.leaves, self.leaf_dims, self.modules = {}, {}, []
         batch_dim.reset_eager()
@@ -65,6 +65,7 @@ class Inputs:
 
     def time(self, name, lengths):
         longest, lengths = max(lengths), lengths[-1:] * 3 if self._alone else lengths
+        lengths = [lengths[0], 0, lengths[2]] if self._empty else lengths
         sizes = rf.convert_to_tensor(torch.tensor(lengths, dtype=torch.int32), dims=[self.B])
         dim = Dim(sizes, name=name)
         self._longest[dim] = longest
@@ -141,17 +142,17 @@ def behaving_as(version, switches):
         yield
 
 
-def run(function, version, train, *, filler=7.0, extra=0, alone=False, autocast=False):
+def run(function, version, train, *, filler=7.0, extra=0, alone=False, empty=False, autocast=False):
     with behaving_as(version, function.switches), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         rf.init_train_step_run_ctx(train_flag=train)
-        inputs = Inputs(filler, extra, alone)
+        inputs = Inputs(filler, extra, alone, empty)
         results = function(inputs)
     return inputs, results if isinstance(results, (tuple, list)) else [results]
 
 
-def observe(function, version, train, *, filler=7.0, extra=0, autocast=False):
+def observe(function, version, train, *, filler=7.0, extra=0, **options):
     """A flat dict of facts and arrays. Arrays hold the real frames only, in the order of the raw tensor."""
-    inputs, results = run(function, version, train, filler=filler, extra=extra, autocast=autocast)
+    inputs, results = run(function, version, train, filler=filler, extra=extra, **options)
     seen, objective = {}, torch.zeros((), requires_grad=True)
     for index, result in enumerate(results):
         if not isinstance(result, Tensor):

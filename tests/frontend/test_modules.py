@@ -1,11 +1,12 @@
 import copy
+import pickle
 
 import pytest
 import torch
 
 import ritorno.frontend as rf
 from ritorno import Dim
-from ritorno.frontend.bridge import rf_module_to_pt_module
+from ritorno.frontend.bridge import pt_module_to_rf_module, rf_module_to_pt_module
 from ritorno.system.errors import UserError
 
 A, B, C = Dim(3, name="a"), Dim(4, name="b"), Dim(6, name="c")
@@ -90,13 +91,52 @@ def test_the_train_flag_can_be_set_for_one_function():
     assert rf.dropout(ones, 0.5) is ones
 
 
-def test_random_values_lie_in_their_ranges():
-    many = Dim(2000)
-    assert set(rf.random_uniform([many], minval=2, maxval=5, dtype="int32").raw_tensor.tolist()) == {2, 3, 4}
-    limits = rf.convert_to_tensor([1.0, 2.0, 3.0], dims=[A], dtype="float32")
-    highest = rf.reduce_max(rf.random_uniform([many, A], minval=-1, maxval=limits), axis=many)
-    torch.testing.assert_close(highest.raw_tensor, limits.raw_tensor, atol=0.02, rtol=0)
-    assert rf.random_normal([many], mean=3, stddev=0.1).raw_tensor.mean() == pytest.approx(3, abs=0.02)
+def test_hooks_and_parametrizations_belong_to_one_module_and_its_copies():
+    layer, other, x = rf.Linear(A, B), rf.Linear(A, B), rf.ones([A])
+    handle = rf.register_parametrization(layer, "weight", rf.zeros_like).register_forward_hook(add_one)
+    twins = [layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    assert [module(x).raw_tensor.tolist() for module in twins] == [[1] * 4] * 3
+    assert list(rf_module_to_pt_module(layer).state_dict()) == ["weight", "bias"]
+    assert other(x).raw_tensor.tolist() != [1] * 4
+    handle.remove()
+    assert type(rf.remove_parametrization(layer, "weight")) is rf.Linear
+    assert twins[1](x).raw_tensor.tolist() == [1] * 4
+
+
+def add_one(module, args, kwargs, result):
+    return result + 1
+
+
+def test_a_parametrization_can_replace_its_parameter():
+    class Positive(rf.Module):
+        def assign(self, value):
+            self.logarithm = rf.Parameter(rf.log(value))
+
+        def __call__(self):
+            return rf.exp(self.logarithm)
+
+    norm = rf.register_parametrization(rf.RMSNorm(A), "scale", Positive(), keep_existing_param=False)
+    assert list(rf_module_to_pt_module(norm).state_dict()) == ["scale.logarithm"]
+    norm.scale = rf.full(dims=[A], fill_value=2.0)
+    assert rf.remove_parametrization(norm, "scale").scale.raw_tensor.tolist() == [2, 2, 2]
+
+
+def test_a_torch_module_inside_keeps_its_values_and_its_frozen_parameters():
+    inner = torch.nn.Sequential(torch.nn.Linear(3, 4).requires_grad_(False), torch.nn.BatchNorm1d(4))
+    model = rf.ModuleList(pt_module_to_rf_module(inner))
+    assert list(rf_module_to_pt_module(model).state_dict()) == [f"0.{name}" for name in inner.state_dict()]
+    assert [p.raw_tensor.requires_grad for p in model.parameters()] == [False, False, True, True, False, False, False]
+    twin = copy.deepcopy(model).to(dtype="float64")
+    assert torch.equal(twin[0].pt_module[0].weight, inner[0].weight.double())
+    assert inner[0].weight.dtype == torch.float32
+    assert pt_module_to_rf_module(rf_module_to_pt_module(model)) is model
+
+
+def test_copies_can_share_parameters():
+    layer = rf.Linear(A, B)
+    with rf.set_parameter_copy_behavior_ctx("share"):
+        assert copy.deepcopy(layer).weight is layer.weight
+    assert copy.deepcopy(layer).weight is not layer.weight
 
 
 def test_negative_slice_bounds_count_from_each_sequences_end():
@@ -118,6 +158,13 @@ def test_negative_slice_bounds_count_from_each_sequences_end():
         (lambda: rf.dropout(rf.ones([A]), 1.5), "below 1, not 1.5"),
         (lambda: rf.split(rf.ones([C]), axis=C, out_dims=[A, B]), "do not add up"),
         (lambda: rf.pad(rf.ones([A]), axes=[A], padding=[(1, 1)], mode="reflekt"), "Did you mean 'reflect'"),
+        (lambda: rf.top_k(rf.ones([A]), axis=A, k=4), "top 4 of .* only 3"),
+        (lambda: rf.cond(rf.ones([A]) > 0, list, list), "Use rf.reduce_any"),
+        (lambda: rf.weight_noise(rf.Linear(A, B), "weights", std=1), "Did you mean 'weight'"),
+        (lambda: rf.random_normal([A], maxval=2), "takes mean, stddev, but not maxval"),
+        (lambda: rf.LSTM(A, B)(rf.ones([C, A]), state=None, spatial_dim=C), "See default_initial_state"),
+        (lambda: rf.TensorArray(rf.ones([A])).push_back(rf.ones([B])), "holds tensors like"),
+        (lambda: rf.ones([A]).verify_out_shape({A, B}), "b was made at test_modules.py"),
         (lambda: rf.Module()(), "defines `__call__`, not `forward`"),
         (lambda: rf.ones([A]).mark_as_output("x"), "belongs in forward_step"),
         (lambda: [rf.ones([A]).mark_as_loss("ce") for _ in range(2)], "'ce' twice"),

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import returnn.frontend as rf
 
@@ -61,6 +62,12 @@ def test_padding_that_is_not_finite_reaches_no_output(function, filler):
 @pytest.mark.parametrize("function", SEPARATE, ids=lambda function: function.__name__)
 def test_batch_mates_change_nothing(function):
     assert_same(observe_last_sequence(function, alone=True), observe_last_sequence(function, alone=False))
+
+
+@pytest.mark.parametrize("function", MASKED, ids=lambda function: function.__name__)
+def test_an_empty_sequence_gives_finite_results_and_gradients(function):
+    seen = observe(function, 38, function.settings[0][1], empty=True)
+    assert not [key for key, value in seen.items() if isinstance(value, np.ndarray) and not np.isfinite(value).all()]
 
 
 @pytest.mark.parametrize(("function", "version", "train"), ALL_SETTINGS)

@@ -5,12 +5,11 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import ritorno.frontend as rf
-from ritorno import Dim, Tensor, batch_dim, single_step_dim
+from ritorno import Dim, Tensor, batch_dim
 from ritorno.frontend.bridge import rf_module_to_pt_module
-from ritorno.frontend.decoder.transformer import TransformerDecoder
 from ritorno.frontend.encoder.transformer import TransformerEncoder
 from ritorno.train.scores import Scores
-from tests.frontend.models import POSITIONS, WIDTH, WORDS, Recogniser, bind, speech_batch
+from tests.frontend.models import WIDTH, WORDS, Recogniser, bind, speech_batch
 
 
 def test_a_training_step_never_reads_from_the_device():
@@ -63,17 +62,6 @@ def test_a_sequence_is_encoded_alike_alone_and_in_a_batch():
     alone, _ = speech_batch([2300], [1])
     alone.raw_tensor = audio.raw_tensor[:1, :2300]
     torch.testing.assert_close(model.encode(alone)[0].raw_tensor[0], together.raw_tensor[0, :length])
-
-
-def test_decoding_step_by_step_equals_the_whole_sequence():
-    decoder = TransformerDecoder(None, WORDS, WIDTH, num_layers=2, num_heads=2)
-    _, labels = speech_batch([1, 1], [5, 5])
-    state = decoder.default_initial_state(batch_dims=[batch_dim])
-    whole, _ = decoder(labels, spatial_dim=POSITIONS, state=state)
-    for position in range(5):
-        label = rf.gather(labels, indices=position, axis=POSITIONS)
-        logits, state = decoder(label, spatial_dim=single_step_dim, state=state)
-        torch.testing.assert_close(logits.raw_tensor, whole.raw_tensor[:, position])
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers cannot go through a module's attributes")

@@ -1,9 +1,12 @@
 """The same model code, weights and inputs under both frameworks: values, gradients, dims, dtypes and names."""
 
+import shutil
+
 import pytest
+import returnn.frontend as rf
 
 from tests.frontend.cases import ALL_SETTINGS, MODULE_SETTINGS
-from tests.frontend.harness import assert_same, observe
+from tests.frontend.harness import assert_same, case, observe
 
 
 @pytest.mark.parametrize(("function", "version", "train"), ALL_SETTINGS)
@@ -16,3 +19,20 @@ def test_module_under_autocast(ritorno, returnn, function, version, train):
     """bfloat16 has 8 bits, and fused ops round less often than RETURNN's."""
     sides = (side.call(observe, function, version, train, autocast=True) for side in (ritorno, returnn))
     assert_same(*sides, tolerance=0.06)
+
+
+@case(register=False)
+def compiled_in_returnn(d):
+    classes = d.V + 1
+    ctc = {"logits": d.floats("logits", [d.B, d.T, classes], feature_dim=classes), "targets": d.labels}
+    ctc |= {"input_spatial_dim": d.T, "targets_spatial_dim": d.U, "blank_index": 5}
+    return [
+        *(rf.ctc_loss(**ctc, max_approx=True), rf.ctc_loss(**ctc, label_loop=False)),
+        *(rf.ctc_best_path(**ctc, label_loop=flag) for flag in (True, False)),
+        rf.edit_distance(d.labels, d.U, d.ints("other", [d.B, d.T], d.V), d.T),
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="RETURNN needs a compiler for these ops")
+def test_ops_that_returnn_compiles(ritorno, returnn):
+    assert_same(*(side.call(observe, compiled_in_returnn, 38, True) for side in (ritorno, returnn)))

@@ -179,3 +179,62 @@ def test_dropout_shares_its_masks_alike(ritorno, returnn, version, switches):
     np.testing.assert_allclose(
         *(side.call(dropout_variances, version, switches) for side in (ritorno, returnn)), rtol=0.1
     )
+
+
+def regularised_spreads(switches):
+    """How much zoneout, weight dropout and weight noise make an output vary, alone and in the mean over the batch."""
+    with behaving_as(38, switches):
+        rf.init_train_step_run_ctx(train_flag=True)
+        batch, time, features = Dim(8), Dim(3), Dim(4)
+        lstm = rf.ZoneoutLSTM(features, features, zoneout_factor_cell=0.3, zoneout_factor_output=0.4)
+        linear = rf.Linear(features, features)
+        for parameter in *lstm.parameters(), *linear.parameters():
+            parameter.assign(0.2)
+        rf.weight_noise(rf.weight_dropout(linear, "weight", drop_prob=0.3), "bias", std=0.1)
+        ones, start = rf.ones([batch, time, features]), lstm.default_initial_state(batch_dims=[batch])
+        rf.set_random_seed(1)
+        draws = [(lstm(ones, state=start, spatial_dim=time)[1].h, linear(ones)) for _ in range(500)]
+    stacked = [torch.stack([x.raw_tensor for x in column]) for column in zip(*draws, strict=True)]
+    return [[x.mean().item(), x.std().item(), x.mean(1).std().item()] for x in stacked]
+
+
+@pytest.mark.parametrize("switches", [{}, {"rf_dropout_broadcast": False}])
+def test_regularisers_vary_alike(ritorno, returnn, switches):
+    np.testing.assert_allclose(*(side.call(regularised_spreads, switches) for side in (ritorno, returnn)), rtol=0.1)
+
+
+def random_quantiles():
+    with behaving_as(38, {}):
+        rf.set_random_seed(1)
+        many, few = Dim(20_000), Dim(4)
+        probs = rf.softmax(rf.range_over_dim(few, dtype="float32"), axis=few)
+        draws = [
+            rf.random_uniform([many], minval=-1.0, maxval=2.0),
+            rf.random_uniform([many], sparse_dim=Dim(100)),
+            rf.random_normal([many], mean=1.0, stddev=0.5, static=True),
+            rf.random_truncated_normal([many], stddev=0.5),
+            rf.random_choice_with_replacement([many], probs=probs, axis=few),
+            rf.random_choice_without_replacement(
+                log_probs=rf.expand_dim(rf.log(probs), many), axis=few, num_samples_dim=Dim(2)
+            ),
+            rf.reduce_mean(
+                rf.audio.random_mask(
+                    rf.ones([many, time := Dim(20), few]),
+                    mask_axis=time,
+                    broadcast_axis=few,
+                    min_num=1,
+                    max_num=3,
+                    max_dims=4,
+                    mask_value=0.5,
+                ),
+                axis=time,
+            ),
+        ]
+    values = [x.raw_tensor.float() for x in draws]
+    return [x.dtype for x in draws], [[x.mean().item(), x.std().item(), x.quantile(0.9).item()] for x in values]
+
+
+def test_random_tensors_have_the_same_distributions(ritorno, returnn):
+    (dtypes, ours), (same_dtypes, theirs) = ritorno.call(random_quantiles), returnn.call(random_quantiles)
+    assert dtypes == same_dtypes
+    np.testing.assert_allclose(ours, theirs, rtol=0.03, atol=0.02)

@@ -1,0 +1,132 @@
+"""What RETURNN refuses or gets wrong, against torch or by hand."""
+
+import gc
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ritorno.frontend as rf
+from ritorno import Dim, Tensor, TensorDict, batch_dim, single_step_dim
+from ritorno.dims.random_fill import tensor_dict_fill_random_numpy_
+from ritorno.frontend.ops.ctc import take_unfit_targets
+
+B, C = Dim(3, name="rows"), Dim(4, name="classes")
+
+
+def ragged(lengths, *dims):
+    time = Dim(rf.convert_to_tensor(lengths, dims=[B], dtype="int32"), name="time")
+    return rf.random_normal([B, *dims, time]), time
+
+
+def rows(x, time):
+    raw = x.copy_compatible_to_dims_raw([B, *x.remaining_dims([B, time]), time])
+    return [row[..., :length] for row, length in zip(raw, time.dyn_size, strict=True)]
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_each_sequence_is_padded_as_torch_pads_it_alone(mode):
+    x, time = ragged([7, 4, 5], C)
+    padded, (longer,) = rf.pad(x, axes=[time], padding=[(2, 3)], mode=mode)
+    torch.testing.assert_close(rows(padded, longer), [F.pad(row, [2, 3], mode) for row in rows(x, time)])
+
+
+def test_each_sequence_is_averaged_as_torch_averages_it_alone():
+    x, time = ragged([7, 4, 1], C)
+    pooled, frames = rf.pool1d(x, mode="avg", pool_size=3, padding="same", strides=2, in_spatial_dim=time)
+    expected = [F.avg_pool1d(row, 3, 2, 1, count_include_pad=False) for row in rows(x, time)]
+    torch.testing.assert_close(rows(pooled, frames), expected)
+
+
+def test_each_sequence_is_spread_as_torch_spreads_it_alone():
+    (x, time), layer = ragged([3, 1, 2], C), rf.TransposedConv1d(C, C, 4, padding="same", strides=2)
+    expected = [F.conv_transpose1d(row, layer.filter.raw_tensor, stride=2, padding=1) for row in rows(x, time)]
+    torch.testing.assert_close(rows(*layer(x, in_spatial_dim=time)), expected)
+
+
+def test_each_sequence_is_sorted_sliced_and_padded_on_its_own():
+    (x, time), (_, extra) = ragged([6, 0, 3]), ragged([0, 2, 1])
+    ranked, _, order = rf.sort(x, axis=time, descending=True)
+    torch.testing.assert_close(rows(ranked, order), [row.sort(descending=True).values for row in rows(x, time)])
+    torch.testing.assert_close(rows(*rf.slice(x, axis=time, start=1, step=2)), [row[1::2] for row in rows(x, time)])
+    padded, (longer,) = rf.pad(x, axes=[time], padding=[(extra, 1)], value=9.0)
+    expected = [F.pad(row, [before, 1], value=9.0) for row, before in zip(rows(x, time), [0, 2, 1], strict=True)]
+    torch.testing.assert_close(rows(padded, longer), expected)
+
+
+def test_ctc_targets_that_cannot_fit_are_counted_and_named(caplog):
+    (logits, frames), (_, positions) = ragged([2, 3, 1], C), ragged([2, 2, 2])
+    logits.feature_dim, targets = C, rf.convert_to_tensor([[1, 1], [1, 1], [1, 2]], dims=[B, positions], sparse_dim=C)
+    options = {"logits": logits, "targets": targets, "input_spatial_dim": frames, "targets_spatial_dim": positions}
+    take_unfit_targets()
+    for more in {}, {"max_approx": True}:
+        assert (rf.ctc_loss(**options, blank_index=0, **more).raw_tensor > 0).tolist() == [False, True, False]
+    assert (rf.ctc_loss(**options, blank_index=0, label_loop=False).raw_tensor > 0).tolist() == [True, True, False]
+    assert [take_unfit_targets(), take_unfit_targets()] == [(5, 9), (0, 0)]
+    assert caplog.text.count("A CTC target is too long for its input") == 1
+
+
+def test_a_softmax_of_nothing_is_zero_and_has_no_gradient():
+    x, time = ragged([2, 0, 1])
+    rf.set_requires_gradient(x)
+    weights = rf.softmax(x, axis=time).raw_tensor
+    weights[:, 0].sum().backward()
+    torch.testing.assert_close(weights.sum(1), torch.tensor([1.0, 0.0, 1.0]))
+    assert x.raw_tensor.grad[1].tolist() == [0, 0]
+    rf.set_behavior_version(38, inf_value=1e30)
+    assert rf.log_softmax(x, axis=time).raw_tensor.isfinite().all()
+
+
+def test_a_tensor_array_can_branch():
+    one, two, three = (rf.constant(value, dims=[]) for value in (1, 2, 3))
+    start = rf.TensorArray(one).push_back(one)
+    branches = start.push_back(two), start.push_back(three)
+    assert [array.stack(axis=Dim(None)).raw_tensor.tolist() for array in (*branches, start)] == [[1, 2], [1, 3], [1]]
+    assert rf.TensorArray(rf.zeros([C])).stack(axis=Dim(0)).raw_tensor.shape == (0, 4)
+
+
+def test_ops_on_numpy_arrays_give_numpy_arrays():
+    time = Dim(Tensor("lengths", [B], raw_tensor=np.array([2, 1, 0], "int32")))
+    x = Tensor("x", [B, time], raw_tensor=np.arange(6, dtype="float32").reshape(3, 2)[::-1])
+    results = [rf.reduce_sum(x, axis=time), rf.cast(rf.sqrt(x * x), "int64").copy_masked(-1), rf.clip_by_value(x, 1, 4)]
+    assert all(isinstance(result.raw_tensor, np.ndarray) for result in results)
+    expected = [[9, 2, 0], [[4, 5], [2, -1], [-1, -1]], [[4, 4], [2, 3], [1, 1]]]
+    assert [result.raw_tensor.tolist() for result in results] == expected
+    assert rf.convert_to_tensor(["a", "b"]).dtype == "string"
+
+
+def test_templates_are_filled_within_the_given_sizes():
+    time = Dim(None, name="time")
+    data = TensorDict([Tensor("x", [batch_dim, time * 2, C]), Tensor("y", [batch_dim, time], sparse_dim=C)])
+    batch_dim.reset_eager()
+    sizes = {"dyn_dim_max_sizes": {time: 30, batch_dim: 8}, "dyn_dim_min_sizes": {time: 20}}
+    tensor_dict_fill_random_numpy_(data, **sizes)
+    assert (data["x"].raw_tensor.shape, time.dyn_size.min(), time.dyn_size.max()) == ((8, 60, 4), 20, 30)
+    assert set(data["y"].raw_tensor.flat) == {0, 1, 2, 3}
+
+
+def test_nothing_grows_while_a_search_runs():
+    lstm, heads = rf.LSTM(C, C), rf.CausalSelfAttention(C, C, key_dim_total=C, value_dim_total=C, num_heads=2)
+
+    @torch.no_grad()
+    def searches(count):
+        for _ in range(count):
+            (x, time), beam = ragged([3, 1, 2], C), Dim(2)
+            _, state = heads(x, time)
+            _, last = lstm(x, state=lstm.default_initial_state(batch_dims=[B]), spatial_dim=time)
+            state = rf.nested.gather_nested(state, indices=rf.random_uniform([beam], sparse_dim=B))
+            heads(rf.zeros([beam, C]), single_step_dim, state=state)
+            rf.masked_select(x, mask=rf.reduce_sum(x * last.h, axis=C) > 0, dims=[time])
+        return tracemalloc.get_traced_memory()[0]
+
+    gc.disable()  # reference counts alone must free a step
+    tracemalloc.start()
+    try:
+        early, late = searches(100), searches(300)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert math.isclose(early, late, abs_tol=30_000)
