@@ -25,6 +25,7 @@ parity: $(VENV)/has-dev .returnn/has-$(RETURNN)
 	$(BIN)/pytest tests/parity
 
 benchmark: $(VENV)/has-dev .returnn/has-$(RETURNN)
+	$(BIN)/python -m benchmarks.tiny_ops
 	$(BIN)/python -m benchmarks.against_returnn
 
 docs: $(VENV)/has-dev

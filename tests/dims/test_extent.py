@@ -1,6 +1,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -106,3 +107,15 @@ def test_a_dim_without_lengths_is_named_when_they_are_needed():
     time = Dim(None, name="frames")
     with pytest.raises(DimError, match=r"Dim\(frames\) has no lengths"):
         rf.reduce_sum(rf.convert_to_tensor(torch.ones(2, 3), dims=[B, time]), axis=time)
+
+
+def test_nothing_grows_over_100_000_steps_with_a_lasting_dim_and_fresh_ones():
+    lasting, sizes = Dim(Tensor("size", [], raw_tensor=np.int32(5))), Tensor("size", [], raw_tensor=np.int32(2))
+    (lasting + 1).dyn_size_ext = sizes
+    counts = []
+    for step in range(100_000):
+        assert (lasting + Dim(sizes)).dyn_size == 7
+        if step in (10_000, 99_999):
+            counts.append(len(gc.get_objects()))
+    assert abs(counts[1] - counts[0]) < 10_000
+    assert (lasting + 1).dyn_size == 2

@@ -4,6 +4,8 @@ import sys
 import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 import ritorno.frontend as rf
 from ritorno import Dim, Tensor, TensorDict, batch_dim
@@ -82,3 +84,15 @@ assert (time // 2 + 1).dyn_size.tolist() == [2, 3] and (time + 1).get_dim_value(
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@given(st.data(), st.sampled_from(["+", "-", "*", "<", "==", "max"]))
+def test_the_short_cuts_of_operators_equal_the_general_way(data, kind):
+    dims = [Dim(2), Dim(2), Dim(1), Dim(3)]
+    a, b = (rf.random_normal(data.draw(st.lists(st.sampled_from(dims), unique=True))) for _ in "ab")
+    assume(a.dims_set >= b.dims_set or b.dims_set >= a.dims_set)
+    a.feature_dim, b.feature_dim = (data.draw(st.sampled_from([None, *x.dims])) for x in (a, b))
+    quick = {"+": a + b, "-": a - b, "*": a * b, "<": a < b, "==": a == b, "max": rf.maximum(a, b)}[kind]
+    general = rf.combine(a, kind, b, dim_order=[Dim(5)])  # an order that says nothing
+    assert (quick.dims, quick.feature_dim) == (general.dims, general.feature_dim)
+    assert quick.raw_tensor.tolist() == general.raw_tensor.tolist()

@@ -48,7 +48,7 @@ def fixed_values(name, shape):
 class Inputs:
     """Three sequences over the time dims T and U, with `filler` and `extra` more frames as their padding.
 
-    If `alone`, the last and shortest one has other batch mates, of its own length. If `empty`, the second has no frames.
+    If `alone`, the last and shortest one has other batch mates, of its length. If `empty`, the second has no frames.
     """
 
     def __init__(self, filler, extra, alone, empty):

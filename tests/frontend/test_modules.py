@@ -95,7 +95,7 @@ def test_hooks_and_parametrizations_belong_to_one_module_and_its_copies():
     layer, other, x = rf.Linear(A, B), rf.Linear(A, B), rf.ones([A])
     handle = rf.register_parametrization(layer, "weight", rf.zeros_like).register_forward_hook(add_one)
     twins = [layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
-    assert [module(x).raw_tensor.tolist() for module in twins] == [[1] * 4] * 3
+    assert [module(rf.ones([module.in_dim])).raw_tensor.tolist() for module in twins] == [[1] * 4] * 3
     assert list(rf_module_to_pt_module(layer).state_dict()) == ["weight", "bias"]
     assert other(x).raw_tensor.tolist() != [1] * 4
     handle.remove()

@@ -1,8 +1,6 @@
 """What RETURNN refuses or gets wrong, against torch or by hand."""
 
 import gc
-import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -120,13 +118,12 @@ def test_nothing_grows_while_a_search_runs():
             state = rf.nested.gather_nested(state, indices=rf.random_uniform([beam], sparse_dim=B))
             heads(rf.zeros([beam, C]), single_step_dim, state=state)
             rf.masked_select(x, mask=rf.reduce_sum(x * last.h, axis=C) > 0, dims=[time])
-        return tracemalloc.get_traced_memory()[0]
+        return len(gc.get_objects())
 
+    searches(3)
     gc.disable()  # reference counts alone must free a step
-    tracemalloc.start()
     try:
-        early, late = searches(100), searches(300)
+        early, late = searches(10), searches(100)
     finally:
-        tracemalloc.stop()
         gc.enable()
-    assert math.isclose(early, late, abs_tol=30_000)
+    assert late - early < 50

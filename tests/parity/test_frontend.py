@@ -35,4 +35,5 @@ def compiled_in_returnn(d):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="RETURNN needs a compiler for these ops")
 def test_ops_that_returnn_compiles(ritorno, returnn):
+    """The first run on a machine takes about three minutes."""
     assert_same(*(side.call(observe, compiled_in_returnn, 38, True) for side in (ritorno, returnn)))

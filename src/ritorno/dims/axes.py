@@ -42,7 +42,7 @@ def align(raw: Any, dims: Sequence[Dim], target: Sequence[Dim]) -> Any:
     """A view of `raw` with the axes of `target`. Those that `dims` lacks have size 1."""
     if same_axes(dims, target):
         return raw
-    if (index := _new_axes(dims, target)) is not None:
+    if (index := new_axes(dims, target)) is not None:
         return raw[index]
     order = axis_order(dims, target)
     present = [axis for axis in order if axis is not None]
@@ -79,7 +79,7 @@ def missing_dim(dim: Dim, dims: Sequence[Dim]) -> DimError:
     return DimError(f"Expected {dim!r} among the dims {list(dims)}.{tell_origins([dim, *dims])}")
 
 
-def _new_axes(dims: Sequence[Dim], target: Sequence[Dim]) -> tuple[Any, ...] | None:
+def new_axes(dims: Sequence[Dim], target: Sequence[Dim]) -> tuple[Any, ...] | None:
     """In the common case that `target` only adds axes to the very same `dims`: the index that adds them."""
     index: list[Any] = []
     found, count = 0, len(dims)

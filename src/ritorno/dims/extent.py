@@ -6,6 +6,7 @@ slot drops every mask, device copy and derived size at once.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from ritorno.dims import algebra
@@ -16,6 +17,8 @@ from ritorno.dims.late_ops import ops
 if TYPE_CHECKING:
     from ritorno.dims.tensor import Tensor
 
+_MOST_DERIVED = 512  # for each Extent: one whose lengths never change must not collect them for ever
+
 
 class Extent:
     """`sizes` is the Tensor that users see as `dyn_size_ext`. It may be missing, or an empty template.
@@ -24,14 +27,16 @@ class Extent:
     """
 
     __slots__ = (
-        "_cache", "_shortest", "_width", "_width_is_given", "derived", "filled_from", "lengths", "sizes", "version",
+        "_cache", "_shortest", "_width", "_width_is_given", "derived", "filled_from", "is_computed", "lengths", "sizes",
+        "version",
     )  # fmt: skip
 
     def __init__(self, sizes: Tensor | None = None, width: int | None = None) -> None:
         self.sizes = sizes
         self.lengths: Any = None if sizes is None else sizes.raw_tensor
         self.version = _version(self.lengths)
-        self.derived: dict[Node, tuple[list[tuple[Any, int]], Extent]] = {}
+        self.is_computed = False  # from its sources, so that it can be computed again
+        self.derived: dict[Hashable, tuple[list[tuple[Any, int]], Extent]] = {}
         self.filled_from: list[tuple[Node, Any]] = []  # the dims from which an op filled in these lengths
         self._width = width
         self._width_is_given = width is not None
@@ -86,12 +91,14 @@ def extent_of(node: Node) -> Extent:
     sources = _sources(node)
     if ops.is_compiling():
         return _derive(node, sources)
-    stamp, known = next(iter(sources.values())).derived.get(node, ([], None))
+    owner = next(iter(sources))
+    stamp, known = sources[owner].derived.get(_key(node, owner), ([], None))
     if known is None or not all(
         extent.lengths is lengths and extent.version == version
         for extent, (lengths, version) in zip(sources.values(), stamp, strict=True)
     ):
         extent = _derive(node, sources)
+        extent.is_computed = True
     else:
         extent = known.refreshed()
     if extent is not known:
@@ -104,9 +111,20 @@ def bind(node: Node, extent: Extent) -> None:
     if isinstance(node, Leaf):
         node.extent = extent
         return
-    sources = list(_sources(node).values())
+    sources = _sources(node)
+    owner = next(iter(sources))
+    home = sources[owner]
+    if len(home.derived) >= _MOST_DERIVED:
+        home.derived = {key: entry for key, entry in home.derived.items() if not entry[1].refreshed().is_computed}
     # The stamp holds raw lengths and no Extents, which could form cycles that wait for the garbage collector.
-    sources[0].derived[node] = [(source.lengths, source.version) for source in sources], extent
+    home.derived[_key(node, owner)] = [(source.lengths, source.version) for source in sources.values()], extent
+
+
+def _key(node: Node, owner: Leaf) -> Hashable:
+    """The expression without `owner`, whose Extent holds the key, and would otherwise form a cycle with it."""
+    if isinstance(node, algebra.Expr):
+        return node.op, *(_key(arg, owner) for arg in node.args)
+    return None if node is owner else node
 
 
 def _sources(node: Node) -> dict[Leaf, Extent]:

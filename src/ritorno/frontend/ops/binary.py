@@ -1,6 +1,5 @@
 """Ops on two or three tensors, which are lined up by their dims."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from ritorno.dims import Dim, Tensor
-from ritorno.dims.axes import align, union
+from ritorno.dims.axes import align, new_axes, same_axes, union
 from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.create import convert_to_tensor
@@ -30,6 +29,8 @@ def _by_name(name: str) -> Callable[[Any, Any], Any]:
     on_arrays, on_tensors = getattr(np, name), getattr(torch, name)
 
     def function(a: Any, b: Any) -> Any:
+        if type(a) is type(b) is torch.Tensor:
+            return on_tensors(a, b)
         if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
             return on_tensors(torch.as_tensor(a), torch.as_tensor(b))
         return on_arrays(a, b)
@@ -83,18 +84,21 @@ def binary(a: Any, kind: str, b: Any, *, broadcast: bool = False, dim_order: Seq
     function = _FUNCTIONS[kind]
     if not isinstance(b, Tensor):
         a = a if isinstance(a, Tensor) else convert_to_tensor(a)
-        result = a.with_raw(function(a.raw_tensor, _scalar(b)))
+        result = a.with_raw(function(a._raw, _scalar(b)))
     elif not isinstance(a, Tensor):
-        result = b.with_raw(function(_scalar(a), b.raw_tensor))
+        result = b.with_raw(function(_scalar(a), b._raw))
     else:
-        dims = a.dims
-        if dim_order or not _has_all(dims, b.dims):
-            dims = _joint_dims([a, b], union(dims, b.dims), broadcast)
-            if len(b.dims) == len(dims) > len(a.dims):
-                dims = b.dims
-            if dim_order:
-                dims = union([dim for dim in dim_order if dim in dims], dims)
-        x, y = _aligned([a, b], dims)
+        dims, x, y = a.dims, a._raw, b._raw
+        if dim_order or getattr(x, "is_cpu", True) is not getattr(y, "is_cpu", True):
+            dims, (x, y) = _in_any_order(a, b, broadcast, dim_order)
+        elif same_axes(dims, b.dims):
+            pass
+        elif len(dims) > len(b.dims) and (index := new_axes(b.dims, dims)):
+            y = y[index] if b.dims else y
+        elif len(dims) < len(b.dims) and (index := new_axes(dims, b.dims)):
+            dims, x = b.dims, x[index] if dims else x
+        else:
+            dims, (x, y) = _in_any_order(a, b, broadcast, dim_order)
         feature_dim = _agreed(a.feature_dim, b.feature_dim)
         result = wrap(function(x, y), dims, feature_dim, None if feature_dim else _agreed(a.sparse_dim, b.sparse_dim))
     if kind in _COMPARISONS:
@@ -154,11 +158,14 @@ def opt_logical_or(a: Any, b: Any) -> Any:
 
 
 def maximum(a: Any, b: Any, *other_tensors: Any) -> Any:
-    return _extreme("maximum", max, [a, b, *other_tensors])
+    """Of numbers alone, it is a number."""
+    result = binary(a, "maximum", b) if isinstance(a, Tensor) or isinstance(b, Tensor) else max(a, b)
+    return maximum(result, *other_tensors) if other_tensors else result
 
 
 def minimum(a: Any, b: Any, *other_tensors: Any) -> Any:
-    return _extreme("minimum", min, [a, b, *other_tensors])
+    result = binary(a, "minimum", b) if isinstance(a, Tensor) or isinstance(b, Tensor) else min(a, b)
+    return minimum(result, *other_tensors) if other_tensors else result
 
 
 @also_on_numpy
@@ -192,6 +199,18 @@ def lerp(start: Tensor, end: Tensor, weight: Any, *, allow_broadcast_all_sources
     return wrap(torch.lerp(*raws), dims, start.feature_dim or end.feature_dim)
 
 
+def _in_any_order(
+    a: Tensor, b: Tensor, broadcast: bool, dim_order: Sequence[Dim] | None
+) -> tuple[tuple[Dim, ...], list[Any]]:
+    """The general way to line up two tensors, for which `binary` and the operators have short cuts."""
+    dims = _joint_dims([a, b], union(a.dims, b.dims), broadcast)
+    if len(b.dims) == len(dims) > len(a.dims):
+        dims = b.dims
+    if dim_order:
+        dims = union([dim for dim in dim_order if dim in dims], dims)
+    return dims, _aligned([a, b], dims)
+
+
 def _device_of(values: list[Any]) -> str | None:
     devices = [x.device for x in values if isinstance(x, Tensor)]
     return next((device for device in devices if device != "cpu"), "cpu" if devices else None)
@@ -206,13 +225,6 @@ def _lined_up(inputs: list[Tensor], broadcast: bool) -> tuple[tuple[Dim, ...], l
         order.insert(0 if dim.is_batch_dim() else times[-1] if dim.is_dynamic() and times else len(order), dim)
     dims = _joint_dims(inputs, tuple(order), broadcast)
     return dims, _aligned(inputs, dims)
-
-
-def _extreme(kind: str, on_numbers: Callable[..., Any], values: list[Any]) -> Any:
-    if not any(isinstance(value, Tensor) for value in values):
-        return on_numbers(values)
-    values.sort(key=lambda value: not isinstance(value, Tensor))
-    return functools.reduce(lambda a, b: binary(a, kind, b), values)
 
 
 def _joint_dims(inputs: list[Tensor], dims: tuple[Dim, ...], broadcast: bool) -> tuple[Dim, ...]:
@@ -231,11 +243,6 @@ def _aligned(inputs: list[Tensor], dims: tuple[Dim, ...]) -> list[Any]:
     raws = [align(x.raw_tensor, x.dims, dims) if x.dims else x.raw_tensor for x in inputs]
     devices = [raw.device for raw in raws if not getattr(raw, "is_cpu", True)]
     return [move(raw, devices[0]) if raw.ndim else raw for raw in raws] if devices else raws
-
-
-def _has_all(dims: tuple[Dim, ...], others: tuple[Dim, ...]) -> bool:
-    """A quick test that needs no `==`. It may say no for dims that are equal but not the same object."""
-    return len(others) <= len(dims) and {*map(id, dims)}.issuperset(map(id, others))
 
 
 def _agreed(first: Dim | None, second: Dim | None) -> Dim | None:
