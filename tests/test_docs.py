@@ -60,5 +60,16 @@ def test_the_demo_learns_and_scores_a_part_of_the_dictionary(tmp_path, monkeypat
     assert phone_rate < word_rate <= 100
 
 
+@pytest.mark.parametrize("page", ["dims.md", "models.md"])
+def test_the_lessons_run_and_print_what_they_show(page, tmp_path, capsys):
+    code, output = (
+        re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+        for kind in ("python", "text")
+    )
+    (tmp_path / "example.py").write_text("".join(code))
+    runpy.run_path(tmp_path / "example.py")
+    assert capsys.readouterr().out == "".join(output)
+
+
 def test_the_version_has_one_source():
     assert importlib.metadata.version("ritorno") == ritorno.__version__

@@ -10,6 +10,7 @@ MODULES: dict[str, dict[str, str]] = {"returnn": {"ritorno": "__version__"}}
 
 for _topic in (data, files, models, training):
     for _module, _homes in _topic.MODULES.items():
-        MODULES.setdefault(_module, {}).update(_homes)
+        _known = MODULES.setdefault(_module, {})
+        _known |= {home: f"{_known.get(home, '')} {names}" for home, names in _homes.items()}
         while (_module := _module.rpartition(".")[0]) and _module not in SAME_MODULES:
             MODULES.setdefault(_module, {})
