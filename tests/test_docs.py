@@ -67,7 +67,7 @@ def test_the_lessons_run_and_print_what_they_show(page, tmp_path, capsys):
         for kind in ("python", "text")
     )
     (tmp_path / "example.py").write_text("".join(code))
-    runpy.run_path(tmp_path / "example.py")
+    runpy.run_path(str(tmp_path / "example.py"))
     assert capsys.readouterr().out == "".join(output)
 
 

@@ -96,11 +96,11 @@ class Inputs:
         values = convert(values)
         raw = torch.full(widths, filler, dtype=values.dtype)
         raw[tuple(map(slice, tight))] = values[tuple(map(slice, tight))]
-        return raw.masked_fill(~real_frames(dims, widths), filler)
+        return raw.masked_fill(~real_frames(dims, widths), filler).to(rf.get_default_device())
 
     def module(self, module):
         """Give the module weights that depend only on their names."""
-        mirror = rf_module_to_pt_module(module)
+        mirror = rf_module_to_pt_module(module).to(rf.get_default_device())
         for name, value in mirror.state_dict().items():
             values = fixed_values(f"{len(self.modules)}{name}", value.shape) * 0.3
             value.copy_(values.abs() + 0.5 if "_var" in name else values)
@@ -118,7 +118,9 @@ def real_frames(dims, shape):
     grid = np.indices(list(shape), sparse=True)
     for axis, dim in enumerate(dims):
         if is_ragged(dim) and all(other in dims for other in dim.dyn_size_ext.dims):
-            lengths = dim.dyn_size.numpy()[tuple(grid[list(dims).index(other)] for other in dim.dyn_size_ext.dims)]
+            lengths = dim.dyn_size.cpu().numpy()[
+                tuple(grid[list(dims).index(other)] for other in dim.dyn_size_ext.dims)
+            ]
             mask &= torch.from_numpy(grid[axis] < lengths)
     return mask
 
@@ -158,7 +160,7 @@ def observe(function, version, train, *, filler=7.0, extra=0, **options):
         if not isinstance(result, Tensor):
             seen[f"{index}"] = describe(result, inputs) if isinstance(result, Dim) else result
             continue
-        raw = torch.as_tensor(result.raw_tensor)
+        raw = torch.as_tensor(result.raw_tensor).cpu()
         values = (torch.view_as_real(raw) if raw.is_complex() else raw)[real_frames(result.dims, raw.shape)]
         seen[f"{index} dims"] = [describe(dim, inputs) for dim in result.dims]
         seen[f"{index} feature and sparse dim"] = [describe(d, inputs) for d in (result.feature_dim, result.sparse_dim)]
@@ -169,13 +171,15 @@ def observe(function, version, train, *, filler=7.0, extra=0, **options):
             objective = objective + (values * fixed_values(f"weights{index}", values.shape)).sum()
     objective.backward()
     for name, leaf in inputs.leaves.items():
-        seen[f"gradient of {name}"] = None if leaf.grad is None else leaf.grad[leaf != filler].numpy()
+        seen[f"gradient of {name}"] = None if leaf.grad is None else leaf.grad[leaf != filler].cpu().numpy()
     for index, (module, mirror) in enumerate(inputs.modules):
         seen[f"module {index} parameters"] = [name for name, _ in module.named_parameters()]
         seen[f"module {index} checkpoint"] = [(name, list(value.shape)) for name, value in mirror.state_dict().items()]
         for name, value in mirror.named_parameters():
-            seen[f"module {index} gradient of {name}"] = None if value.grad is None else value.grad.float().numpy()
-        seen |= {f"module {index} {name}": value.detach().numpy() for name, value in mirror.named_buffers()}
+            seen[f"module {index} gradient of {name}"] = (
+                None if value.grad is None else value.grad.float().cpu().numpy()
+            )
+        seen |= {f"module {index} {name}": value.detach().cpu().numpy() for name, value in mirror.named_buffers()}
     return seen
 
 

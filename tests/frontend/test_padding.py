@@ -36,7 +36,8 @@ def ours_alone(d):
     ]
 
 
-MASKED = [function for function in CASES.values() if not function.leaks_padding] + [case(ours_alone, register=False)]
+EVERY_CASE = [*CASES.values(), case(ours_alone, register=False)]
+MASKED = [function for function in EVERY_CASE if not function.leaks_padding]
 SEPARATE = [function for function in MASKED if not function.mixes_batch]
 
 

@@ -31,7 +31,8 @@ def lstm(x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torc
     """torch's fused kernel. `lengths` are on the host, or None if no frame is padding."""
     if len(x) <= 1 or x.numel() == 0:  # the kernel would spend more on its set-up than on one step
         outputs, h, c = stepwise_lstm(x, lengths, h, c, weights)
-        dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else outputs.dtype
+        is_autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+        dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else outputs.dtype
         return outputs.to(dtype), h.to(dtype), c.to(dtype)
     flat = [weights.forward, weights.recurrent]
     if weights.bias is not None:

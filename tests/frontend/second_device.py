@@ -1,0 +1,49 @@
+"""A stand-in for a GPU. Its tensors claim torch's meta device, keep their values, and refuse to mix with the CPU's."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+# As on a GPU, these also take tensors from the CPU.
+MAY_MIX = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._pack_padded_sequence}
+MAY_MIX |= {aten._ctc_loss, aten._ctc_loss_backward}
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        remote = torch.Tensor._make_wrapper_subclass(cls, values.shape, device="meta", **layout)
+        remote.values_ = values
+        return remote
+
+    def tolist(self):
+        return self.values_.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return dispatch(func, args, kwargs or {})
+
+
+class SecondDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return dispatch(func, args, kwargs or {})
+
+
+def dispatch(func, args, kwargs):
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    is_remote = any(isinstance(x, Remote) for x in tensors)
+    if is_remote and func.overloadpacket not in MAY_MIX and any(x.is_cpu and x.ndim for x in tensors):
+        raise RuntimeError(f"{func} got tensors from two devices")
+    plain_args, plain_kwargs = tree_map_only(Remote, lambda x: x.values_, (args, kwargs))
+    if kwargs.get("device") is not None:
+        is_remote, plain_kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
+    result = func(*plain_args, **plain_kwargs)
+    if func._schema.is_mutable:
+        return args[0]
+    if func is aten._pack_padded_sequence.default and is_remote:
+        return Remote(result[0]), result[1]
+    return tree_map_only(torch.Tensor, Remote, result) if is_remote else result

@@ -1,0 +1,24 @@
+"""Old behaviour versions keep their flaws, and say so."""
+
+import ritorno.frontend as rf
+from ritorno.dims.behavior import CHANGES
+from tests.frontend.cases import ALL_SETTINGS
+from tests.frontend.harness import case, run
+
+
+@case(register=False)
+def random_and_truthful(d):
+    rf.audio.specaugment(d.x, spatial_dim=d.T)
+    rf.dot_attention(d.y, d.x, d.x, key_dim=d.F, axis=d.T, att_dropout=0.1)
+    return bool(d.x)
+
+
+def test_each_flaw_is_named_once_with_its_switch_and_none_at_the_newest_version(caplog):
+    for version in 38, 16, 24:  # some flaws lie in what an earlier fix has brought
+        for function in dict.fromkeys(setting.values[0] for setting in ALL_SETTINGS if setting.values[1] < 38):
+            run(function, version, True, autocast=True)
+    run(random_and_truthful, 16, True)
+    assert len(set(caplog.messages)) == len(caplog.messages)
+    assert "At behavior_version 38" not in caplog.text
+    for change in CHANGES.values():
+        assert any(change.flaw in line and (change.switch or "= 38") in line for line in caplog.messages), change
