@@ -85,9 +85,7 @@ def epoch_start(*, epoch, **_):
     done = run(sys.executable, "-m", "ritorno", "config.py")
     assert done.returncode == 143
     assert "in epoch_start" in done.stderr
-    assert done.stderr.endswith(
-        "Interrupted by SIGTERM. A training goes on from its last save, with the same command.\n"
-    )
+    assert done.stderr.count("Interrupted by SIGTERM. A training goes on from its last save, with the same command.\n")
     assert Path("run/model.001.pt").exists()
 
 

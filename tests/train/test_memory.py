@@ -1,7 +1,11 @@
-"""A batch that does not fit into memory is split, with the same result."""
+"""A batch that does not fit into memory is split, with the same result. Nothing piles up."""
+
+from unittest.mock import Mock
 
 import pytest
 import torch
+
+from tests.train.project import TORCH_MODEL
 
 # Batch norm would see the parts alone. Memory runs out in the forward pass, or when half of the gradient is made.
 LIMITED = """
@@ -63,3 +67,27 @@ def train_step(*, model, extern_data):
     rf.get_run_ctx().mark_as_loss(model(extern_data["data"]).raw_tensor.square().mean(), "mean")
 """)
     assert "The loss 'mean' is one number" in cli("config.py", "++frames", 20)
+
+
+def test_an_optimizer_that_does_not_fit_is_no_bug(project, cli, monkeypatch):
+    monkeypatch.setattr(torch, "zeros_like", Mock(side_effect=torch.OutOfMemoryError))
+    project.configure(TORCH_MODEL)
+    assert cli("config.py", code=1).startswith("Error: Out of memory outside of a step")
+
+
+def test_nothing_piles_up_over_many_epochs(project, cli):
+    """`benchmarks.long_run` measures the memory itself."""
+    project.configure("""
+import gc, psutil, threading
+num_epochs, batch_size, save_interval_steps, model_average_decay = 40, 100, 2, 0.9
+cleanup_old_models = {"keep_best_n": 0, "keep": []}
+torch_dataloader_opts = {"num_workers": 2}
+def epoch_start(*, epoch, dataset_name):
+    if dataset_name == "train" and epoch in (10, 40):
+        tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        tensors = sum(type(each) in (torch.Tensor, rf.Tensor, Dim) for each in gc.get_objects())
+        note("held", len(tree), sum(each.num_fds() for each in tree), threading.active_count(), tensors)
+""")
+    cli("config.py")
+    early, late = (event[1:] for event in project.events() if event[0] == "held")
+    assert all(after <= before for before, after in zip(early, late, strict=True)), (early, late)

@@ -155,3 +155,8 @@ def train_step(*, model, extern_data, **_):
         lines = (project.folder / f"{name}.txt").read_text().splitlines()
         unfit = sum(len(line.split()) > 5 for line in lines)
         assert f"Warning: Epoch 1 {name}: {unfit} of {len(lines)} CTC targets are too long" in output
+
+
+def test_spoilt_running_statistics_do_not_mislead_the_search(project, cli):
+    project.configure(FAULTY.format("loss = model.norm(rf.log(model.embed(extern_data['data']) - 9))"))
+    assert "Run again, the step first has nan in aten.log" in cli("config.py", code=1)

@@ -120,7 +120,7 @@ def test_other_pickled_objects_need_the_users_say(project, cli):
 )
 def test_the_learning_rate_file_is_rebuilt(project, cli, whole, damage):
     damage(Path("run/learning_rates"))
-    assert "3 epochs in run/learning_rates are rebuilt from run/model.003.opt.pt" in cli("config.py")
+    assert "run/learning_rates is rebuilt from run/model.003.opt.pt, up to epoch 3" in cli("config.py")
     assert project.result() == whole
     assert not Path("marker").exists()
 

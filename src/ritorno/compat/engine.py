@@ -10,10 +10,11 @@ import torch
 from ritorno.config.build import apply_behavior, build_store, build_training, read_options
 from ritorno.config.check import check_config
 from ritorno.config.loaders import DataOptions, forward_loader
-from ritorno.config.table import ReportOptions
+from ritorno.config.table import JobOptions, ReportOptions
 from ritorno.config.values import Config, get_global_config, global_config_ctx
 from ritorno.report.console import configure_log, logging_to_console
 from ritorno.report.watches import job_watch
+from ritorno.system import file_cache
 from ritorno.system.errors import UserError
 from ritorno.system.signals import handling_signals
 from ritorno.train.forward import forward
@@ -34,6 +35,8 @@ class Engine:
         with self._scope():
             check_config(self.config)
             apply_behavior(self.config)
+        if settings := read_options(self.config, JobOptions).file_cache_opts:
+            file_cache.configure(settings)
 
     def init_train_from_config(
         self, config: Config | None = None, train_data: Any = None, dev_data: Any = None, eval_data: Any = None

@@ -30,7 +30,7 @@ def job_watch(options: ReportOptions) -> Iterator[Watch]:
     if options.torch_log_memory_usage:
         watches.append(log_peak_memory)
     if options.torch_profile:
-        watches.append(Profiler({} if options.torch_profile is True else options.torch_profile))
+        watches.append(Profiler(options.torch_profile if isinstance(options.torch_profile, Mapping) else {}))
     with ExitStack() as stack:
         if options.watch_memory:
             stack.enter_context(watching_processes())

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2
 _STDERR = 2
@@ -87,13 +87,21 @@ def _exit_on_second_signal(descriptor: int) -> None:
     first = None
     with os.fdopen(descriptor, "rb", buffering=0) as numbers:
         while number := numbers.read(1):
-            if number[0] in (signal.SIGTERM, signal.SIGINT):
-                first = first or time.monotonic()
-                if time.monotonic() - first > _ECHO_SECONDS:
-                    try:
-                        os.write(_STDERR, b"\nStopped at once by a second signal. The saved files are intact.\n")
-                    finally:
-                        os._exit(128 + number[0])
+            if number[0] not in (signal.SIGTERM, signal.SIGINT):
+                continue
+            if first is None:
+                first = time.monotonic()
+                if requests.are_deferred:
+                    _say("Stopping after this update. A second signal stops at once.")
+            elif time.monotonic() - first > _ECHO_SECONDS:
+                _say("Stopped at once by a second signal. The saved files are intact.")
+                os._exit(128 + number[0])
+
+
+def _say(message: str) -> None:
+    """Past the log, whose lock the main thread may hold."""
+    with suppress(OSError):
+        os.write(_STDERR, f"{message}\n".encode())
 
 
 def _leave_forked_child_out() -> None:

@@ -4,6 +4,7 @@ Other tools evaluate it as Python, and read it while training goes on. Ritorno p
 """
 
 import ast
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from ritorno.system.errors import DataError, brief
 FORMAT = 1
 MAX_BYTES = 256 << 20
 _FORMAT_KEY = ":meta:ritorno_format"
+_INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
 ADVICE = "Mend it, or move it away to start a new one."
 
 
@@ -66,9 +68,10 @@ def read(path: Path) -> dict[int, Epoch]:
 def from_text(text: str, path: Path) -> dict[int, Epoch]:
     """`path` goes into messages."""
     try:
-        epochs = _value(ast.parse(f"({text}\n)" if text.strip() else "{}", mode="eval").body)  # so it may be indented
+        epochs = _value(ast.parse(_INDENT.sub("", text) if text.strip() else "{}", mode="eval").body)
     except SyntaxError as error:
-        raise DamagedError(f"The learning-rate file {path}, line {error.lineno or 1}: {error.msg}. {ADVICE}") from None
+        problem = f"line {error.lineno or 1}: {error.msg.rstrip('.?')}"
+        raise DamagedError(f"The learning-rate file {path}, {problem}. {ADVICE}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise DamagedError(f"The learning-rate file {path}, line 1: {error}. {ADVICE}") from None
     if not isinstance(epochs, dict) or not all(isinstance(k, int) and isinstance(v, Epoch) for k, v in epochs.items()):

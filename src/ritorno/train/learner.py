@@ -1,5 +1,8 @@
-"""From batches to updates. An update's batches are kept until it is made, so that they can be run again: in parts
-if memory runs out, and under watch if a value is not finite."""
+"""From batches to updates.
+
+An update's batches are kept until it is made, so that they can be run again: in parts if memory runs out, and under
+watch if a value is not finite.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 
 import ritorno.frontend as rf
@@ -18,8 +20,8 @@ from ritorno.system.log import log, warn_once
 from ritorno.train.feed import Feed
 from ritorno.train.memory import halves, is_out_of_memory
 from ritorno.train.model import Model
-from ritorno.train.nonfinite import find_nonfinite
 from ritorno.train.options import TrainOptions
+from ritorno.train.replay import replay
 from ritorno.train.scores import Scores
 from ritorno.train.updater import Updater
 
@@ -111,7 +113,13 @@ class Learner:
             step.scores.add(Scores.of(ctx.losses, with_exp=self._options.calculate_exp_loss))
             for name in counts.keys() & ctx.losses.keys():
                 ctx.losses[name].count = counts[name]
-            self._updater.backward(ctx.total_loss().raw_tensor)
+            try:
+                self._updater.backward(ctx.total_loss().raw_tensor)
+            except RuntimeError as error:  # with none of the user's frames, it would pass for a bug of ours
+                if is_out_of_memory(error):
+                    raise
+                failure = UserError(f"The backward pass failed in epoch {self._model.epoch} at {step}: {error}")
+                raise failure.with_traceback(error.__traceback__) from None
 
     def _count(self, step: _Step) -> dict[str, float]:
         """What each loss of the whole batch is divided by. A part's own count would give another update."""
@@ -176,27 +184,9 @@ class Learner:
         self._updater.drop_gradients()
         for step in steps:
             for index, part in enumerate(step.parts):
-                try:
-                    findings = find_nonfinite(partial(self._objective, step, index), with_grad=True)
-                except Exception as error:  # which must not hide the failure itself
-                    return step, f"Running the step again failed: {error}"
-                if findings:
-                    first_nan = [finding for finding in findings if finding.kind == "nan"][:1]
-                    shown = "\nThen ".join(dict.fromkeys(map(str, [findings[0], *first_nan])))
-                    weight = self._model.broken_weight() if findings[0].is_handed_on else None
-                    origin = _broken_input(part) or (f"The parameter {weight} is not finite.\n" if weight else "")
-                    return step, f"{origin}Run again, the step first has {shown}"
-        return steps[
-            -1
-        ], "Run again, the step has finite values only. Its sums may overflow: try a lower learning_rate."
+                if cause := replay(partial(self._objective, step, index), part, self._model):
+                    return step, cause
+        return steps[-1], "Run again, the step has finite values only. A sum may overflow: try a lower learning_rate."
 
     def _objective(self, step: _Step, index: int) -> torch.Tensor:
         return self._run(step, index).total_loss().raw_tensor
-
-
-def _broken_input(batch: Batch) -> str | None:
-    for key, array in batch.arrays.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            row = np.argwhere(~np.isfinite(array))[0, 0]
-            return f"The sequence {str(batch.tags[row])!r} has a value in {key!r} that is not finite.\n"
-    return None

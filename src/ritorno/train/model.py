@@ -109,12 +109,9 @@ class Model:
         """What is infinite or NaN before training, such as a mask or a placeholder, is meant to be."""
         self._unbounded = set(self._nonfinite_weights())
 
-    def broken_weight(self) -> str | None:
-        return next((name for name in self._nonfinite_weights() if name not in self._unbounded), None)
-
     def weights(self) -> dict[str, Any]:
         """What a checkpoint holds."""
-        if name := self.broken_weight():
+        if name := next((name for name in self._nonfinite_weights() if name not in self._unbounded), None):
             raise UserError(
                 f"The parameter {name} is not finite in epoch {self.epoch} by step {self.step}, so nothing is saved. "
                 "Try a lower learning_rate, or gradient_clip_global_norm."

@@ -112,5 +112,5 @@ def recover_history(store: Store, start: Start) -> None:
     lost = {number: epoch for number, epoch in lost.items() if epoch.scores}
     store.history |= lost
     if path and saved and lost:
-        log.warning("The scores of %d epochs in %s are rebuilt from %s.", len(lost), path, saved.path)
+        log.warning("%s is rebuilt from %s, up to epoch %d.", path, saved.path, max(lost))
         store.save_history()
