@@ -57,6 +57,7 @@ from ritorno.frontend.ops.scatter import *
 from ritorno.frontend.ops.selection import *
 from ritorno.frontend.ops.shape import *
 from ritorno.frontend.ops.signal import *
+from ritorno.frontend.ops.transducer import *
 from ritorno.frontend.ops.windows import *
 from ritorno.frontend.run_ctx import *
 from ritorno.frontend.tensor_array import *

@@ -1,6 +1,6 @@
 """CTC targets that are too long for their input. Their loss is 0, which would otherwise pass for success."""
 
-from ritorno.frontend.ops.ctc import take_unfit_targets
+from ritorno.frontend.ops.unfit import take_unfit_targets
 from ritorno.system.errors import DataError
 from ritorno.system.log import log
 

@@ -17,10 +17,12 @@ from ritorno.frontend.ops.masking import move
 from ritorno.frontend.ops.pad import shift_right
 from ritorno.frontend.ops.reduce import reduce_argmax, reduce_sum
 from ritorno.frontend.ops.scatter import scatter
+from ritorno.frontend.ops.scores import as_log_probs, check_classes
 from ritorno.frontend.ops.selection import masked_select
 from ritorno.frontend.ops.shape import chosen, feature_dim_of
-from ritorno.kernels import ctc
-from ritorno.kernels.lengths import length_mask
+from ritorno.frontend.ops.unfit import count_targets, counted_loss
+from ritorno.kernels import topologies
+from ritorno.kernels.automaton import full_sum, viterbi
 from ritorno.system.errors import DimError
 from ritorno.system.log import warn_once
 
@@ -31,23 +33,6 @@ __all__ = [
     "ctc_loss",
     "ctc_no_label_loop_blank_durations_from_path",
 ]
-
-
-class _Tally:
-    """`unfit` stays on the device until it is asked for."""
-
-    unfit: Any = 0
-    total = 0
-
-
-_tally = _Tally()
-
-
-def take_unfit_targets() -> tuple[int, int]:
-    """How many targets of `ctc_loss` since the last call were too long for their input, and how many there were."""
-    counts = int(_tally.unfit), _tally.total
-    _tally.unfit = _tally.total = 0
-    return counts
 
 
 def ctc_loss(
@@ -72,15 +57,11 @@ def ctc_loss(
         logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
     )
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
-    fits = ctc.frames_needed(labels, lengths, label_loop) <= frames
-    _count(fits)
-    if max_approx:
-        path = ctc.best_path(log_probs, frames, labels, lengths, blank_index, label_loop)
-        on_path = length_mask(frames * fits, path.shape[1])
-        raw = -torch.where(on_path, log_probs.gather(2, path[..., None])[..., 0], 0).sum(1)
-    elif not label_loop:
-        raw = torch.where(fits, -ctc.full_sum(log_probs, frames, labels, lengths, blank_index, False), 0)
+    if max_approx or not label_loop:
+        paths = log_probs, frames, topologies.ctc(labels, lengths, blank_index, label_loop)
+        raw = counted_loss(viterbi(*paths).score if max_approx else full_sum(*paths), "CTC")
     else:
+        count_targets(topologies.ctc_frames_needed(labels, lengths) <= frames, "CTC")
         if log_probs.shape[1] == 0:
             log_probs = F.pad(log_probs, [0, 0, 0, 1])  # torch refuses a batch without frames
         frames, lengths = (batch.lengths(dim) for dim in (input_spatial_dim, targets_spatial_dim))
@@ -98,12 +79,13 @@ def ctc_best_path(
     blank_index: int,
     label_loop: bool = True,
 ) -> Tensor:
-    """The most likely class of each frame, given the targets. The frames' axis comes first."""
+    """The most likely class of each frame, given the targets, or blanks if they do not fit. Frames come first."""
     batch, log_probs, labels = _inputs(
         logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
     )
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
-    path = ctc.best_path(log_probs, frames, labels, lengths, blank_index, label_loop).int()
+    best = viterbi(log_probs.detach(), frames, topologies.ctc(labels, lengths, blank_index, label_loop))
+    path = torch.where(best.states % 2 == 1, best.labels, blank_index).int()
     return wrap(path.T.reshape(path.shape[1], *batch.shape), (input_spatial_dim, *batch.dims), None, logits.feature_dim)
 
 
@@ -153,24 +135,10 @@ def _inputs(
     logits: Tensor, normalized: bool, targets: Tensor, frames: Dim, positions: Dim, blank: int
 ) -> tuple[FlatBatch, torch.Tensor, torch.Tensor]:
     classes = feature_dim_of(logits, "")
-    if not 0 <= blank < width_of(classes):
-        raise DimError(f"blank_index is {blank}, but the logits have only {classes!r}. Add a class for blank.")
-    if targets.sparse_dim is not None and (targets.sparse_dim.dimension or 0) > width_of(classes):
-        raise DimError(f"The targets have {targets.sparse_dim!r}, but the logits have only {classes!r}.")
+    check_classes(width_of(classes), targets, blank)
     batch = FlatBatch((logits, [frames, classes]), (targets, [positions]))
     scores, labels = batch.raws
-    if scores.element_size() < 4:
-        scores = scores.float()  # torch has no CTC in half precision
-    return batch, scores if normalized else scores.log_softmax(-1), move(labels, scores.device).long()
-
-
-def _count(fits: torch.Tensor) -> None:
-    if fits.is_meta or torch.compiler.is_compiling():
-        return
-    unfit = len(fits) - fits.sum()
-    _tally.unfit, _tally.total = _tally.unfit + unfit, _tally.total + len(fits)
-    if fits.is_cpu and unfit:
-        warn_once("A CTC target is too long for its input, so its loss is 0. Subsample less, or use fewer labels.")
+    return batch, as_log_probs(scores, normalized), move(labels, scores.device).long()
 
 
 def _label_starts(path: Tensor, frames: Dim, blank: int) -> Tensor:

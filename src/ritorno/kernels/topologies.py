@@ -1,0 +1,56 @@
+"""The automata that spell out a target: `labels` is [sequences, positions], and `lengths` counts the real ones."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.kernels.automaton import Automaton, allowed, chain
+from ritorno.kernels.lengths import length_mask
+
+
+def ctc(labels: torch.Tensor, lengths: torch.Tensor, blank: int, label_loop: bool) -> Automaton:
+    """State 2n + 1 is the label at position n, and the even states are the blanks around the labels."""
+    classes = labels.new_full((len(labels), 2 * labels.shape[1] + 1), blank)
+    classes[:, 1::2] = torch.where(length_mask(lengths, labels.shape[1]), labels, blank)
+    states, last = torch.arange(classes.shape[1], device=labels.device), 2 * lengths[:, None]
+    is_real, is_label = states <= last, states % 2 == 1
+    may_stay = ~is_label | label_loop
+    may_skip = is_label & ((classes != classes.roll(2, 1)) | (not label_loop))
+    moves = {n: (classes, allowed(is_real & may)) for n, may in enumerate([may_stay, is_real, may_skip])}
+    return chain(moves, allowed(is_real & (states >= last - 1)))
+
+
+def ctc_frames_needed(labels: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """With label loops, two equal neighbours need a blank between them."""
+    repeats = (labels[:, 1:] == labels[:, :-1]) & length_mask(lengths, labels.shape[1])[:, 1:]
+    return lengths + repeats.sum(1)
+
+
+def hmm_classes(labels: torch.Tensor, lengths: torch.Tensor, states_per_label: int) -> torch.Tensor:
+    """The class of each state. State 0 is the start, which no frame is in. Then come each label's states in turn."""
+    labels = torch.where(length_mask(lengths, labels.shape[1]), labels, 0)
+    classes = labels[..., None] * states_per_label + torch.arange(states_per_label, device=labels.device)
+    return F.pad(classes.flatten(1), [1, 0])
+
+
+def hmm(
+    classes: torch.Tensor,
+    lengths: torch.Tensor,
+    states_per_label: int,
+    loop_weights: torch.Tensor,
+    forward_weights: torch.Tensor,
+    optional_label: int | None,
+) -> Automaton:
+    """From left to right through `hmm_classes`. The weights are those of staying in each state, and of leaving it."""
+    states, last = torch.arange(classes.shape[1], device=classes.device), states_per_label * lengths[:, None]
+    leaving = torch.where(states > 0, forward_weights, 0)
+    weights = {0: torch.where(states > 0, loop_weights, -math.inf), 1: leaving.roll(1, 1)}
+    is_final = states == last
+    if optional_label is not None:
+        ends_optional = (classes == (optional_label + 1) * states_per_label - 1) & (states > 0) & (states <= last)
+        jump = states_per_label + 1
+        weights[jump] = torch.where(ends_optional.roll(1, 1), leaving.roll(jump, 1), -math.inf)
+        is_final |= (states == last - states_per_label) & ends_optional.roll(-states_per_label, 1)
+    moves = {n: (classes, torch.where(states <= last, weight, -math.inf)) for n, weight in weights.items()}
+    return chain(moves, torch.where(is_final, leaving, -math.inf))

@@ -1,0 +1,16 @@
+"""From a list of sequences to a padded Tensor."""
+
+import torch
+
+import ritorno.frontend as rf
+from ritorno import Dim
+
+
+def ragged(rows, batch, inner, filler):
+    """`inner` is the feature dim of rows of vectors, and the sparse dim of rows of labels."""
+    lengths = torch.tensor([len(row) for row in rows], dtype=torch.int32)
+    time = Dim(rf.convert_to_tensor(lengths, dims=[batch]), name="time")
+    raw = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=filler)
+    if raw.ndim == 2:
+        return rf.convert_to_tensor(raw, dims=[batch, time], sparse_dim=inner), time
+    return rf.convert_to_tensor(raw, dims=[batch, time, inner], feature_dim=inner), time

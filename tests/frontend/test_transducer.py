@@ -1,0 +1,128 @@
+"""The transducer loss, against all alignments listed one by one."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ritorno.frontend as rf
+from ritorno import Dim
+from ritorno.frontend.ops.unfit import take_unfit_targets
+from ritorno.system.errors import UserError
+from tests.frontend.ragged import ragged
+
+BLANK, CLASSES = 1, Dim(3, name="classes")
+sequences = st.tuples(st.integers(0, 4), st.lists(st.sampled_from([0, 2]), max_size=3))
+both_forms = pytest.mark.parametrize("monotonic", [False, True])
+
+
+def joint(encoded, predicted):
+    return 3 * rf.tanh(encoded + predicted)
+
+
+def vectors(counts, device="cpu"):
+    return [torch.randn(count, 3, dtype=torch.float64, device=device, requires_grad=True) for count in counts]
+
+
+def loss_of(encoded, predicted, targets, **options):
+    batch = Dim(len(targets), name="batch")
+    encoded, frames = ragged(encoded, batch, CLASSES, math.nan)
+    predicted, longer = ragged(predicted, batch, CLASSES, math.nan)
+    targets, positions = ragged([torch.tensor(labels, dtype=torch.int32) for labels in targets], batch, CLASSES, -7)
+    arguments = {"joint": joint, "blank_index": BLANK, "predicted_spatial_dim": longer, **options}
+    dims = {"input_spatial_dim": frames, "targets_spatial_dim": positions}
+    return rf.transducer_loss(encoded=encoded, predicted=predicted, targets=targets, **dims, **arguments).raw_tensor
+
+
+def alignment_scores(encoded, predicted, labels, monotonic):
+    log_probs = (3 * torch.tanh(encoded[:, None] + predicted)).log_softmax(-1)
+    steps = len(encoded) + (0 if monotonic else len(labels))
+    for label_steps in itertools.combinations(range(steps), len(labels)):
+        if not monotonic and steps - 1 in label_steps:
+            continue
+        score, time, position = log_probs[:0].sum(), 0, 0
+        for step in range(steps):
+            is_label = step in label_steps
+            score = score + log_probs[time, position, labels[position] if is_label else BLANK]
+            time, position = time + (monotonic or not is_label), position + is_label
+        yield score
+
+
+@both_forms
+@given(batch=st.lists(sequences, min_size=1, max_size=3), block_size=st.sampled_from([5, 1000]))
+def test_losses_gradients_and_counts(batch, monotonic, block_size):
+    counts, targets = zip(*batch, strict=True)
+    encoded, predicted = vectors(counts), vectors(len(labels) + 1 for labels in targets)
+    listed = [list(alignment_scores(*one, monotonic)) for one in zip(encoded, predicted, targets, strict=True)]
+    zero = encoded[0][:0].sum()
+    expected = torch.stack([-torch.stack(scores).logsumexp(0) if scores else zero for scores in listed])
+    take_unfit_targets()
+    actual = loss_of(encoded, predicted, targets, monotonic=monotonic, block_size=block_size)
+    assert take_unfit_targets() == (listed.count([]), len(batch))
+    weights = torch.randn_like(actual)
+    results = [
+        (loss, torch.autograd.grad(loss, encoded + predicted, weights, materialize_grads=True))
+        for loss in (actual, expected)
+    ]
+    torch.testing.assert_close(*results)
+
+
+@both_forms
+def test_gradcheck(monotonic):
+    def loss(*inputs):
+        return loss_of(inputs[:2], inputs[2:], [[0, 0], [2]], monotonic=monotonic, block_size=4)
+
+    assert torch.autograd.gradcheck(loss, vectors([4, 2, 3, 2]))
+
+
+def test_a_blocks_dropout_is_the_same_in_the_backward_pass():
+    def loss(*inputs):
+        rf.set_random_seed(1)
+        noisy = lambda a, b: rf.dropout(joint(a, b), 0.5, on_forward=True)  # noqa: E731
+        return loss_of(inputs[:1], inputs[1:], [[0, 2]], joint=noisy, block_size=4)
+
+    assert torch.autograd.gradcheck(loss, vectors([3, 3]))
+
+
+def test_no_logits_are_kept_for_the_backward_pass():
+    wide, alive = torch.randn(3, 50, dtype=torch.float64, requires_grad=True), []
+
+    def raw_joint(encoded, predicted):
+        log_probs = ((encoded.raw_tensor + predicted.raw_tensor) @ wide).log_softmax(-1)
+        alive.append(torch.multiprocessing.reductions.StorageWeakRef(log_probs.untyped_storage()))
+        return log_probs
+
+    loss = loss_of(vectors([9]), vectors([3]), [[0, 2]], joint=raw_joint, logits_normalized=True, block_size=10)
+    assert [reference.expired() for reference in alive] == [True] * 3
+    loss.sum().backward()
+    assert wide.grad.abs().sum() > 0
+
+
+@both_forms
+def test_it_never_reads_from_the_device(monotonic):
+    encoded = vectors([5, 3], "meta")
+    loss_of(encoded, vectors([3, 2], "meta"), [[0, 2], [2]], monotonic=monotonic, block_size=4).sum().backward()
+    assert encoded[0].grad.is_meta
+
+
+def test_nan_is_not_taken_for_a_target_that_does_not_fit():
+    assert loss_of([torch.full((2, 3), math.nan)], vectors([2]), [[0]]).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("positions", "options", "message"),
+    [
+        (2, {}, "must be one longer than"),
+        (3, {"predicted_spatial_dim": None}, "Put a start label before"),
+        (3, {"blank_index": 3}, "blank_index is 3, but the logits have only 3 classes"),
+        (3, {"joint": lambda a, b: rf.reduce_sum(a, axis=CLASSES)}, "joint must return logits over"),
+        (3, {"joint": lambda a, b: a.raw_tensor[None]}, r"returned the shape \[1, 12, 3\]"),
+        (3, {"block_size": 0}, "at least 1, not 0"),
+    ],
+)
+def test_mistakes_are_named(positions, options, message):
+    with pytest.raises(UserError, match=message):
+        loss_of(vectors([4]), vectors([positions]), [[0, 2]], **options)
