@@ -188,6 +188,11 @@ def doubled(sequence):
     return sequence
 
 
+class Careless(user.Flowing):
+    def _collect_single_seq(self, seq_idx):
+        return {}
+
+
 UNKNOWN_PROGRESS = {"class": user.Flowing, "with_progress": False}
 
 
@@ -218,6 +223,7 @@ UNKNOWN_PROGRESS = {"class": user.Flowing, "with_progress": False}
         ("distributed", {"files": ["nowhere"] * 2}, "Cannot read nowhere"),
         ("distributed", {"get_sub_epoch_dataset": lambda files: {"partition_epoch": 2}}, "would be lost"),
         ("flowing", {"cuont": 1}, "Did you mean 'count'?"),
+        ("flowing", {"class": Careless}, "must return a DatasetSeq or None, not {}"),
         ("map", {"map_dataset": dict}, "Make it a subclass of MapDatasetBase."),
         (
             "static",

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from returnn.datasets.hdf import SimpleHDFWriter
+from returnn.datasets import init_dataset
+from returnn.datasets.hdf import HDFDatasetWriter, SimpleHDFWriter
 
 from ritorno.system.errors import UserError
 from tests.data import catalog
@@ -132,3 +133,11 @@ def test_batches_that_do_not_fit_the_file(tmp_path, batch, message):
         with pytest.raises(UserError, match=message):
             writer.insert_batch(*batch)
     assert list(sequences({"class": "HDFDataset", "files": [tmp_path / "out.hdf"]})) == ["a"]
+
+
+def test_a_part_of_a_corpus_of_bytes_is_dumped(examples, tmp_path):
+    spec = examples["lm"] | {"orth_vocab": {"class": "Utf8ByteTargets"}}
+    with HDFDatasetWriter(tmp_path / "out.hdf") as writer:
+        writer.dump_from_dataset(init_dataset(spec), start_seq=2, end_seq=4)
+    dumped = sequences({"class": "HDFDataset", "files": [tmp_path / "out.hdf"]}, "classes")
+    assert list(dumped.items()) == list(sequences(spec).items())[2:5]

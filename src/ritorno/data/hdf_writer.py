@@ -51,10 +51,10 @@ class _Writer:
         self._shapes[key] = like.shape[1:]
         if key == _INPUTS:
             self._file.attrs.update(inputPattSize=size or 1, numLabels=size or 1, numDims=1)
-            self._file["labels"] = np.array(labels or [], h5py.string_dtype())
+            self._file["labels"] = _names(labels or [])
         else:
             self._file.require_group("targets/size").attrs[key] = [size or 1, like.ndim]
-            self._file[f"targets/labels/{key}"] = np.array(labels or ["dummy-label"], h5py.string_dtype())
+            self._file[f"targets/labels/{key}"] = _names(labels or ["dummy-label"])
 
     def _growing(self, name: str, frame_shape: tuple[int, ...], dtype: Any) -> Any:
         if name in self._file:
@@ -114,6 +114,11 @@ class _Writer:
         else:  # A file with some of the sequences would pass for one with all.
             self._file.close()
             self._draft.unlink(missing_ok=True)
+
+
+def _names(labels: Sequence[str]) -> np.ndarray:
+    """Of a fixed length, since HDF's other strings cannot hold the label of the byte 0."""
+    return np.array([label.encode() for label in labels], "S")
 
 
 def _extend(stored: Any, values: np.ndarray) -> None:

@@ -168,5 +168,5 @@ def _describe(error: Exception) -> str:
     theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(package)]
     if isinstance(error, UserError) and not theirs:
         return str(error)
-    lines = [*traceback.format_list((theirs or frames)[-12:]), *traceback.format_exception_only(error)]
-    return f"A data worker failed.\n{''.join(lines).rstrip()}"
+    message = str(error) if isinstance(error, UserError) else "".join(traceback.format_exception_only(error))
+    return f"A data worker failed.\n{''.join(traceback.format_list((theirs or frames)[-12:]))}{message.rstrip()}"

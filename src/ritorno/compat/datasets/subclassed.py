@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ritorno.compat.datasets.base import Dataset, DatasetSeq, OptionalNotImplementedError
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, brief
 
 
 class SeqBySeq(Dataset):
@@ -77,8 +77,10 @@ class CachedDataset2(SeqBySeq):
                 break
             if (seq := self._collect_single_seq(index)) is None:
                 self.reached_final_seq = True
-            else:
+            elif isinstance(seq, DatasetSeq):
                 self.added_data.append(seq)
+            else:
+                raise ConfigError(f"_collect_single_seq must return a DatasetSeq or None, not {brief(seq)}.")
 
     def _get_seq(self, seq_idx: int) -> DatasetSeq | None:
         if not 0 <= (place := seq_idx - self.expected_load_seq_start) < len(self.added_data):
