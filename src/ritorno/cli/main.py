@@ -22,7 +22,7 @@ TASKS = {
     "forward": "run a trained model over forward_data, and hand the outputs to forward_callback",
 }
 # The others. Each is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`.
-TOOLS = "cache", "doctor"
+TOOLS = "score", "cache", "doctor"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -79,8 +79,13 @@ def is_text(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and (value.isascii() or not re.search(r"[\ud800-\udfff]", value))
 
 
-def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank. Unlike with `splitlines`, Unicode's other line breaks stay part of a text."""
+def all_lines(text: str) -> list[str]:
+    """Unlike with `splitlines`, Unicode's other line breaks stay part of a text."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     # Where files were joined, each has left its byte order mark.
-    return ((number, bare) for number, line in enumerate(lines, 1) if (bare := line.lstrip("\ufeff")).strip())
+    return [line.lstrip("\ufeff") for line in (lines if lines[-1] else lines[:-1])]
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank."""
+    return ((number, line) for number, line in enumerate(all_lines(text), 1) if line.strip())

@@ -7,11 +7,14 @@ import os
 import pickle
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ritorno.system.errors import DataError, brief
 from ritorno.text.files import FilePath, read_bytes, read_text
+
+_MakeDict = Callable[[list[tuple[Any, Any]]], dict[Any, Any]]
 
 _STRING = re.compile(r"""('[^'\\\n]*+(?:\\.[^'\\\n]*+)*+'|"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")""")
 _LAST_COMMA = re.compile(r"(?<=[^\[{\s])\s*+,(?=\s*+[\]}])")
@@ -30,18 +33,25 @@ _PLAIN_DATA = {
 }
 
 
-def parse_literal(text: str, origin: FilePath) -> Any:
-    """The value that `text` spells in Python or JSON. `origin` names it in errors."""
+def parse_literal(text: str, origin: FilePath, make_dict: _MakeDict | None = None) -> Any:
+    """The value that `text` spells in Python or JSON. `origin` names it in errors.
+
+    `make_dict` builds at least the outermost dict from its pairs, and so gets to see keys that are repeated.
+    """
     if not text or text.isspace():
         raise DataError(f"{os.fspath(origin)} is empty.")
     with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d", which Python reads all the same
         with suppress(*_NOT_A_LITERAL):
-            return json.loads(text)
+            return json.loads(text, object_pairs_hook=make_dict)
         with suppress(*_NOT_A_LITERAL):
-            return json.loads(_respell_as_json(text), strict=False)
+            return json.loads(_respell_as_json(text), strict=False, object_pairs_hook=make_dict)
         source = text.lstrip()
         try:
-            return _evaluate(ast.parse(source, mode="eval"))
+            tree = ast.parse(source, mode="eval")
+            if make_dict and isinstance(tree.body, ast.Dict):
+                pairs = [ast.Tuple([*pair]) for pair in zip(tree.body.keys, tree.body.values, strict=True)]  # type: ignore[list-item]
+                return make_dict(_evaluate(ast.Expression(ast.List([*pairs]))))
+            return _evaluate(tree)
         except _NOT_A_LITERAL as error:
             line, cause = _locate(error)
     if line:

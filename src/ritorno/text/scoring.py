@@ -1,0 +1,133 @@
+"""Error rates, BLEU and chrF. Each is a function of counts that add up over utterances, which a bootstrap draws."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ritorno.system.errors import ConfigError, DataError, did_you_mean
+from ritorno.text.edits import Edits
+from ritorno.text.transcripts import Missing, Transcript, match
+
+__all__ = ["Score", "score"]
+
+
+class Metric(NamedTuple):
+    title: str
+    higher_is_better: bool
+
+
+METRICS = {
+    "wer": Metric("WER", False),
+    "cer": Metric("CER", False),
+    "ser": Metric("SER", False),
+    "bleu": Metric("BLEU", True),
+    "chrf": Metric("chrF", True),
+}
+TOKENIZERS = "13a", "intl", "zh", "char", "none"  # those of sacrebleu that need no download and no other package
+
+_EDIT_COUNTS = "substitutions", "deletions", "insertions", "reference_length"
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score:
+    """`score` is in percent. `str` gives a line for people, and `as_dict` the JSON of `ritorno score`."""
+
+    metric: str
+    _counts: np.ndarray  # [utterances, counts]
+    _formula: Callable[[list[int]], float]
+    _details: dict[str, Any]
+    _summary: str
+    _edits: Mapping[str, Edits] | None = None
+
+    @property
+    def score(self) -> float:
+        return self._formula(self._counts.sum(0).tolist())
+
+    def interval(self) -> tuple[float, float]:
+        """The 95% confidence interval, by a seeded bootstrap over utterances."""
+        random, size = np.random.RandomState(0), len(self._counts)
+        draws = (np.bincount(random.randint(size, size=size), minlength=size) for _ in range(_RESAMPLES))
+        low, high = np.percentile([self._formula((draw @ self._counts).tolist()) for draw in draws], [2.5, 97.5])
+        return float(low), float(high)
+
+    def alignments(self) -> dict[str, list[tuple[str | None, str | None]]]:
+        """By id, the pairs of a unit of the reference and one of the hypothesis. None is a gap."""
+        if self._edits is None:
+            raise ConfigError(f"{self.metric} aligns nothing. Alignments and confusions need wer, cer or ser.")
+        return {key: edits.alignment() for key, edits in self._edits.items()}
+
+    def as_dict(self) -> dict[str, Any]:
+        common = {"metric": self.metric, "score": self.score, **dict.fromkeys(_EDIT_COUNTS)}
+        return common | {"utterances": len(self._counts), **self._details}
+
+    def __repr__(self) -> str:
+        metric = METRICS[self.metric]
+        return f"{metric.title} {self.score:.2f}{'' if metric.higher_is_better else '%'} ({self._summary})"
+
+
+def score(
+    references: Mapping[str, Transcript],
+    hypotheses: Mapping[str, Transcript],
+    metric: str = "wer",
+    *,
+    missing: Missing = "refuse",
+    tokenize: str | None = None,
+) -> Score:
+    """Texts are matched by id. A reference may be a list of alternatives. `tokenize` is BLEU's, by default 13a.
+
+    An id without a hypothesis is refused, or has an "empty" one. With "skip", only the ids that both have count.
+    """
+    for name, value, known in [
+        ("metric", metric, METRICS),
+        ("missing", missing, ["refuse", "empty", "skip"]),
+        ("tokenize", tokenize or "13a", TOKENIZERS),
+    ]:
+        if value not in known:
+            raise ConfigError(f"{name} cannot be {value!r}. {did_you_mean(str(value), known)}")
+    if tokenize and metric != "bleu":
+        raise ConfigError(f"tokenize is for bleu. {metric} takes the text as it is.")
+    pairs = match(references, hypotheses, missing)
+    if not any(any(alternatives) for alternatives, _ in pairs.values()):
+        raise DataError(f"There is nothing to score: {'all references are empty' if pairs else 'no utterances'}.")
+    return _overlap(pairs, metric, tokenize) if METRICS[metric].higher_is_better else _error_rate(pairs, metric)
+
+
+def _error_rate(pairs: Mapping[str, tuple[list[str], str]], metric: str) -> Score:
+    units: Callable[[str], Sequence[str]] = str if metric == "cer" else str.split
+    edits = {key: Edits(list(map(units, right)), units(guess)) for key, (right, guess) in pairs.items()}
+    counts = np.array([[*each.counts(), len(each.reference)] for each in edits.values()])
+    substitutions, deletions, insertions, length = totals = counts.sum(0).tolist()
+    errors = counts[:, :3].sum(1)
+    wrong = int(np.count_nonzero(errors))
+    summary = (
+        f"{substitutions:,} substituted, {deletions:,} deleted, {insertions:,} inserted of {length:,} "
+        f"{'characters' if metric == 'cer' else 'words'}; {wrong:,} of {len(edits):,} utterances wrong"
+    )
+    fraction = [errors > 0, np.ones_like(errors)] if metric == "ser" else [errors, counts[:, 3]]
+    details = dict(zip(_EDIT_COUNTS, totals, strict=True), wrong_utterances=wrong)
+    return Score(metric, np.stack(fraction, 1), _percent, details, summary, edits)
+
+
+def _percent(fraction: list[int]) -> float:
+    return 100 * fraction[0] / max(fraction[1], 1)  # a bootstrap may draw only empty references
+
+
+def _overlap(pairs: Mapping[str, tuple[list[str], str]], metric: str, tokenize: str | None) -> Score:
+    from sacrebleu.metrics import BLEU, CHRF
+
+    scorer: Any = BLEU(tokenize=tokenize, force=True) if metric == "bleu" else CHRF()
+    references, hypotheses = zip(*pairs.values(), strict=True)
+    # sacrebleu's own significance tests use these two methods. Nothing public gives the counts by utterance.
+    counts = np.array(scorer._extract_corpus_statistics(hypotheses, list(zip_longest(*references))))
+    compute = scorer._compute_score_from_stats
+    details: dict[str, Any] = {"signature": str(scorer.get_signature())}
+    summary = details["signature"]
+    if metric == "bleu":
+        bleu = compute(counts.sum(0).tolist())
+        details |= {"reference_length": bleu.ref_len, "precisions": bleu.precisions, "brevity_penalty": bleu.bp}
+        summary = f"precisions {bleu.prec_str}, brevity penalty {bleu.bp:.3f}; {summary}"
+    return Score(metric, counts, lambda totals: compute(totals).score, details, summary)

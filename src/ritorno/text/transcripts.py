@@ -1,0 +1,109 @@
+"""Files of references and hypotheses, and how the two are matched."""
+
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import FilePath, all_lines, is_text, numbered_lines, read_text
+from ritorno.text.literals import parse_literal
+
+Transcript = str | Sequence[str]  # several texts are alternatives: any of them is right
+Missing = Literal["refuse", "empty", "skip"]
+
+_STARTS_AS_DICT = re.compile(r"\s*+(?:#.*+\s++)*+\{")
+
+
+def read_transcripts(path: FilePath) -> dict[str, Transcript]:
+    """By id, from `id text` lines or from a dict. Of an n-best list of (score, text), it takes the best."""
+    text, name = read_text(path), os.fspath(path)
+    if _STARTS_AS_DICT.match(text):
+        entries = parse_literal(text, path, make_dict=lambda pairs: _unique(pairs, name, ""))
+        if not isinstance(entries, dict):
+            raise DataError(f"{name} must hold a dict from ids to texts, not {brief(entries)}.")
+        return {key: _transcript(value, f"{name}, id {brief(key)}") for key, value in entries.items()}
+    rows = ([*line.split(None, 1), ""][:2] for _, line in numbered_lines(text))
+    return _unique(rows, name, " If the lines do not start with ids, use --no-ids.")
+
+
+def read_parallel(*paths: FilePath) -> list[dict[str, Transcript]]:
+    """The files' lines, by their numbers. A blank line is an empty text, but those that end all files do not count."""
+    files = [_plain_lines(path) for path in paths]
+    count = max((number for lines in files for number, line in enumerate(lines, 1) if line.strip()), default=0)
+    if any(len(lines) < count for lines in files):
+        counts = ", ".join(f"{os.fspath(path)} has {len(lines)}" for path, lines in zip(paths, files, strict=True))
+        raise DataError(f"Without ids, the files need the same number of lines, but {counts}.")
+    return [{str(number): line for number, line in enumerate(lines[:count], 1)} for lines in files]
+
+
+def match(
+    references: Mapping[str, Transcript], hypotheses: Mapping[str, Transcript], missing: Missing = "refuse"
+) -> dict[str, tuple[list[str], str]]:
+    """Each id's references and its hypothesis, in the references' order, in NFC and with single spaces."""
+    unanswered = [key for key in references if key not in hypotheses]
+    unasked = [key for key in hypotheses if key not in references]
+    faults = [f"no hypothesis for {_some(unanswered)}"] if unanswered and missing == "refuse" else []
+    faults += [f"no reference for {_some(unasked)}"] if unasked and missing != "skip" else []
+    if faults:
+        raise DataError(f"There is {', and '.join(faults)}. Are references and hypotheses of the same corpus?")
+    pairs = {}
+    for key, reference in references.items():
+        if key in hypotheses or missing == "empty":
+            if not isinstance(hypothesis := hypotheses.get(key, ""), str):
+                raise DataError(f"The hypothesis of {brief(key)} is {brief(hypothesis)}. Give one text, or add scores.")
+            alternatives = [reference] if isinstance(reference, str) else reference
+            pairs[key] = [_normal(text) for text in alternatives], _normal(hypothesis)
+    return pairs
+
+
+def _normal(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _unique(pairs: Iterable[Sequence[Any]], name: str, advice: str) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    repeated = {}
+    for key, value in pairs:
+        if (key := unicodedata.normalize("NFC", str(key))) in entries:
+            repeated[key] = True
+        entries[key] = value
+    if repeated:
+        raise DataError(f"{name} repeats {_some(repeated)}. Keep one entry for each.{advice}")
+    return entries
+
+
+def _some(ids: Collection[str]) -> str:
+    first = ", ".join(brief(key) for key, _ in zip(ids, range(5), strict=False))
+    return f"the id {first}" if len(ids) == 1 else f"{len(ids):,} ids ({first}{', ...' * (len(ids) > 5)})"
+
+
+def _transcript(value: Any, place: str) -> Transcript:
+    if is_text(value):
+        return value
+    if isinstance(value, list | tuple):
+        if value and all(map(is_text, value)):
+            return value
+        if all(map(_is_scored, value)):
+            return max(value, key=lambda entry: (not math.isnan(entry[0]), entry[0]), default=(0, ""))[1]
+    raise DataError(f"{place}: expected a text, a list of texts or a list of (score, text), not {brief(value)}.")
+
+
+def _is_scored(entry: Any) -> bool:
+    match entry:
+        case (int() | float(), text):
+            return is_text(text)
+    return False
+
+
+def _plain_lines(path: FilePath) -> list[str]:
+    text, content = read_text(path), None
+    if _STARTS_AS_DICT.match(text):
+        with suppress(DataError):  # a sentence may start with a brace too
+            content = parse_literal(text, path)
+    if isinstance(content, dict):
+        raise DataError(f"{os.fspath(path)} holds a dict of ids. Leave out --no-ids.")
+    return all_lines(text)

@@ -1,0 +1,86 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+REFERENCES = "u1 the cat sat\nu2 übers Meer\nu3 yes\n"
+HYPOTHESES = "u3\nu1 the bat sat down\nu2 übers Meer\n"
+EXPECTED = {"metric": "wer", "score": 50, "substitutions": 1, "deletions": 1, "insertions": 1, "reference_length": 6}
+
+
+@pytest.fixture
+def score(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, references=REFERENCES, hypotheses=HYPOTHESES, code=0):
+        for name, content in ("ref", references), ("hyp", hypotheses):
+            Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        output = cli("score", "ref", "hyp", *flags, code=code)
+        return json.loads(output) if "--json" in flags else output
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "hypotheses",
+    [
+        HYPOTHESES,
+        HYPOTHESES.encode("utf-16"),
+        "\ufeffu3\t\r\n\r\nu1\tthe bat  sat down \r\n u2 u\u0308bers Meer",
+        '{"u1": "the bat sat down", "u2": "\\u00fcbers Meer", "u3": ""}',
+        gzip.compress("{\n'u1': 'the bat sat down',\n'u2': 'übers Meer',\n'u3': '',\n}\n".encode()),
+        "# beam 2\n{'u1': [(-9, 'a'), (-1.5, 'the bat sat down')], 'u2': [(nan, ''), (-inf, 'übers Meer')], 'u3': []}",
+    ],
+)
+def test_all_forms_of_a_file_score_alike(score, hypotheses):
+    assert score("--json", hypotheses=hypotheses).items() >= EXPECTED.items()
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\n\n \n"])
+def test_without_ids_a_blank_line_is_an_empty_text(score, end):
+    files = {"references": "yes\nthe cat sat\nübers Meer\n", "hypotheses": "\nthe bat sat down\nübers Meer" + end}
+    assert score("--json", "--no-ids", **files).items() >= EXPECTED.items()
+    assert score("--json", "--no-ids", references="a\nb\n", hypotheses="a\n\n")["deletions"] == 1
+
+
+def test_the_extras_in_json(score):
+    report = score("--json", "--alignments", "--confusions", 1, "--interval")
+    assert report["alignments"]["u1"] == [["the", "the"], ["cat", "bat"], ["sat", "sat"], [None, "down"]]
+    assert report["confusions"] == [{"reference": "cat", "hypothesis": "bat", "count": 1}]
+    assert report["interval"][0] < 50 < report["interval"][1]
+
+
+def test_columns_line_up_and_control_characters_stay_text(score):
+    output = score("--alignments", references="1 猫 a b", hypotheses="1 x a \x1b[2J")
+    assert output.splitlines()[:4] == ["1", "REF 猫 a b", r"HYP x  a '\x1b[2J'", "    S    S"]
+
+
+def test_missing_hypotheses_can_count_as_empty_or_be_skipped(score):
+    assert score("--json", "--missing", "empty", hypotheses="u3 yes")["deletions"] == 5
+    assert score("--json", "--missing", "skip", hypotheses="u3 yes\nu4 no")["reference_length"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "hypotheses", "message"),
+    [
+        ([], "u1 a\nu4 b", "no hypothesis for 2 ids ('u2', 'u3'), and no reference for the id 'u4'"),
+        ([], "", "no hypothesis for 3 ids"),
+        ([], "u1 a\nu2 b\nu1 c", "hyp repeats the id 'u1'"),
+        ([], '{"u1": "a", "u1": "b"}', "hyp repeats the id 'u1'"),
+        ([], "{'u1': 'a',  # comment\n'u1': 'b'}", "hyp repeats the id 'u1'"),
+        ([], "{\n'u1': 'a',\n'u2': 'b", "hyp, line 3"),
+        ([], "{'u1': print('a')}", "found code"),
+        ([], "{'u1', 'u2'}", "must hold a dict"),
+        ([], "{'u1': [3, 4]}", "hyp, id 'u1': expected a text"),
+        ([], "{'u1': ['a', 'b'], 'u2': '', 'u3': ''}", "Give one text, or add scores"),
+        ([], b"u1 a\nu2 \xfcbers", "hyp, line 2: found the byte 0xfc"),
+        (["--no-ids"], "a\nb\n", "ref has 3, hyp has 2"),
+        (["--no-ids"], "{\n'u1': 'a',\n}", "Leave out --no-ids"),
+        (["--metric", "bleu", "--alignments"], HYPOTHESES, "bleu aligns nothing"),
+    ],
+)
+def test_mistakes_are_named(score, flags, hypotheses, message):
+    output = score(*flags, hypotheses=hypotheses, code=1)
+    assert message in output
+    assert len(output.splitlines()) == 1
