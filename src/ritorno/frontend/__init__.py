@@ -33,6 +33,7 @@ from ritorno.frontend.ops import binary as _binary
 from ritorno.frontend.ops import masking as _masking
 from ritorno.frontend.ops.activation import *
 from ritorno.frontend.ops.attention import *
+from ritorno.frontend.ops.automaton import *
 from ritorno.frontend.ops.binary import *
 from ritorno.frontend.ops.complex import *
 from ritorno.frontend.ops.conv import *
@@ -57,6 +58,7 @@ from ritorno.frontend.ops.scatter import *
 from ritorno.frontend.ops.selection import *
 from ritorno.frontend.ops.shape import *
 from ritorno.frontend.ops.signal import *
+from ritorno.frontend.ops.topologies import *
 from ritorno.frontend.ops.transducer import *
 from ritorno.frontend.ops.windows import *
 from ritorno.frontend.run_ctx import *

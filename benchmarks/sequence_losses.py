@@ -1,0 +1,98 @@
+"""Time and peak memory of the sequence losses, forward and backward: `python -m benchmarks.sequence_losses`.
+
+Each row runs in a new process. Its memory is the growth of that process's peak, from after a tiny warm-up.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+
+import torch
+
+import ritorno.frontend as rf
+from ritorno import Dim
+from ritorno.system.allocator import tune_allocator
+
+WIDTH, CLASSES = Dim(256, name="joint"), Dim(1000, name="classes")
+
+
+def batch_of(size: int, frames: int, labels: int, features: Dim) -> tuple[rf.Tensor, dict]:
+    """Lengths fall evenly from the longest to half of it."""
+    batch = Dim(size, name="batch")
+    time_dim, positions = (
+        Dim(rf.convert_to_tensor(torch.linspace(longest, longest / 2, size).int(), dims=[batch]), name=name)
+        for name, longest in (("time", frames), ("labels", labels))
+    )
+    raw = torch.randint(1, CLASSES.dimension, (size, labels))
+    targets = rf.convert_to_tensor(raw, dims=[batch, positions], sparse_dim=CLASSES)
+    arguments = {"targets": targets, "input_spatial_dim": time_dim, "targets_spatial_dim": positions, "blank_index": 0}
+    return random_vectors(batch, time_dim, features), arguments
+
+
+def random_vectors(*dims: Dim) -> rf.Tensor:
+    raw = torch.randn([int(dim.get_dim_value()) for dim in dims], requires_grad=True)
+    return rf.convert_to_tensor(raw, dims=dims, feature_dim=dims[-1])
+
+
+def transducer(*sizes: int, whole: bool = False, **options: object) -> rf.Tensor:
+    encoded, arguments = batch_of(*sizes, WIDTH)
+    longer, output = 1 + arguments["targets_spatial_dim"], rf.Linear(WIDTH, CLASSES)
+    predicted = random_vectors(encoded.dims[0], longer, WIDTH)
+    if not whole:
+        return rf.transducer_loss(
+            encoded=encoded, predicted=predicted, joint=lambda a, b: output(rf.tanh(a + b)), **arguments, **options
+        )
+    # Only the start of what a loss on padded logits must do, so a lower bound of its time and memory.
+    log_probs = rf.log_softmax(output(rf.tanh(rf.combine_bc(encoded, "+", predicted))), axis=CLASSES)
+    return rf.gather(log_probs, indices=0, axis=CLASSES)
+
+
+def ctc(*sizes: int, general: bool) -> rf.Tensor:
+    logits, arguments = batch_of(*sizes, CLASSES)
+    if not general:
+        return rf.ctc_loss(logits=logits, **arguments)
+    frames = arguments.pop("input_spatial_dim")
+    return rf.full_sum_loss(logits=logits, automaton=rf.ctc_automaton(**arguments), input_spatial_dim=frames)
+
+
+ROWS = {
+    "All padded logits and their softmax, no loss yet": lambda *sizes: transducer(*sizes, whole=True),
+    "`transducer_loss`": transducer,
+    "`transducer_loss`, `block_size=1024`": lambda *sizes: transducer(*sizes, block_size=1024),
+    "`transducer_loss`, `monotonic=True`": lambda *sizes: transducer(*sizes, monotonic=True),
+    "`ctc_loss`, torch's kernel": lambda *sizes: ctc(*sizes, general=False),
+    "`full_sum_loss` of `ctc_automaton`": lambda *sizes: ctc(*sizes, general=True),
+}
+
+
+def measure(row: str, sizes: list[int]) -> tuple[float, float]:
+    tune_allocator()
+    transducer(2, 4, 2, block_size=4).raw_tensor.sum().backward()
+    before, seconds = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, []
+    for _ in range(2):
+        began = time.perf_counter()
+        ROWS[row](*sizes).raw_tensor.sum().backward()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs=3, default=[16, 250, 50], metavar=("BATCH", "FRAMES", "LABELS"))
+    parser.add_argument("--row", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.row:
+        print(json.dumps(measure(arguments.row, arguments.sizes)))
+        return
+    print("| Computation | Seconds | Peak memory, MiB |\n|---|---|---|")
+    for row in ROWS:
+        command = [sys.executable, "-m", __spec__.name, "--row", row, "--sizes", *map(str, arguments.sizes)]
+        seconds, memory = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        print(f"| {row} | {seconds:.2f} | {memory:,.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Weighted automata that take one arc for each frame: the sum over their paths, and the best path."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.dim import width_of
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.flat import FlatBatch
+from ritorno.frontend.ops.masking import masked, move
+from ritorno.frontend.ops.scores import as_log_probs
+from ritorno.frontend.ops.shape import feature_dim_of
+from ritorno.frontend.ops.unfit import counted_loss
+from ritorno.kernels import automaton as kernel
+from ritorno.kernels.lengths import length_mask
+from ritorno.system.errors import DimError, UserError, brief
+
+__all__ = ["Automaton", "best_path", "full_sum_loss"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Automaton:
+    """A path starts in state 0. Its score sums its arcs' weights, their labels' scores, and its last state's weight.
+
+    Weights are logarithms, and may be learned. Tensors with a batch dim give each sequence an automaton of its own.
+    """
+
+    arc_dim: Dim
+    state_dim: Dim
+    sources: Tensor  # over arc_dim, like the next three
+    destinations: Tensor
+    labels: Tensor
+    weights: Tensor
+    final_weights: Tensor  # over state_dim; -inf where no path may end
+
+    @classmethod
+    def from_arcs(cls, arcs: Iterable[tuple[int, int, int, float]], final_weights: Mapping[int, float]) -> "Automaton":
+        """From (source, destination, label, weight) for each arc, and the weight of each final state."""
+        arcs = list(arcs)
+        if not arcs or not final_weights:
+            raise UserError("An automaton needs at least one arc and one final state.")
+        for arc in arcs:
+            if len(arc) != 4 or not all(map(_is_index, arc[:3])) or not isinstance(arc[3], Real):
+                raise UserError(f"An arc is (source, destination, label, weight), numbered from 0, not {brief(arc)}.")
+        if not isinstance(final_weights, Mapping) or not all(map(_is_index, final_weights)):
+            raise UserError(f"final_weights is a dict from state to weight, not {brief(final_weights)}.")
+        *indices, weights = zip(*arcs, strict=True)
+        states = range(1 + max(*indices[0], *indices[1], *final_weights))
+        finals = [final_weights.get(state, -math.inf) for state in states]
+        raws = *map(torch.tensor, indices), *(torch.tensor(x, dtype=torch.float32) for x in (weights, finals))
+        return wrap_automaton(kernel.Automaton(*raws), ())
+
+
+def full_sum_loss(
+    *,
+    logits: Tensor,
+    logits_normalized: bool = False,
+    automaton: Automaton,
+    input_spatial_dim: Dim,
+    max_approx: bool = False,
+) -> Tensor:
+    """Minus the log of the sum over all paths, or with `max_approx` minus the best path's score.
+
+    With `logits_normalized`, any scores are taken as they are. A sequence without a path gives 0 and is counted.
+    """
+    batch, paths = _inputs(logits, logits_normalized, automaton, input_spatial_dim)
+    total = kernel.viterbi(*paths).score if max_approx else kernel.full_sum(*paths)
+    return wrap(counted_loss(total, "full-sum").view(batch.shape), batch.dims)
+
+
+def best_path(
+    *, logits: Tensor, logits_normalized: bool = False, automaton: Automaton, input_spatial_dim: Dim
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each frame's label, the state that it leads to, and whether the sequence has a path. If not, both are 0."""
+    with torch.no_grad():
+        batch, paths = _inputs(logits, logits_normalized, automaton, input_spatial_dim)
+        path = kernel.viterbi(*paths)
+    labels, states = (
+        wrap(raw.int().view(*batch.shape, raw.shape[1]), (*batch.dims, input_spatial_dim), None, sparse_dim)
+        for raw, sparse_dim in ((path.labels, logits.feature_dim), (path.states, automaton.state_dim))
+    )
+    return labels, states, wrap((path.score != -math.inf).view(batch.shape), batch.dims)
+
+
+def wrap_automaton(raws: kernel.Automaton, dims: tuple[Dim, ...], shape: tuple[int, ...] = ()) -> Automaton:
+    """`dims` and `shape` are those of the batch, which `raws` have flattened."""
+    arcs, states = Dim(raws.weights.shape[-1], name="arcs"), Dim(raws.final_weights.shape[-1], name="states")
+    tensors = {
+        name: wrap(raw.reshape(*shape, raw.shape[-1]), (*dims, states if name == "final_weights" else arcs))
+        for name, raw in raws._asdict().items()
+    }
+    return Automaton(arc_dim=arcs, state_dim=states, **tensors)
+
+
+def _inputs(
+    logits: Tensor, normalized: bool, automaton: Automaton, frames: Dim
+) -> tuple[FlatBatch, tuple[torch.Tensor, torch.Tensor, kernel.Automaton]]:
+    classes, arcs, states = feature_dim_of(logits, ""), automaton.arc_dim, automaton.state_dim
+
+    def column(name: str, dim: Dim, indexes: Dim | None = None) -> tuple[Tensor, list[Dim]]:
+        x = getattr(automaton, name)
+        if dim not in x.dims:
+            raise DimError(f"The automaton's {name} are {x!r}, but need {dim!r}.")
+        raw = _checked(masked(x, 0, [dim]).raw_tensor, name, indexes).long() if indexes else x.raw_tensor
+        return x.with_raw(move(raw, logits.device)), [dim]
+
+    batch = FlatBatch(
+        (logits, [frames, classes]),
+        *(column("sources", arcs, states), column("destinations", arcs, states), column("labels", arcs, classes)),
+        *(column("weights", arcs), column("final_weights", states)),
+    )
+    scores, sources, destinations, labels, weights, final_weights = batch.raws
+
+    def real(raw: torch.Tensor, dim: Dim) -> torch.Tensor:
+        return torch.where(length_mask(batch.lengths(dim, logits.device), raw.shape[1]), raw, -math.inf)
+
+    raws = kernel.Automaton(sources, destinations, labels, real(weights, arcs), real(final_weights, states))
+    return batch, (as_log_probs(scores, normalized), batch.lengths(frames, logits.device), raws)
+
+
+def _checked(indices: torch.Tensor, name: str, dim: Dim) -> torch.Tensor:
+    """Only on the host, where reading them waits for nothing."""
+    can_read = indices.is_cpu and not torch.compiler.is_compiling()
+    if can_read and len(wrong := indices[(indices < 0) | (indices >= width_of(dim))]):
+        raise DimError(f"The automaton's {name} include {int(wrong[0])}, which is outside of {dim!r}.")
+    return indices
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, Integral) and int(value) >= 0
