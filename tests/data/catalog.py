@@ -19,9 +19,8 @@ OURS_ONLY = """
 OURS_ONLY = OURS_ONLY.split()
 AS_IN_RETURNN = """
     hdf ogg lm bliss meta translation text_dict text_single sprint sprint_phonemes static task copy dummy
-    dummy_lengths dummy_keys generic map map_ordered flowing listed subclassed
-    collecting concat concat_seqs combined
-    combined_random_part interleaved interleaved_streams interleaved_noisily shifted summarised
+    dummy_lengths dummy_keys generic map map_ordered flowing listed subclassed collecting concat concat_seqs
+    combined combined_random_part interleaved interleaved_streams interleaved_noisily shifted summarised
     repeated laplace distributed distributed_stream variable multi_epoch multi_proc meta_of_all
 """
 AS_IN_RETURNN = AS_IN_RETURNN.split()
@@ -262,12 +261,18 @@ def build(folder, count=43):
             "datasets": {
                 "mapped": postprocessed(halves, map_seq=user.shift),
                 "own": {"class": user.Listed},
+                "by_tag": {"class": user.TagLength, "data_keys": {"x": {"dim": 9, "shape": (None,), "dtype": "int32"}}},
                 "any": {
                     "class": "AnythingDataset",
                     "data_keys": {"x": {"dim": 2, "shape": (None, 2), "dtype": "float32"}},
                 },
             },
-            "data_map": {"data": ("mapped", "data"), "classes": ("own", "classes"), "zeros": ("any", "x")},
+            "data_map": {
+                "data": ("mapped", "data"),
+                "classes": ("own", "classes"),
+                "zeros": ("any", "x"),
+                "n": ("by_tag", "x"),
+            },
             "seq_order_control_dataset": "mapped",
         },
     }

@@ -71,6 +71,13 @@ def test_an_empty_file_among_the_parts_is_left_out(examples, tmp_path, caplog):
     assert "Dataset 'train_b' is empty, and is left out." in caplog.text
 
 
+def test_sub_epochs_over_shuffled_parts_are_warned_of(caplog):
+    names(mixed(letters("a", 4), letters("b", 4), seq_ordering="random", partition_epoch=2))
+    assert not caplog.text
+    names(mixed(letters("a", 4, seq_ordering="random"), letters("b", 4), seq_ordering="random", partition_epoch=2))
+    assert "a pass misses some sequences" in caplog.text
+
+
 def test_a_key_gets_a_dtype_for_the_values_of_all_parts():
     narrow, wide = (
         {"class": "StaticDataset", "data": [{"data": np.array([n], dtype)}]}

@@ -55,8 +55,8 @@ def check_restores_anywhere(make_loader, small_blocks, caplog):
 
 def test_the_catalog_lacks_no_class(specs):
     assert sorted(specs) == sorted(NAMES)
-    tested_elsewhere = {"HuggingFaceDataset"}
-    assert {name for name in CLASSES if f"'{name}'" not in repr(specs)} <= tested_elsewhere
+    lacking = {name for name in CLASSES if f"'{name}'" not in repr(specs)}
+    assert lacking == {"HuggingFaceDataset"}  # It needs an extra, and has the same tests in its own file.
 
 
 @pytest.mark.parametrize("name", NAMES)

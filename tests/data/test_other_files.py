@@ -21,7 +21,7 @@ def parallel(folder, source, target, **options):
 
 
 def test_parallel_text_as_people_save_it(tmp_path):
-    spec = parallel(tmp_path, "\ufeffa b\r\n\r\nb\u00a0a", "b\nb\na\n".encode("utf-16"))
+    spec = parallel(tmp_path, "\ufeffa b\r\n\r\nb\u00a0a", "b\nb\na\n \n\n".encode("utf-16"))
     assert sequences(spec) == {"line-0": [0, 1], "line-1": [], "line-2": [1, 0]}
     chosen = spec | {"seq_list_file": write(tmp_path / "lines", "2\r\n0\r\n")}
     assert list(sequences(chosen, "classes").items()) == [("line-2", [0]), ("line-0", [1])]

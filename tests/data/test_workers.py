@@ -130,6 +130,14 @@ def test_what_cannot_be_pickled_is_read_here(examples, caplog):
     assert "read without worker processes, since it cannot be sent to them: cannot pickle" in caplog.text
 
 
+@pytest.mark.parametrize(("cores", "size", "expected"), [(8, 10_000, 1), (8, 9_999, 0), (2, 10_000, 0)])
+def test_by_default_a_long_python_loop_gets_a_process_if_a_core_is_free(cores, size, expected, monkeypatch):
+    monkeypatch.setattr("ritorno.data.prefetch._num_cores", lambda: cores)
+    with loader_of({"class": "Task12AXDataset", "num_seqs": size}, None) as loader:
+        next(loader.batches(1))
+        assert len(workers()) == expected
+
+
 def test_workers_end_with_a_killed_parent_even_while_busy():
     with subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"reading\n"

@@ -8,6 +8,7 @@ from returnn.datasets.cached2 import CachedDataset2
 from returnn.datasets.hdf import HDFDataset
 from returnn.datasets.lm import LmDataset
 from returnn.datasets.map import MapDatasetBase
+from returnn.datasets.meta import AnythingDataset
 from returnn.datasets.postprocessing import LaplaceOrdering, Sequential
 from returnn.tensor import Dim, Tensor, TensorDict
 
@@ -101,6 +102,13 @@ class Reversed(LmDataset):
         if seq := super()._collect_single_seq(seq_idx):
             seq.features["data"] = seq.features["data"][::-1]
         return seq
+
+
+class TagLength(AnythingDataset):
+    """It has no list of tags, and computes each sequence from its tag."""
+
+    def get_data(self, seq_idx, key):
+        return np.array([len(self.get_tag(seq_idx))], "int32")
 
 
 def shift(tensors, *, epoch, seq_idx, **_):

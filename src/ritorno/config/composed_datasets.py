@@ -43,11 +43,24 @@ def combined(
     order = building.order(None, INTERLEAVE, RANDOM_PART)
     if interleave_gumbel_scale and order.seq_ordering != INTERLEAVE:
         warn_once("interleave_gumbel_scale has no effect unless seq_ordering is 'interleave'.")
+    if order.partition_epoch > 1 and order.seq_ordering != INTERLEAVE and _varies(datasets):
+        warn_once(
+            f"Dataset {building.name!r}: its parts change their order with each sub-epoch, as in RETURNN, so a pass "
+            "misses some sequences and repeats others. Set partition_epoch on the parts alone."
+        )
     parts = []
     for name, dataset in _with_data({name: building.part(datasets[name], name) for name in names}).items():
         keys = {key: require_key(dataset, own, "data_map") for (part, own), key in data_map.items() if part == name}
         parts.append(Part(dataset, keys, sizes[name]))
     return Mixed(building.name, parts, order, interleave_gumbel_scale if order.seq_ordering == INTERLEAVE else None)
+
+
+def _varies(spec: Any) -> bool:
+    return any(
+        (key == "partition_epoch" and value not in (None, 1))
+        or (key == "seq_ordering" and not str(value or "default").startswith(("default", "reverse", "sorted")))
+        for key, value in _leaves(spec)
+    )
 
 
 def concat(building: Building, /, *, datasets: Sequence[Any]) -> Dataset:

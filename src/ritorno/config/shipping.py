@@ -8,9 +8,10 @@ import sys
 from collections import UserDict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from ritorno.config.values import Config, get_global_config, global_config_ctx
 from ritorno.data.parcel import Pickler, Reducers
@@ -34,7 +35,7 @@ def _setup(config: Config | None, reducers: Reducers) -> Callable[[], None]:
     for name, value in (config.typed_dict if config else {}).items():
         with suppress(Exception):  # What cannot travel is left out.
             Pickler(file := io.BytesIO(), reducers).dump(value)
-            values[name] = _Packed(file.getvalue())
+            values[name] = _Packed(np.frombuffer(file.getvalue(), np.uint8))
     return functools.partial(_enter_job, behavior.get_version(), values if config else None)
 
 
@@ -47,8 +48,9 @@ def _enter_job(version: int, values: "dict[str, _Packed] | None") -> None:
         _for_good.enter_context(global_config_ctx(config))
 
 
-class _Packed(bytes):
-    """A pickle."""
+class _Packed(NamedTuple):
+    pickled: np.ndarray
+    """As an array, so that the workers share it."""
 
 
 class _LateValues(UserDict[str, Any]):
@@ -56,5 +58,5 @@ class _LateValues(UserDict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if isinstance(self.data[name], _Packed):
-            self.data[name] = pickle.loads(self.data[name])
+            self.data[name] = pickle.loads(self.data[name].pickled)
         return self.data[name]

@@ -150,12 +150,15 @@ def translation(
     corpora = {"data": source}
     if not (source_only or search_without_reference):
         target_file, corpora["classes"] = side("target", "classes", target_postfix)
-        if len(source) != len(corpora["classes"]):
+        shorter, longer = sorted(corpora.values(), key=len)
+        if any(longer.texts(np.arange(len(shorter), len(longer)))):  # Further blank lines at the end do no harm.
             raise DataError(
                 f"{source_file} has {len(source)} lines, but {target_file} has {len(corpora['classes'])}. "
                 "Each line needs its translation, and blank lines count."
             )
-    return ParallelSource(corpora, _line_numbers(seq_list_file, len(source)) if seq_list_file else None)
+    return ParallelSource(
+        corpora, _line_numbers(seq_list_file, min(map(len, corpora.values()))) if seq_list_file else None
+    )
 
 
 def _line_numbers(path: FilePath, size: int) -> np.ndarray:

@@ -20,8 +20,8 @@ ENDLESS = 2**62
 
 
 class UnlistedError(ConfigError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"Dataset {name!r} has no list of its sequences, so they cannot be chosen by tag.")
+    def __init__(self, name: str, fix: str = "") -> None:
+        super().__init__(f"Dataset {name!r} has no list of its sequences, so they cannot be chosen by tag.{fix}")
 
 
 class Dataset(ABC):

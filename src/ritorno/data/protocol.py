@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ritorno.data.dataset import Dataset
+from ritorno.data.dataset import Dataset, UnlistedError
 from ritorno.data.epoch import Epoch, Stream, digest_of
 from ritorno.data.order import Plan
 from ritorno.data.piece import Record
 from ritorno.data.source import Field, PerProcess, block_size_for
 from ritorno.data.tags import ListedTags, Tags
-from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.errors import DataError
 from ritorno.text import Vocabulary
 
 
@@ -31,9 +31,10 @@ class UsersDataset(Dataset):
         self.is_empty = first is None
         self._block_size = block_size_for(sum(np.asarray(array).nbytes for array in arrays.values()), 1)
         self._tags: Tags | None = None
+        self._asked_for: Tags | None = None
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
-        wanted = None if chosen is None else self.tags(epoch).take(chosen.indices).tolist()
+        wanted = None if chosen is None else (self._asked_for or self.tags(epoch)).take(chosen.indices).tolist()
         stream = _Replayed(self._own, self.spec, epoch, wanted)
         stream.block_size = min(stream.block_size, self._block_size)
         return stream
@@ -43,6 +44,13 @@ class UsersDataset(Dataset):
             self._tags = ListedTags.of(self._ask("get_all_tags"), type(self._own.value).__name__)
         return self._tags
 
+    def find(self, epoch: int, wanted: Tags) -> np.ndarray | None:
+        try:
+            return super().find(epoch, wanted)
+        except UnlistedError:  # It may still obey `seq_list`, as one does that computes a sequence from its tag.
+            self._asked_for = wanted
+            return None
+
     def plan(self, epoch: int) -> Plan:
         self._own.value.init_seq_order(epoch=epoch)
         return Plan(np.array(self._ask("get_current_seq_order"), np.int64), epoch)
@@ -51,8 +59,7 @@ class UsersDataset(Dataset):
         try:
             return getattr(self._own.value, method)()
         except NotImplementedError:
-            kind = type(self._own.value).__name__
-            raise ConfigError(f"Dataset {self.name!r} is chosen from by tag, so {kind} needs {method}().") from None
+            raise UnlistedError(self.name, f" Give {type(self._own.value).__name__} the method {method}.") from None
 
 
 class _Replayed(Stream):

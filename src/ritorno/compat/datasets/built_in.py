@@ -1,24 +1,20 @@
 """Ritorno's datasets behind RETURNN's methods: `init_dataset`, and a class for each name."""
 
-import bisect
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ritorno.compat.datasets.base import Dataset, DatasetSeq, OptionalNotImplementedError
+from ritorno.compat.datasets.reader import Reader
 from ritorno.compat.datasets.subclassed import CachedDataset2, SeqBySeq
 from ritorno.config.datasets import CLASSES, build_dataset, instantiate, read_class, resolved
 from ritorno.config.orders import read_order
-from ritorno.config.shipping import job_shipping
 from ritorno.data import dataset as core
-from ritorno.data.epoch import MAX_PYTHON_BLOCK, Epoch
+from ritorno.data.epoch import Epoch
 from ritorno.data.order import Plan
-from ritorno.data.piece import Record
-from ritorno.data.prefetch import Prefetcher
 from ritorno.data.tags import ListedTags, Tags
 from ritorno.system.arguments import parameters
 from ritorno.system.errors import ConfigError, DataError, brief
@@ -49,8 +45,8 @@ class BuiltIn(SeqBySeq):
         return build_dataset(spec, name=self.name, defaults=self._defaults, may_be_empty=True)
 
     @cached_property
-    def _reader(self) -> "_Reader":
-        return _Reader(self._core.open(self.epoch or 1, self._chosen), self._core.num_workers)
+    def _reader(self) -> Reader:
+        return Reader(self._core.open(self.epoch or 1, self._chosen), self._core.num_workers)
 
     @cached_property
     def _plan(self) -> Plan:
@@ -153,8 +149,6 @@ class BuiltIn(SeqBySeq):
 
     def get_all_tags(self) -> list[str]:
         tags: Tags = self._listed(self._core.tags)
-        if len(tags) == core.ENDLESS:
-            return super().get_all_tags()
         return tags.take(np.arange(len(tags))).tolist()
 
     def get_total_num_seqs(self, *, fast: bool = False) -> int:
@@ -205,41 +199,6 @@ class BuiltIn(SeqBySeq):
     @cached_property
     def _index_of(self) -> dict[str, int]:
         return {tag: index for index, tag in enumerate(self.get_all_tags())}
-
-
-class _Reader:
-    """An epoch's sequences by their number, in which those without data do not count."""
-
-    def __init__(self, epoch: Epoch, num_workers: int) -> None:
-        self._can_seek, self.kept_from = epoch.seekable, 0
-        self._scope = ExitStack()
-        self.epoch = self._scope.enter_context(Prefetcher(num_workers, job_shipping()).reading(epoch))
-        self._records: dict[int, Record] = {}
-        self._next = 0
-        self._gaps: list[int] = []
-        """For each sequence without data, the number of the one that follows it."""
-
-    def position(self, number: int) -> int:
-        return number + bisect.bisect_right(self._gaps, number)
-
-    def record(self, number: int) -> Record | None:
-        while (record := self._at(self.position(number))) and record.dropped:
-            bisect.insort(self._gaps, number)
-        return record
-
-    def _at(self, position: int) -> Record | None:
-        if position >= 0 and position not in self._records:
-            if self._can_seek:  # One who jumps about has no use for the sequences that follow.
-                first, end, self._records = position, position + (MAX_PYTHON_BLOCK if position == self._next else 1), {}
-                positions = self.epoch.block_at(first)[: end - first]
-            else:
-                self._records = {key: record for key, record in self._records.items() if key >= self.kept_from}
-                end = position + 1 if self.epoch.size is None else min(position + 1, self.epoch.size)
-                positions = np.arange(min(max(self._next, self.kept_from), position), end)
-            if len(positions):
-                self._records.update(zip(positions.tolist(), self.epoch.read(positions).records(), strict=False))
-                self._next = int(positions[-1]) + 1
-        return self._records.get(position)
 
 
 class _Chosen(core.Dataset):

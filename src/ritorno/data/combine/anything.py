@@ -20,8 +20,5 @@ class Anything(SourceDataset):
         source.spec = spec
         super().__init__(name, source, Order())
 
-    def tags(self, epoch: int) -> Tags:
-        return self.source.tags
-
     def find(self, epoch: int, wanted: Tags) -> None:
         return None

@@ -1,11 +1,12 @@
 """Several datasets side by side, matched by tag: RETURNN's MetaDataset."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from ritorno.data.dataset import Dataset, OrderedDataset, naming_dataset
+from ritorno.data.dataset import Dataset, OrderedDataset, UnlistedError, naming_dataset
 from ritorno.data.epoch import Epoch
 from ritorno.data.order import Order, Plan, plan
 from ritorno.data.piece import Piece
@@ -68,7 +69,9 @@ class Joined(OrderedDataset):
     def rows(self, part: str, epoch: int, indices: np.ndarray) -> np.ndarray:
         """Where a part has these sequences."""
         dataset, wanted = self._whole[part], self._wanted(part, epoch)
-        own = dataset.tags(epoch)
+        own = wanted  # A part without a list may be able to give whatever is wanted.
+        with suppress(UnlistedError):
+            own = dataset.tags(epoch)
         if self._matches.get(part, [None])[0] != (wanted, own):
             _warn_unless_parallel(part, own, wanted)
             self._matches[part] = (wanted, own), dataset.find(epoch, wanted)

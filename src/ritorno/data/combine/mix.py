@@ -1,19 +1,19 @@
 """Several datasets in one epoch, each sequence from one of them: RETURNN's CombinedDataset and ConcatDataset."""
 
-import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ritorno.data.block import Column, Ragged
+from ritorno.data.combine.mix_streams import Chained, Interleaved, Slice
 from ritorno.data.dataset import Dataset, UnlistedError, naming_dataset
-from ritorno.data.epoch import Epoch, Stream, digest_of
+from ritorno.data.epoch import Epoch, digest_of
 from ritorno.data.order import Order, Plan, plan
-from ritorno.data.piece import Piece, Record, columns_of
+from ritorno.data.piece import Piece, columns_of
 from ritorno.data.source import Field
-from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
 
 INTERLEAVE, RANDOM_PART = "interleave", "random_dataset"
@@ -49,7 +49,7 @@ class Mixed(Dataset):
             if any(part.sample_size is not None for part in self._parts) or order.repeat_epoch > 1:
                 raise ConfigError("sampling_sizes and repeat_epoch need parts of known length. Set them on the parts.")
             if ordering == INTERLEAVE:
-                stream: Epoch = _Interleaved(parts, self._noise, order.seed(epoch))
+                stream: Epoch = Interleaved(parts, self._noise, order.seed(epoch))
             elif ordering in ("default", "sorted", "sorted_reverse"):
                 if ordering != "default":
                     warn_once(f"Dataset {self.name!r} is not sorted, since a part can only be read from front to back.")
@@ -60,7 +60,7 @@ class Mixed(Dataset):
                     f"not {ordering!r}."
                 )
         slices = order.partition_epoch
-        return stream if slices == 1 else _Slice(stream, (epoch - 1) % slices, slices)
+        return stream if slices == 1 else Slice(stream, (epoch - 1) % slices, slices)
 
     def _planned(self, parts: Sequence[Epoch], epoch: int) -> Epoch:
         """Indices count through the parts' epochs, one after another."""
@@ -93,15 +93,11 @@ def one_after_another(parts: Sequence[Epoch]) -> Epoch:
     """The parts have the same spec."""
     if all(map(_is_planned, parts)):
         return _Mixture(parts, np.arange(sum(part.size or 0 for part in parts)))
-    return _Chained(parts[0].spec, _total_size(parts), parts)
+    return Chained(parts)
 
 
 def _is_planned(epoch: Epoch) -> bool:
     return epoch.seekable and epoch.size is not None
-
-
-def _total_size(parts: Sequence[Epoch]) -> int | None:
-    return None if any(part.size is None for part in parts) else sum(part.size or 0 for part in parts)
 
 
 def _sample(part: Part, size: int, epoch: int) -> np.ndarray:
@@ -186,64 +182,3 @@ class _Mixture(Epoch):
 
     def digest(self) -> str:
         return digest_of(self._indices, super().digest())
-
-
-class _Chained(Stream):
-    def generate(self) -> Iterator[Record]:
-        for number, part in enumerate(self.parts):
-            for record in part.records():
-                progress = math.nan if self.size else (number + record.progress) / len(self.parts)
-                yield record._replace(progress=progress)
-
-
-class _Interleaved(Stream):
-    """The next sequence is from the part that is least far, or with `noise` mostly from that with most left."""
-
-    def __init__(self, parts: Sequence[Epoch], noise: float | str | None, seed: int) -> None:
-        super().__init__(parts[0].spec, _total_size(parts), parts, seed)
-        self._noise = noise
-
-    def generate(self) -> Iterator[Record]:
-        runs, used = [part.records() for part in self.parts], [0] * len(self.parts)
-        heads = {number: head for number, run in enumerate(runs) if (head := next(run, None))}
-        generator = np.random.RandomState(self.seed)
-        while heads:
-            if any(math.isnan(head.progress) for head in heads.values()):
-                raise DataError(_NO_PROGRESS.format("seq_ordering='interleave'"))
-            if self._noise:
-                scale = 1 - max(head.progress for head in heads.values()) if self._noise == "remaining" else self._noise
-                left = [
-                    (self.parts[number].size or (used[number] + 1) / (head.progress or 1)) - used[number]
-                    for number, head in heads.items()
-                ]
-                scores = np.log(np.maximum(left, 1)) + float(scale) * generator.gumbel(size=len(heads))
-                number = list(heads)[scores.argmax()]
-            else:
-                number = min(heads, key=lambda number: heads[number].progress)
-            yield heads[number]._replace(progress=math.nan) if self._noise and self.size else heads[number]
-            used[number] += 1
-            if head := next(runs[number], None):
-                heads[number] = head
-            else:
-                del heads[number]
-
-
-class _Slice(Stream):
-    """One of `count` sub-epochs of a stream, told apart by progress."""
-
-    def __init__(self, whole: Epoch, number: int, count: int) -> None:
-        super().__init__(whole.spec, None, [whole])
-        self._number, self._count = number, count
-
-    def generate(self) -> Iterator[Record]:
-        for record in self.parts[0].records():
-            if math.isnan(record.progress):
-                raise DataError(_NO_PROGRESS.format("partition_epoch"))
-            number = max(math.ceil(record.progress * self._count) - 1, 0)
-            if number > self._number:
-                return
-            if number == self._number:
-                yield record._replace(progress=record.progress * self._count - number)
-
-
-_NO_PROGRESS = "{} needs to know how far each part is. Give your dataset num_seqs, or its sequences a complete_frac."

@@ -39,6 +39,9 @@ class MapEach(Dataset):
     def plan(self, epoch: int) -> Plan:
         return self._child.plan(epoch)
 
+    def find(self, epoch: int, wanted: Tags) -> np.ndarray | None:
+        return self._child.find(epoch, wanted)
+
 
 class _Mapped(Epoch):
     def __init__(

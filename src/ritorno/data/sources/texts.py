@@ -19,14 +19,14 @@ from ritorno.text.files import FilePath
 
 
 class ParallelSource(Source):
-    """Corpora of as many lines, one for each key. `lines`, if given, is the order of every epoch."""
+    """A corpus for each key, up to the end of the shortest. `lines`, if given, is the order of every epoch."""
 
     runs_python = True
 
     def __init__(self, corpora: Mapping[str, CorpusSource], lines: np.ndarray | None) -> None:
         self._corpora, self._lines, self._first = corpora, lines, next(iter(corpora.values()))
         self.spec = {key: corpus.spec["data"] for key, corpus in corpora.items()}
-        self.tags, self.block_size = self._first.tags, self._first.block_size
+        self.tags, self.block_size = min(corpora.values(), key=len).tags, self._first.block_size
 
     def sort_keys(self) -> np.ndarray:
         return self._num_words
