@@ -101,7 +101,8 @@ def test_operations_that_rightly_hold_such_values_are_passed_over():
     def sound():
         torch.full([1000], math.nan)  # so that the memory below may hold it
         scratch = torch.empty(1000)
-        scratch[:2] = 1
+        scratch[:2] = scratch[torch.tensor([5])] = 1
+        torch.full([2], math.nan).double()
         mask = torch.tensor([0, 0, 0, -math.inf])
         masked = (x.masked_fill(x > 9, -math.inf) + mask).transpose(0, 1).contiguous()
         pooled = functional.max_pool1d(functional.pad(masked, (2, 0), value=-math.inf), 2)
@@ -116,6 +117,10 @@ def test_every_tensor_of_a_nested_output_is_looked_at():
     assert search(lambda: torch._foreach_log(tensors)).startswith("inf in aten._foreach_log.default\n")
     assert search(lambda: torch._foreach_log_(tensors)).startswith("inf in aten._foreach_log_.default\n")
     assert search(lambda: torch.var_mean(torch.tensor([1e30, -1e30]))).startswith("inf in aten.var_mean")
+
+
+def test_a_cast_that_overflows_is_found():
+    assert search(lambda: torch.tensor(1e6).half()).startswith("inf in aten._to_copy")
 
 
 def test_the_first_operation_comes_with_its_line_and_the_others_on_request(capsys):

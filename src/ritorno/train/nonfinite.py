@@ -18,7 +18,10 @@ _BLAMELESS = re.compile(
     r"(new_)?(empty|full|zeros|ones)(_like|_strided|_permuted)?|resize|set|scalar_tensor|fill|lift_fresh(_copy)?"
     r"|where|(masked|index)_fill|tri[ul]|constant_pad_nd|(adaptive_)?max_pool\dd(_with_indices)?"
     r"|clone|copy|cat|stack|repeat|_unsafe_view|unsafe_split(_with_sizes)?"
+    r"|index(_put|_copy|_select)?|gather|(masked_|slice_|select_)?scatter|flip|roll"
 )
+# After their first output come logarithms of probabilities that may be 0, in partly uninitialised tables.
+_WITH_TABLES = "_ctc_loss", "_scaled_dot_product"
 _MAX_LINES = 4
 
 
@@ -81,8 +84,10 @@ class _Watch(TorchDispatchMode):
             return func(*args, **kwargs)
         given = _kinds([args, [value for key, value in kwargs.items() if key != "out"]])  # before it works in place
         result = func(*args, **kwargs)
-        # CTC's second output is a table of log probabilities, and an in-place op on lists returns nothing.
-        made = _kinds(result[0] if name == "_ctc_loss" else args[:1] if result is None else result)
+        # An op that works in place on a list returns nothing.
+        made = _kinds(result[0] if name.startswith(_WITH_TABLES) else args[:1] if result is None else result)
+        if name == "_to_copy":  # it is at fault only where a narrower dtype overflows
+            made -= given
         if made:
             kind = "nan" if "nan" in made else "inf"
             is_known = kind in given and any(finding.kind == kind for finding in self.findings)
