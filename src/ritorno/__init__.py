@@ -43,7 +43,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """Names are imported on first use, so that `ritorno --help` answers at once."""
-        if name in ("compat", "frontend"):
+        if name in ("compat", "frontend", "search"):
             return importlib.import_module(f"ritorno.{name}")
         for home, names in _HOMES.items():
             if name in names.split():

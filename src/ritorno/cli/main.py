@@ -20,6 +20,7 @@ TASKS = {
     "train": "train the config's model, or go on from where it stopped",
     "eval": "score a trained model on the dev sets",
     "forward": "run a trained model over forward_data, and hand the outputs to forward_callback",
+    "search": "decode search_data or --input with a trained model, and score the hypotheses",
 }
 # The others. Each is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`.
 TOOLS = "score", "cache", "doctor"
@@ -34,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return work() or 0
         except KeyboardInterrupt as interrupt:
             stop = interrupt if isinstance(interrupt, Stopped) else Stopped("SIGINT", 130)
-            log.error("Interrupted by %s. A training goes on from its last save, with the same command.", stop)
+            log.error(
+                "Interrupted by %s. A training or search goes on from its last save, with the same command.", stop
+            )
             return stop.code
         except Exception as error:
             if arguments.traceback:
@@ -69,6 +72,11 @@ def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.N
             parser.error("the command needs a config file")
     elif not Path(files[0]).exists() and (close := closest(files[0], [*TASKS, *TOOLS], 0.75)):
         parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
+    for flag, name in ("input", "search_input"), ("output", "search_output_file"):
+        if value := getattr(arguments, flag):
+            if overrides.setdefault("task", "search") != "search":
+                parser.error(f"--{flag} is for the command search")
+            overrides[name] = repr(value)
 
     def work() -> int:
         tune_allocator()
@@ -97,6 +105,8 @@ def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("config", nargs="+", metavar="CONFIG", help="a Python file of any name; several run in turn")
+    parser.add_argument("--input", nargs="+", metavar="FILE", help="search: audio files or a text file to decode")
+    parser.add_argument("--output", metavar="FILE", help="search: where the hypotheses go")
     parser.add_argument("-V", "--version", action="version", version=f"ritorno {__version__}")
     return _with_traceback_flag(parser)
 

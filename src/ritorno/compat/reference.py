@@ -30,7 +30,7 @@ such as `returnn.frontend.state`, each offer all of `rf`. There are also:
 
 
 def api_page() -> str:
-    own = _table(["ritorno", "ritorno.compat", *SAME_MODULES.values()])
+    own = _table(["ritorno", "ritorno.compat", "ritorno.search", *SAME_MODULES.values()])
     return "\n".join([_INTRO, *own, _RETURNNS, *_table(name for name in MODULES if MODULES[name]), ""])
 
 

@@ -44,7 +44,7 @@ def ogg_zip(
     fixed_random_subset_seed: int = 42,
     skip_damaged_audio: bool = False,
 ) -> Source:
-    features, encoder = _features(audio), _encoder(targets, targets_post_process)
+    features, encoder = read_features(audio), _encoder(targets, targets_post_process)
     paths = read_paths("path", path)
     archives = _archives(paths, content_name, resolve_symlink_for_name, zip_audio_files_have_name_as_prefix)
     if use_cache_manager:
@@ -68,7 +68,7 @@ def manifest(
     fixed_random_subset_seed: int = 42,
     skip_damaged_audio: bool = False,
 ) -> Source:
-    features, encoder = _features(audio), _encoder(targets, targets_post_process)
+    features, encoder = read_features(audio), _encoder(targets, targets_post_process)
     schema = Schema(columns or {}, where or {}, needs_audio=bool(features), needs_text=bool(encoder))
     paths, roots = read_paths("path", path), read_paths("audio_root", audio_root) if audio_root else []
     utterances = [
@@ -94,7 +94,7 @@ def librispeech(
     seq_tag_format: str = "%(subdir)s-%(speaker)i-%(chapter)i-%(seq)04i",
     skip_damaged_audio: bool = False,
 ) -> Source:
-    features, encoder = _features(audio), _encoder(_librispeech_vocabulary(targets, chars, bpe), None)
+    features, encoder = read_features(audio), _encoder(librispeech_vocabulary(targets, chars, bpe), None)
     cleaners, path = read_cleaners(orth_post_process), os.fspath(path)
     found: list[tuple[str, Utterance]] = []
     for name, part in find_parts(path, prefix, use_zip=use_zip).items():
@@ -106,7 +106,7 @@ def librispeech(
     return LibriSpeechSource(found, features, encoder, origin=path, skip_damaged=skip_damaged_audio)
 
 
-def _librispeech_vocabulary(targets: Any, chars: AudioSpec, bpe: AudioSpec) -> VocabularySpec:
+def librispeech_vocabulary(targets: Any, chars: AudioSpec, bpe: AudioSpec) -> VocabularySpec:
     given = {"targets": None if isinstance(targets, str) else targets, "chars": chars, "bpe": bpe}
     names = [name for name, options in given.items() if options is not None]
     if len(names) > 1 or (isinstance(targets, str) and names != [targets]):
@@ -137,7 +137,7 @@ def _archives(paths: list[str], given: str | Sequence[str] | None, resolve: bool
     ]
 
 
-def _features(audio: AudioSpec) -> ExtractAudioFeatures | None:
+def read_features(audio: AudioSpec) -> ExtractAudioFeatures | None:
     if audio and "random_state" in audio:
         raise ConfigError("A dataset seeds the draws for its audio itself. Set fixed_random_seed, not 'random_state'.")
     return None if audio is None else call_with_options(ExtractAudioFeatures, audio, "audio")

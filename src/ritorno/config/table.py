@@ -12,6 +12,7 @@ from ritorno.config.switches import Switches
 from ritorno.dims import behavior
 from ritorno.system.options import option
 from ritorno.train import options as training
+from ritorno.train.search_options import SearchOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class JobOptions:
     """The job"""
 
     task: str = option(
-        '`"train"`, `"eval"` or `"forward"`, as the commands set it. `"config:name"` calls that function.',
+        '`"train"`, `"eval"`, `"forward"` or `"search"`, as the commands set it. `"config:name"` calls that function.',
         "train",
     )
     backend: Literal["torch"] = option("PyTorch is the only one.", "torch")
@@ -71,6 +72,7 @@ GROUPS = (
     training.CheckpointOptions,
     training.ResumeOptions,
     training.ForwardOptions,
+    SearchOptions,
     Switches,
 )
 OPTIONS = {field.name: field for group in GROUPS for field in dataclasses.fields(group)}
@@ -113,7 +115,7 @@ NO_EFFECT = _each(
             conv_pad_seq_len_to_power debug_grad_summaries debug_print_layer_output_template default_input
             eval_output_file eval_output_file_per_seq forward_batch_size forward_output_layer
             forward_override_hdf_output forward_use_search load_ignore_missing_vars num_inputs num_outputs output_file
-            pretrain_learning_rate search_data search_do_eval search_output_file search_output_file_format
+            pretrain_learning_rate search_do_eval
             search_output_layer target tf_log_dir tf_log_memory_usage tf_session_opts tf_static_shapes
             use_last_best_model use_learning_rate_control_always""",
     }

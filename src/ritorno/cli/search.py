@@ -1,0 +1,85 @@
+"""`ritorno search`"""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ritorno.config.build import build_store, read_options
+from ritorno.config.loaders import DataOptions
+from ritorno.config.search_input import input_dataset, target_vocabulary
+from ritorno.config.searches import named_spec, search_fingerprint, search_loader
+from ritorno.config.source_options import read_paths
+from ritorno.config.values import Config
+from ritorno.system.atomic import require_writable
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import log
+from ritorno.train.choice import chosen_model
+from ritorno.train.feed import declare
+from ritorno.train.journal import journal_of, weights_checksum
+from ritorno.train.options import ModelOptions
+from ritorno.train.progress import Watch
+from ritorno.train.search_options import SearchOptions
+from ritorno.train.search_output import formatted, in_corpus_order, write_lines
+from ritorno.train.searching import Decoded, decode, given_references, score_of
+
+
+def run(config: Config, watch: Watch) -> None:
+    model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
+    data_options, spec = read_options(config, DataOptions), options.search_data
+    inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []
+    if inputs:
+        like, target = named_spec(data_options, spec), options.search_target
+        keys = [key for key in declare("extern_data", model_options.extern_data).data if key != target] or [target]
+        spec = input_dataset(like, "data" if "data" in keys else keys[0], inputs)
+        references = options.search_references if "search_references" in config.command_line else None
+        vocab = options.search_vocab or target_vocabulary(like, target if target != "raw" else "classes")
+        options = replace(options, search_vocab=vocab, search_references=references)
+    output = _output(config, options, inputs)
+    options = replace(options, search_references=given_references(options))  # A bad file shows before the work.
+    data, began = search_loader(data_options, spec), time.monotonic()
+    allow_random = config.bool("allow_random_model_init", False)
+    model = chosen_model(model_options, build_store(config), options, allow_random=allow_random)
+
+    if output is None:
+        results = in_corpus_order({each.position: each for each in decode(model, data, options, watch)}, data.dataset)
+        with suppress(BrokenPipeError):
+            print(*formatted(results, options.search_output_file_format), sep="\n", flush=True)
+    else:
+        with journal_of(output, search_fingerprint(config, data.dataset, weights_checksum(model), inputs)) as journal:
+            journal.extend(decode(model, data, options, watch, done=set(journal.results)))
+            results = in_corpus_order(journal.results, data.dataset)
+            write_lines(output, formatted(results, options.search_output_file_format))
+    log.info("Searched %d sequences in %.1f s%s", len(results), time.monotonic() - began, f": {output}" * bool(output))
+    _report(results, options)
+
+
+def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> Path | None:
+    """With `--input`, only an output on the command line counts: the config's is for the results on its own data."""
+    is_for_other_data = "search_input" in config.command_line and "search_output_file" not in config.command_line
+    if not options.search_output_file or is_for_other_data:
+        return None
+    path, references = Path(options.search_output_file).expanduser(), options.search_references
+    kept = [*inputs, *config.files, *([references] if isinstance(references, str | Path) else [])]
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"The output {path} is no plain file. Name one, or none for the terminal.")
+    if path.resolve() in [Path(file).resolve() for file in kept]:
+        raise ConfigError(f"The output {path} would replace a file that the search reads. Choose another.")
+    require_writable(path)
+    return path
+
+
+def _report(results: Sequence[Decoded], options: SearchOptions) -> None:
+    faults = {
+        "were cut off, and not ended by the model": [each.tag for each in results if each.cut_off],
+        "are impossible by their score, or stand for input that was skipped": [
+            each.tag for each in results if each.scores[0] == -math.inf and not each.cut_off
+        ],
+    }
+    for fault, tags in faults.items():
+        if tags:
+            log.warning("%d of %d hypotheses %s. The first is that of %r.", len(tags), len(results), fault, tags[0])
+    if score := score_of(results, options):
+        log.info("%s", score)

@@ -1,0 +1,34 @@
+"""Batched searches on the model's device, for `rf` and plain torch models. docs/search.md is their manual."""
+
+from ritorno.search.beam import beam_search
+from ritorno.search.ctc import ctc_beam_search, ctc_greedy
+from ritorno.search.ctc_prefix import CtcPrefix
+from ritorno.search.decoders import Decoder, TorchDecoder
+from ritorno.search.forced import forced_scores
+from ritorno.search.hypotheses import Hypotheses
+from ritorno.search.lexicon import Lexicon
+from ritorno.search.ngram import NGram
+from ritorno.search.prior import Prior, PriorEstimator
+from ritorno.search.sampling import sample
+from ritorno.search.scorer import LabelCount, Scorer
+from ritorno.search.transducer import transducer_beam_search, transducer_greedy
+
+__all__ = [
+    "CtcPrefix",
+    "Decoder",
+    "Hypotheses",
+    "LabelCount",
+    "Lexicon",
+    "NGram",
+    "Prior",
+    "PriorEstimator",
+    "Scorer",
+    "TorchDecoder",
+    "beam_search",
+    "ctc_beam_search",
+    "ctc_greedy",
+    "forced_scores",
+    "sample",
+    "transducer_beam_search",
+    "transducer_greedy",
+]

@@ -1,0 +1,154 @@
+"""Back-off n-gram models, read from ARPA files."""
+
+import math
+import os
+import re
+import unicodedata
+from array import array
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ritorno.search.trie import NOWHERE, ROOT, Trie
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import FilePath, numbered_lines, read_text
+
+MAX_ORDER = 64
+_START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
+_UNKNOWN_LOG10 = -100.0  # as in KenLM, for a model without <unk>
+_COUNT, _HEADING = re.compile(r"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})"), re.compile(r"\\(\d{1,9})-grams:")
+
+
+class Arpa(NamedTuple):
+    """A context [..., order] holds the nodes of a history's last 0, 1, 2, ... words. Logs are natural."""
+
+    words: dict[str, int]
+    order: int
+    trie: Trie
+    log_probs: torch.Tensor
+    backoffs: torch.Tensor
+
+    def to(self, device: torch.device) -> "Arpa":
+        return Arpa(self.words, self.order, self.trie.to(device), self.log_probs.to(device), self.backoffs.to(device))
+
+    def word_id(self, word: str) -> int:
+        return self.words.get(unicodedata.normalize("NFC", word), self.unknown)
+
+    @property
+    def unknown(self) -> int:
+        return self.words[_UNKNOWN]
+
+    def start(self, *shape: int) -> torch.Tensor:
+        empty = self.trie.keys.new_tensor([ROOT] + [NOWHERE] * (self.order - 1))
+        return self.read(empty, empty.new_tensor(self.words[_START]))[1].expand(*shape, -1)
+
+    def read(self, contexts: torch.Tensor, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The log probability of a word in each context, and the contexts after them."""
+        nodes = self.trie.child(contexts, words[..., None])
+        log_prob = self.log_probs[nodes[..., 0]]
+        for context, node in zip(contexts.unbind(-1)[1:], nodes.unbind(-1)[1:], strict=True):
+            log_prob = torch.where(node == NOWHERE, log_prob + self.backoffs[context], self.log_probs[node])
+        return log_prob, torch.cat([contexts[..., :1], nodes[..., :-1]], -1)
+
+    def end(self, contexts: torch.Tensor) -> torch.Tensor:
+        return self.read(contexts, contexts.new_tensor(self.words[_END]))[0]
+
+    def unigrams(self) -> torch.Tensor:
+        return self.log_probs[ROOT + 1 :][: len(self.words)]
+
+    def all_words(self, contexts: torch.Tensor) -> torch.Tensor:
+        """`read` for every word: [..., words]."""
+        flat = contexts.flatten(0, -2)
+        table = self.unigrams().repeat(len(flat), 1)
+        for nodes in flat.unbind(1)[1:]:
+            table += self.backoffs[nodes, None]
+            self.trie.write_children(table, nodes, self.log_probs)
+        return table.unflatten(0, contexts.shape[:-1])
+
+
+class _Section:
+    """The n-grams of one order."""
+
+    def __init__(self, order: int) -> None:
+        self.order, self.lines, self.words, self.numbers = order, array("q"), array("q"), array("f")
+
+    def add(self, line: int, words: list[int], log_prob: float, backoff: float) -> None:
+        self.lines.append(line)
+        self.words.extend(words)
+        self.numbers.extend((log_prob, backoff))
+
+
+def read_arpa(path: FilePath) -> Arpa:
+    name, words = os.fspath(path), dict[str, int]()
+    sections = _sections(name, numbered_lines(unicodedata.normalize("NFC", read_text(path))), words)
+    for word in _START, _END:
+        if word not in words:
+            raise DataError(f"{name} has no 1-gram {word}. Estimate the model with sentence boundaries.")
+    if "<UNK>" in words and _UNKNOWN not in words:
+        words[_UNKNOWN] = words.pop("<UNK>")
+    if _UNKNOWN not in words:
+        sections[0].add(0, [words.setdefault(_UNKNOWN, len(words))], _UNKNOWN_LOG10, 0)
+
+    trie, tables = Trie(len(words)), [torch.zeros(2, 2, dtype=torch.float32)]
+    for section in sections:
+        grams = torch.from_numpy(np.array(section.words)).reshape(-1, section.order)
+        contexts = torch.full((len(grams),), ROOT)
+        for column in grams.unbind(1)[:-1]:
+            contexts = trie.child(contexts, column)
+        _refuse(name, section, contexts == NOWHERE, "is not listed without its last word, as ARPA demands")
+        trie, nodes = trie.with_level(contexts, grams[:, -1])
+        ranked, order = nodes.sort(stable=True)
+        _refuse(name, section, (ranked == ranked.roll(1))[order.argsort()] & (len(nodes) > 1), "is there twice")
+        tables.append(torch.from_numpy(np.array(section.numbers)).reshape(-1, 2)[order])
+    log_probs, backoffs = (torch.cat(tables) * math.log(10)).T.contiguous()
+    return Arpa(words, len(sections), trie, log_probs, backoffs)
+
+
+def _refuse(name: str, section: _Section, faulty: torch.Tensor, fault: str) -> None:
+    if faulty.any():
+        raise DataError(f"{name}, line {section.lines[int(faulty.nonzero()[0])]}: this n-gram {fault}.")
+
+
+def _sections(name: str, lines: Iterator[tuple[int, str]], words: dict[str, int]) -> list[_Section]:
+    """Anything may stand before the header. `words` gets the 1-grams."""
+    if not any(line.strip() == "\\data\\" for _, line in lines):
+        raise DataError(f"{name} is no ARPA file: it has no line \\data\\. KenLM's binary files cannot be read.")
+    counts: dict[int, int] = {}
+    sections: list[_Section] = []
+    for number, line in chain(lines, [(0, "")]):
+        line = line.strip(" \t")
+        if line == "\\end\\" or not number:
+            break
+        if not sections and (count := _COUNT.fullmatch(line)):
+            counts[int(count[1])] = int(count[2])
+        elif line[0] == "\\" and (heading := _HEADING.fullmatch(line)) and int(heading[1]) == len(sections) + 1:
+            if len(sections) == MAX_ORDER:
+                raise DataError(f"{name}, line {number}: the order of a model is {MAX_ORDER} at most.")
+            sections.append(_Section(len(sections) + 1))
+        else:
+            try:
+                sections[-1].add(number, *_entry(line, len(sections), words))
+            except KeyError as error:
+                raise DataError(f"{name}, line {number}: {brief(error.args[0])} is not among the 1-grams.") from None
+            except (ValueError, IndexError):
+                entry = f"a log10 probability, {len(sections)} word(s) and perhaps a back-off weight"
+                expected = entry if sections else "ngram 1=<count> or \\1-grams:"
+                raise DataError(f"{name}, line {number}: expected {expected}, not {brief(line)}.") from None
+    found = {section.order: len(section.lines) for section in sections}
+    if not (number and sections) or any(counts.get(order, 0) != found.get(order, 0) for order in counts | found):
+        ending = "" if number else " It lacks the line \\end\\."
+        raise DataError(f"{name} promises {brief(counts)} n-grams by order, and has {found}.{ending} Is it cut short?")
+    return sections
+
+
+def _entry(line: str, order: int, words: dict[str, int]) -> tuple[list[int], float, float]:
+    fields = [field for field in line.replace("\t", " ").split(" ") if field]  # A no-break space belongs to its word.
+    log_prob, backoff = float(fields[0]), float(fields[-1]) if len(fields) == order + 2 else 0.0
+    if not (order < len(fields) <= order + 2 and log_prob < 1e-3 and backoff < math.inf):
+        raise ValueError
+    if order == 1:
+        words.setdefault(fields[1], len(words))
+    return [words[word] for word in fields[1 : order + 1]], log_prob, backoff

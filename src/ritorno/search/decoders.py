@@ -1,0 +1,61 @@
+"""Attention decoders and neural language models as scorers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ritorno.dims import Dim
+from ritorno.search.networks import Network, RfNetwork, Step, TorchNetwork
+from ritorno.search.scorer import Scorer, Scores
+from ritorno.system.errors import ConfigError
+
+
+class _Neural(Scorer):
+    def __init__(self, network: Network, start: int | None, end: int | None) -> None:
+        first = end if start is None else start
+        if first is None:
+            raise ConfigError("A decoder without an `end` label needs `start`, the label that it reads first.")
+        self._network, self._start, self._end = network, first, end
+        self.num_seqs, self.device, self.knows_end = network.num_seqs, network.device, end is not None
+
+    def start(self, num_seqs: int, device: torch.device) -> Step:
+        step = self._network.start(num_seqs, device, self._start)
+        if self._end is not None and not 0 <= self._end < step.output.shape[2]:
+            raise ConfigError(f"end is {self._end}, but the decoder's labels are 0 to {step.output.shape[2] - 1}.")
+        return step
+
+    def extend(self, state: Step, parents: torch.Tensor, labels: torch.Tensor) -> Step:
+        return self._network.extend(state, parents, labels)
+
+    def scores(self, state: Step) -> Scores:
+        following = state.output.log_softmax(-1, dtype=torch.float32)
+        if self._end is None:
+            return following, following.new_zeros(following.shape[:2])
+        end = following[..., self._end].clone()
+        following[..., self._end] = -torch.inf
+        return following, end
+
+
+class Decoder(_Neural):
+    """An `rf` module that is called like `TransformerDecoder`, and gives logits.
+
+    It first reads `start`, by default the label `end`. Other keywords, such as `encoder`, go into each call.
+    """
+
+    def __init__(
+        self, module: Any, *, end: int | None, start: int | None = None, label_dim: Dim | None = None, **context: Any
+    ) -> None:
+        super().__init__(RfNetwork(module, context, label_dim), start, end)
+
+
+class TorchDecoder(_Neural):
+    """`step(labels [rows], state, **context)` gives the logits [rows, labels] and its new state, which starts as None.
+
+    The tensors in `context` have a row for each sequence, and are repeated for its hypotheses.
+    """
+
+    def __init__(
+        self, step: Callable[..., Any], *, end: int | None, start: int | None = None, row_axis: int = 0, **context: Any
+    ) -> None:
+        super().__init__(TorchNetwork(step, context, row_axis), start, end)

@@ -1,0 +1,66 @@
+"""What users hand to a search, as `rf` Tensors or plain torch, in raw form."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ritorno.dims import Dim, Tensor
+from ritorno.system.errors import DimError, brief
+
+Values = Tensor | torch.Tensor
+Lengths = int | Sequence[int] | Dim | Values
+"""One number for all sequences, or one for each."""
+
+
+def as_frames(x: Values, lengths: Lengths | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """[batch, time, features], and the lengths on the host."""
+    return _padded(x, lengths, "[batch, time, features]", rank=3)
+
+
+def as_labels(x: Values | Sequence[Sequence[int]], lengths: Lengths | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """[batch, time] with zeros as padding, and the lengths on the host."""
+    if not isinstance(x, Values):
+        rows = [torch.as_tensor(row, dtype=torch.long) for row in x]
+        x, lengths = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), [len(row) for row in rows]
+    labels, lengths = _padded(x, lengths, "[batch, time]", rank=2)
+    return labels.long() * within(lengths, labels), lengths
+
+
+def as_lengths(lengths: Lengths) -> torch.Tensor:
+    """A scalar or [batch], on the host. Fractions are rounded down."""
+    if isinstance(lengths, Dim):
+        lengths = lengths.get_size_tensor()
+    raw = torch.as_tensor(lengths.raw_tensor if isinstance(lengths, Tensor) else lengths, device="cpu")
+    if raw.ndim > 1:
+        raise DimError(f"Expected a length, or one for each sequence, but got the shape {list(raw.shape)}.")
+    return raw.long().clamp(min=0)
+
+
+def within(lengths: torch.Tensor, padded: torch.Tensor) -> torch.Tensor:
+    """[batch, time]: true on the real frames of `padded`."""
+    return torch.arange(padded.shape[1], device=padded.device) < lengths.to(padded.device)[:, None]
+
+
+def batch_time_rest(x: Tensor) -> list[Dim]:
+    """The dims in that order. Time is the one with a length for each sequence, or else the first after the batch."""
+    for time in x.dims:
+        if (sizes := time.dyn_size_ext) is not None and len(sizes.dims) == 1 and sizes.dims[0] in x.dims:
+            return [sizes.dims[0], time, *x.remaining_dims([sizes.dims[0], time])]
+    return sorted(x.dims, key=lambda dim: (not dim.is_batch_dim(), dim == x.feature_dim))
+
+
+def _padded(x: Values, lengths: Lengths | None, shape: str, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    if not isinstance(x, Values) or len(x.dims if isinstance(x, Tensor) else x.shape) != rank:
+        found = f"the shape {list(x.shape)}" if isinstance(x, torch.Tensor) else brief(x)
+        raise DimError(f"Expected a tensor of {shape}, but got {found}.")
+    if isinstance(x, Tensor):
+        dims = batch_time_rest(x)
+        raw, lengths = x.copy_compatible_to_dims_raw(dims), dims[1] if lengths is None else lengths
+    elif lengths is None and len(x) > 1:
+        raise DimError(f"A torch tensor of {len(x)} sequences needs `lengths`, so that its padding is left out.")
+    else:
+        raw = x
+    sizes = as_lengths(raw.shape[1] if lengths is None else lengths)
+    if (sizes.ndim and len(sizes) != len(raw)) or (sizes > raw.shape[1]).any():
+        raise DimError(f"The lengths {brief(sizes.tolist())} do not fit {shape} of the shape {list(raw.shape)}.")
+    return raw.detach(), sizes.expand(len(raw))

@@ -1,0 +1,72 @@
+"""What beam search and sampling share: prompts, length limits, and a scorer that follows the labels."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+import ritorno.frontend as rf
+from ritorno.search.frames import Lengths, Values, as_labels, as_lengths
+from ritorno.search.hypotheses import Hypotheses, tidied
+from ritorno.search.rows import pick
+from ritorno.search.scorer import Scorer, Scores, common_size, require_scorer
+
+Prompt = Values | Sequence[Sequence[int]]
+
+
+class Generation:
+    """All sequences read one label in each step, so no state is ever padded.
+
+    A sequence whose prompt is longer than another's is still made to read it while the other one generates.
+    """
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        prompt: Prompt | None,
+        min_length: Lengths,
+        max_length: Lengths,
+        num_seqs: int | None,
+    ) -> None:
+        require_scorer(scorer)
+        shortest, longest = as_lengths(min_length), as_lengths(max_length)
+        given, skipped = (torch.zeros(1, 0).long(), torch.tensor(0)) if prompt is None else as_labels(prompt)
+        limits = {"prompt": skipped, "min_length": shortest, "max_length": longest}
+        sizes = {name: len(limit) for name, limit in limits.items() if limit.ndim}
+        self.num_seqs = count = common_size({"scorer": scorer.num_seqs, "num_seqs": num_seqs, **sizes}) or 1
+        self.device = device = scorer.device or torch.device(rf.get_default_device() or "cpu")
+        self._skipped, self.min_length, self.max_length = (x.expand(count).to(device)[:, None] for x in limits.values())
+        if not scorer.knows_end:
+            self.min_length = self.max_length
+        self._prompt = F.pad(given, (0, 1)).expand(count, -1).to(device)
+
+        self._scorer, self._state = scorer, scorer.start(count, device)
+        self.labels = torch.zeros(count, 1, 0, dtype=torch.long, device=device)
+        """[batch, beam, steps], with the prompt."""
+        first = torch.zeros_like(self._skipped)
+        for _ in range(int(skipped.min())):
+            self.extend(first, first)
+
+    @property
+    def length(self) -> torch.Tensor:
+        """[batch, 1]: the number of labels after the prompt. Within the prompt it is negative."""
+        return self.labels.shape[2] - self._skipped
+
+    def prompts(self) -> list[list[int]]:
+        return [row[:length] for row, (length,) in zip(self._prompt.tolist(), self._skipped.tolist(), strict=True)]
+
+    def scores(self) -> Scores:
+        return self._scorer.scores(self._state)
+
+    def extend(self, parents: torch.Tensor, labels: torch.Tensor) -> None:
+        step = min(self.labels.shape[2], self._prompt.shape[1] - 1)
+        labels = torch.where(self.length < 0, self._prompt[:, step, None], labels)
+        self._state = self._scorer.extend(self._state, parents, labels)
+        self.labels = torch.cat([pick(self.labels, parents), labels[..., None]], 2)
+
+    def result(self, found: Hypotheses) -> Hypotheses:
+        """Without the prompts."""
+        width = found.labels.shape[2]
+        places = (self._skipped[..., None] + torch.arange(width, device=self.device)).clamp(max=width - 1)
+        labels = found.labels.gather(2, places.expand_as(found.labels))
+        return tidied(Hypotheses(labels, found.lengths, found.scores, found.cut_off))

@@ -1,0 +1,188 @@
+"""A user's `rf` or torch network that reads one label at a time, run on a beam with its cached state."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import tree
+
+import ritorno.frontend as rf
+from ritorno.dims import Dim, Tensor, single_step_dim
+from ritorno.dims.dim import width_of
+from ritorno.dims.tensor import wrap
+from ritorno.search.frames import batch_time_rest
+from ritorno.search.rows import STAY, either, flat_rows, pick
+from ritorno.system.errors import ConfigError, DimError, brief
+
+
+class Step(NamedTuple):
+    output: torch.Tensor
+    """[batch, beam, features]"""
+    state: Any
+
+
+class Network(ABC):
+    """`context` goes into each call, and holds what there is for each sequence."""
+
+    def __init__(self, function: Callable[..., Any], context: Mapping[str, Any]) -> None:
+        self.function, self.context = function, context
+        self.num_seqs: int | None = None
+        self.device: torch.device | None = None
+
+    def start(self, num_seqs: int, device: torch.device, label: int) -> Step:
+        labels = torch.full((num_seqs, 1), label, device=device)
+        return self._read(self._initial_state(num_seqs, device), labels)
+
+    def extend(self, step: Step, parents: torch.Tensor, labels: torch.Tensor) -> Step:
+        state, grows = self._pick(step, parents), labels != STAY
+        if grows.all():
+            return self._read(state, labels)
+        output = pick(step.output, parents)
+        if not grows.any():
+            return Step(output, state)
+        grown = self._read(state, labels.clamp(min=0))
+        return Step(either(grows, grown.output, output), self._either(grows, grown.state, state))
+
+    def _call(self, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+        result = self.function(*arguments, **keywords)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ConfigError(f"A network in a search must return its output and its state, not {brief(result)}.")
+        return result
+
+    @abstractmethod
+    def _initial_state(self, num_seqs: int, device: torch.device) -> Any: ...
+
+    @abstractmethod
+    def _read(self, state: Any, labels: torch.Tensor) -> Step: ...
+
+    @abstractmethod
+    def _pick(self, step: Step, parents: torch.Tensor) -> Any: ...
+
+    @abstractmethod
+    def _either(self, condition: torch.Tensor, state: Any, other: Any) -> Any: ...
+
+
+class _OnDims(NamedTuple):
+    """An `rf` state, and its batch and beam dims."""
+
+    values: Any
+    dims: tuple[Dim, Dim]
+
+
+class RfNetwork(Network):
+    """The beam is a dim of the state alone, so all hypotheses share one copy of the context."""
+
+    output_dim: Dim
+
+    def __init__(self, module: Any, context: Mapping[str, Any], label_dim: Dim | None) -> None:
+        super().__init__(module, context)
+        if not hasattr(module, "default_initial_state"):
+            raise ConfigError(
+                f"{type(module).__name__} has no method default_initial_state(batch_dims=...), which a search needs. "
+                "For plain torch, use search.TorchDecoder."
+            )
+        self._module, self._label_dim = module, label_dim or _label_dim_of(module)
+        given = [leaf for leaf in tree.flatten(context) if isinstance(leaf, Tensor) and leaf.dims]
+        self._batch = batch_time_rest(given[0])[0] if given else None
+        self.num_seqs = width_of(self._batch) if self._batch else None
+        tensor = next(iter(given or (module.parameters() if isinstance(module, rf.Module) else ())), None)
+        self.device = None if tensor is None else tensor.raw_tensor.device
+
+    def _initial_state(self, num_seqs: int, device: torch.device) -> _OnDims:
+        dims = self._batch or Dim(num_seqs, name="batch"), Dim(1, name="beam")
+        with rf.set_default_device_ctx(str(device)):
+            return _OnDims(self._module.default_initial_state(batch_dims=list(dims)), dims)
+
+    def _read(self, state: _OnDims, labels: torch.Tensor) -> Step:
+        source = wrap(labels, state.dims, sparse_dim=self._label_dim)
+        with rf.set_default_device_ctx(str(labels.device)):
+            output, values = self._call(source, spatial_dim=single_step_dim, state=state.values, **self.context)
+        if len(others := output.remaining_dims(state.dims)) != 1:
+            raise DimError(f"For one label, a network must give one vector, but it gave {output!r}.")
+        self.output_dim = others[0]
+        return Step(output.copy_compatible_to_dims_raw([*state.dims, *others]), _OnDims(values, state.dims))
+
+    def _pick(self, step: Step, parents: torch.Tensor) -> _OnDims:
+        values, (batch, beam) = step.state
+        if parents.shape[1] == beam.dimension == 1:
+            return step.state
+        dims = batch, Dim(parents.shape[1], name="beam")
+        return _OnDims(rf.nested.gather_nested(values, indices=wrap(parents, dims, sparse_dim=beam)), dims)
+
+    def _either(self, condition: torch.Tensor, state: _OnDims, other: _OnDims) -> _OnDims:
+        chosen = rf.nested.where_nested(state.values, other.values, condition=wrap(condition, state.dims))
+        return _OnDims(chosen, state.dims)
+
+
+def _label_dim_of(module: Any) -> Dim:
+    if isinstance(dim := getattr(module, "vocab_dim", None), Dim):
+        return dim
+    parts = module.modules() if isinstance(module, rf.Module) else ()
+    if len(dims := {part.in_dim for part in parts if isinstance(part, rf.Embedding)}) == 1:
+        return dims.pop()
+    raise ConfigError(f"Pass label_dim, the sparse dim of the labels that {type(module).__name__} reads.")
+
+
+class TorchNetwork(Network):
+    """Batch and beam are one axis of rows: the first of each tensor, or in the state `row_axis`."""
+
+    def __init__(self, function: Callable[..., Any], context: Mapping[str, Any], row_axis: int) -> None:
+        super().__init__(function, context)
+        self._row_axis = row_axis
+        self._repeated: tuple[int, Any] = 1, context
+        given = [leaf for leaf in tree.flatten(context) if _has_rows(leaf)]
+        self.num_seqs = len(given[0]) if given else None
+        module = getattr(function, "__self__", function)
+        tensor = next(iter(given or (module.parameters() if isinstance(module, torch.nn.Module) else ())), None)
+        self.device = None if tensor is None else tensor.device
+
+    def _initial_state(self, num_seqs: int, device: torch.device) -> None:
+        return None
+
+    def _read(self, state: Any, labels: torch.Tensor) -> Step:
+        if (beam := labels.shape[1]) != self._repeated[0]:
+            repeated = tree.map_structure(lambda x: x.repeat_interleave(beam, 0) if _has_rows(x) else x, self.context)
+            self._repeated = beam, repeated
+        output, state = self._call(labels.flatten(), state, **self._repeated[1])
+        if output.shape[:-1] != (labels.numel(),):
+            raise DimError(f"For {labels.numel()} labels, a step must give as many vectors, not {list(output.shape)}.")
+        return Step(output.unflatten(0, labels.shape), state)
+
+    def _pick(self, step: Step, parents: torch.Tensor) -> Any:
+        num_seqs, beam, _ = step.output.shape
+        rows = flat_rows(parents, beam)
+
+        def select(leaf: Any) -> Any:
+            if hasattr(leaf, "reorder_cache"):  # Hugging Face's caches, which change in place
+                leaf.reorder_cache(rows)
+            elif _has_rows(leaf):
+                if leaf.ndim <= self._row_axis or leaf.shape[self._row_axis] != num_seqs * beam:
+                    raise DimError(
+                        f"The state has a tensor of the shape {list(leaf.shape)}, whose axis {self._row_axis} is not "
+                        f"that of the {num_seqs * beam} rows. Set row_axis: for torch's LSTM and GRU it is 1."
+                    )
+                return leaf.index_select(self._row_axis, rows)
+            elif not isinstance(leaf, torch.Tensor | int | float | str | None):
+                raise ConfigError(f"A state holds tensors in lists, tuples and dicts, not a {type(leaf).__name__}.")
+            return leaf
+
+        return tree.map_structure(select, step.state)
+
+    def _either(self, condition: torch.Tensor, state: Any, other: Any) -> Any:
+        def choose(x: Any, y: Any) -> Any:
+            if _has_rows(x) and x.shape == y.shape:
+                axis = self._row_axis
+                return either(condition.flatten(), x.movedim(axis, 0), y.movedim(axis, 0)).movedim(0, axis).contiguous()
+            if x is None:
+                return None
+            raise ConfigError(
+                "In a CTC or transducer search, hypotheses grow at different times, so a torch network's state must "
+                "be tensors of a fixed shape, with a row for each. For CTC, beam_search with CtcPrefix takes any state."
+            )
+
+        return tree.map_structure(choose, state, other)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.ndim > 0

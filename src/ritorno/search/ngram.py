@@ -1,0 +1,62 @@
+"""An n-gram model over the labels as a scorer."""
+
+import os
+from functools import cached_property
+
+import torch
+
+from ritorno.dims.dim import as_vocabulary
+from ritorno.search.arpa import Arpa, read_arpa
+from ritorno.search.rows import STAY, either, pick
+from ritorno.search.scorer import Scorer, Scores
+from ritorno.system.errors import ConfigError, DataError, brief
+from ritorno.system.log import log
+from ritorno.text import Vocabulary
+from ritorno.text.files import FilePath
+
+_SPACES = "<space>", "|", "\u2581", "_"  # An ARPA file cannot hold a space itself.
+
+
+class NGram(Scorer):
+    """An ARPA file whose words are the labels of `vocab`. It is read when a search first needs it.
+
+    For a model of whole words over smaller labels, see `Lexicon`.
+    """
+
+    def __init__(self, path: FilePath, vocab: Vocabulary | dict | str) -> None:
+        self._path, self._vocab = os.fspath(path), require_vocabulary(vocab)
+
+    @cached_property
+    def _model(self) -> tuple[Arpa, torch.Tensor]:
+        """With the word of each label."""
+        arpa, labels = read_arpa(self._path), self._vocab.labels
+        space = next((word for word in _SPACES if word in arpa.words and word not in labels), " ")
+        words = [arpa.word_id(space if label == " " else label) for label in labels]
+        unknown = [label for label, word in zip(labels, words, strict=True) if word == arpa.unknown]
+        if 2 * len(set(words)) < len(arpa.words) - 3:
+            raise DataError(
+                f"Most of the {len(arpa.words)} words of {self._path} are not among the labels, {brief(labels)}. "
+                "For a model of whole words, use Lexicon(..., arpa=...)."
+            )
+        if unknown:
+            log.info("%s lacks %d labels, which count as <unk>: %s", self._path, len(unknown), brief(unknown))
+        return arpa, torch.tensor(words)
+
+    def start(self, num_seqs: int, device: torch.device) -> torch.Tensor:
+        arpa, words = self._model
+        self._model = arpa.to(device), words.to(device)
+        return self._model[0].start(num_seqs, 1)
+
+    def extend(self, state: torch.Tensor, parents: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        (arpa, words), contexts = self._model, pick(state, parents)
+        return either(labels == STAY, contexts, arpa.read(contexts, words[labels])[1])
+
+    def scores(self, state: torch.Tensor) -> Scores:
+        arpa, words = self._model
+        return arpa.all_words(state).index_select(2, words), arpa.end(state)
+
+
+def require_vocabulary(given: object) -> Vocabulary:
+    if not isinstance(vocab := as_vocabulary(given), Vocabulary):
+        raise ConfigError(f"vocab is {brief(given)}, but must be a Vocabulary, or the dict that describes one.")
+    return vocab

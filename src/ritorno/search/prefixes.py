@@ -1,0 +1,113 @@
+"""The beam of a CTC or transducer search, in which a hypothesis may grow or stay, and equal ones are merged."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from ritorno.search.hypotheses import LAST_RESORT, Hypotheses, tidied, top
+from ritorno.search.rows import STAY, pick, possible
+from ritorno.search.scorer import Scorer, common_size, require_scorer
+from ritorno.system.errors import DimError
+
+Forced = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""From labels [batch, longest] and their lengths to their log probability over all alignments."""
+
+_MIXER = 0x2545F4914F6CDD1D
+
+
+class Prefixes:
+    """Hypotheses are told apart by a 64-bit hash of their labels, and spelled out only at the end.
+
+    Scores here include the scorer's. Its part is the same for all alignments, so merging needs no care for it.
+    """
+
+    def __init__(self, num_seqs: int, device: torch.device, blank: int, scorer: Scorer | None) -> None:
+        zeros = torch.zeros(num_seqs, 1, dtype=torch.long, device=device)
+        self.last, self._hash, self._stem_hash = zeros + blank, zeros + 1, zeros
+        self._blank, self._scorer = blank, scorer
+        self._trail: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._scorers_part = zeros.float()
+        if scorer is not None:
+            require_scorer(scorer)
+            common_size({"frames": num_seqs, "scorer": scorer.num_seqs})
+            self._state = scorer.start(num_seqs, device)
+
+    def fused(self, log_probs: torch.Tensor) -> torch.Tensor:
+        """The model's scores for each next label [batch, beam or 1, labels], with the scorer's."""
+        if self._scorer is None:
+            return log_probs
+        following, count = self._scorer.scores(self._state)[0], log_probs.shape[2]
+        if following.shape[2] == count - 1 == self._blank:
+            following = F.pad(following, (0, 1))
+        if following.shape[2] not in (1, count):
+            raise DimError(
+                f"The scorer has {following.shape[2]} labels, and the model {count} with the blank {self._blank}. "
+                "They need the same ids, and only a blank that comes last may be missing."
+            )
+        self._following = following.expand(-1, -1, count)
+        return possible(log_probs + following)
+
+    def merge(self, scores: torch.Tensor, grown: torch.Tensor) -> torch.Tensor:
+        """Strike from `grown` [batch, beam, labels] the blank, and what the beam has. Returns what each gains."""
+        grown[..., self._blank] = -torch.inf
+        alive = scores > -torch.inf
+        has_stem, stems = (self._stem_hash[:, :, None] == self._hash.masked_fill(~alive, -1)[:, None]).max(-1)
+        twins = torch.where(has_stem & alive, stems * grown.shape[2] + self.last, self._blank)
+        gains = grown.flatten(1).gather(1, twins)
+        grown.flatten(1).scatter_(1, twins, -torch.inf)
+        return gains
+
+    def prune(self, stayed: torch.Tensor, grown: torch.Tensor, size: int) -> tuple[torch.Tensor, ...]:
+        """Go on with the best of both kinds. Returns their scores, parents and labels."""
+        candidates = torch.cat([stayed, grown.flatten(1)], 1)
+        scores, choices = candidates.topk(min(size, candidates.shape[1]))
+        grew, count = choices - stayed.shape[1], grown.shape[2]
+        parents = torch.where(grew < 0, choices, grew // count)
+        labels = (grew % count).masked_fill((grew < 0) | (scores == -torch.inf), STAY)
+        self._advance(parents, labels)
+        return scores, parents, labels
+
+    def _advance(self, parents: torch.Tensor, labels: torch.Tensor) -> None:
+        stays, stem = labels == STAY, self._hash.gather(1, parents)
+        mixed = (stem + labels + 1) * _MIXER
+        self._hash = torch.where(stays, stem, mixed ^ (mixed >> 29))
+        self._stem_hash = torch.where(stays, self._stem_hash.gather(1, parents), stem)
+        self.last = torch.where(stays, self.last.gather(1, parents), labels)
+        self._trail.append((parents, labels))
+        if self._scorer is not None:
+            gain = self._following.flatten(1).gather(1, parents * self._following.shape[2] + labels.clamp(min=0))
+            self._scorers_part = self._scorers_part.gather(1, parents) + gain.masked_fill(stays, 0)
+            self._state = self._scorer.extend(self._state, parents, labels)
+
+    def result(self, scores: torch.Tensor, n_best: int, forced: Forced) -> Hypotheses:
+        """The beam's scores lack the alignments that were pruned, so the best hypotheses are scored anew."""
+        end = torch.zeros_like(scores) if self._scorer is None else self._scorer.scores(self._state)[1]
+        ranks = possible(scores + end).clamp(min=LAST_RESORT).masked_fill(scores == -torch.inf, -torch.inf)
+        ranks, slots = (x[:, :n_best] for x in ranks.sort(dim=1, descending=True, stable=True))
+        labels, lengths = self._spelled(slots)
+        exact = torch.stack([forced(*one) for one in zip(labels.unbind(1), lengths.unbind(1), strict=True)], 1)
+        exact = possible(exact + pick(self._scorers_part + end, slots))
+        scores = torch.where(ranks > LAST_RESORT, exact, ranks)
+        return tidied(top(n_best, Hypotheses(labels, lengths, scores, ranks == LAST_RESORT)))
+
+    def _spelled(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        steps = [torch.full_like(slots, STAY)]
+        for parents, labels in reversed(self._trail):
+            steps.append(labels.gather(1, slots))
+            slots = parents.gather(1, slots)
+        path = torch.stack(steps[::-1], 2)
+        return compacted(path, path != STAY)
+
+
+def compacted(path: torch.Tensor, keep: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What is kept of the last axis, padded with zeros, and its lengths."""
+    lengths = keep.sum(-1)
+    order = (~keep).to(torch.uint8).argsort(dim=-1, stable=True)[..., : int(lengths.max())]
+    return (path * keep).gather(-1, order), lengths
+
+
+def blank_id(blank: int, num_labels: int) -> int:
+    if not -num_labels <= blank < num_labels:
+        raise DimError(f"blank is {blank}, but the model's labels are 0 to {num_labels - 1}.")
+    return blank % num_labels

@@ -1,0 +1,121 @@
+"""The one interface between a search and all that has an opinion on the next label."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+
+from ritorno.search.rows import possible
+from ritorno.system.errors import ConfigError, DimError, brief
+
+Scores = tuple[torch.Tensor, torch.Tensor]
+
+
+class Scorer(ABC):
+    """Scores the hypotheses [batch, beam] of a search. `0.7 * a + 0.3 * b - 0.1 * c` is a scorer too."""
+
+    num_seqs: int | None = None
+    """If it holds something for each sequence, such as an encoder's output."""
+    device: torch.device | None = None
+    """If it is bound to one."""
+    can_rise: bool = False
+    """Whether a score can be above 0, so that a hypothesis may gain by growing."""
+    knows_end: bool = True
+    """Whether its score for ending means anything."""
+
+    @abstractmethod
+    def start(self, num_seqs: int, device: torch.device) -> Any:
+        """The state of one empty hypothesis for each sequence."""
+
+    @abstractmethod
+    def extend(self, state: Any, parents: torch.Tensor, labels: torch.Tensor) -> Any:
+        """The state of a new beam: hypothesis [b, k] is the old [b, parents[b, k]], followed by labels[b, k].
+
+        CTC and transducer searches also pass the label -1, with which a hypothesis stays as it is.
+        """
+
+    @abstractmethod
+    def scores(self, state: Any) -> Scores:
+        """The log scores of each next label [batch, beam, labels], and of ending here [batch, beam]."""
+
+    def __add__(self, other: Scorer) -> Scorer:
+        return Sum([*_terms(self), *_terms(other)]) if isinstance(other, Scorer) else NotImplemented
+
+    def __sub__(self, other: Scorer) -> Scorer:
+        return self + -1 * other
+
+    def __mul__(self, factor: float) -> Scorer:
+        if not isinstance(factor, Real):
+            return NotImplemented
+        return Sum([(factor * weight, scorer) for weight, scorer in _terms(self)])
+
+    __rmul__ = __mul__
+
+
+class LabelCount(Scorer):
+    """Gives 1 for each label. With a weight, that is an insertion bonus or penalty."""
+
+    can_rise, knows_end = True, False
+
+    def start(self, num_seqs: int, device: torch.device) -> torch.Tensor:
+        return torch.zeros(num_seqs, 1, device=device)
+
+    def extend(self, state: torch.Tensor, parents: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return state.gather(1, parents)
+
+    def scores(self, state: torch.Tensor) -> Scores:
+        return state[..., None] + 1, state
+
+
+class Sum(Scorer):
+    """A term of weight 0 is never run. What any other holds impossible stays so, even if it is subtracted."""
+
+    def __init__(self, terms: Sequence[tuple[float, Scorer]]) -> None:
+        self.terms = [(weight, scorer) for weight, scorer in terms if weight] or [(0.0, LabelCount())]
+        scorers = [scorer for _, scorer in self.terms]
+        self.num_seqs = common_size({type(scorer).__name__: scorer.num_seqs for scorer in scorers})
+        self.device = next((scorer.device for scorer in scorers if scorer.device), None)
+        self.can_rise = any(weight < 0 or scorer.can_rise for weight, scorer in self.terms)
+        self.knows_end = any(scorer.knows_end for scorer in scorers)
+
+    def start(self, num_seqs: int, device: torch.device) -> list[Any]:
+        return [scorer.start(num_seqs, device) for _, scorer in self.terms]
+
+    def extend(self, state: list[Any], parents: torch.Tensor, labels: torch.Tensor) -> list[Any]:
+        return [scorer.extend(own, parents, labels) for (_, scorer), own in zip(self.terms, state, strict=True)]
+
+    def scores(self, state: list[Any]) -> Scores:
+        parts = [(weight, *scorer.scores(own)) for (weight, scorer), own in zip(self.terms, state, strict=True)]
+        count = common_labels([following.shape[2] for _, following, _ in parts])
+        following: Any = sum(weight * following[..., :count] for weight, following, _ in parts)
+        end: Any = sum(weight * end for weight, _, end in parts)
+        return possible(following), possible(end)
+
+
+def _terms(scorer: Scorer) -> list[tuple[float, Scorer]]:
+    return scorer.terms if isinstance(scorer, Sum) else [(1.0, scorer)]
+
+
+def require_scorer(scorer: object) -> None:
+    if not isinstance(scorer, Scorer):
+        raise ConfigError(f"Expected a Scorer, not {brief(scorer)}. A model goes in as search.Decoder(model, end=...).")
+
+
+def common_labels(counts: Sequence[int]) -> int:
+    """Vocabularies may differ by a last label, such as the blank. A single score stands for all labels."""
+    sizes = sorted(set(counts) - {1}) or [1]
+    if sizes[-1] > sizes[0] + 1:
+        raise DimError(f"These scorers have {sizes} labels, but need one vocabulary, to which one label may be added.")
+    return sizes[0]
+
+
+def common_size(sizes: dict[str, int | None]) -> int | None:
+    """The number of sequences, on which all that know it must agree."""
+    known = {name: size for name, size in sizes.items() if size is not None}
+    if len(set(known.values())) > 1:
+        raise DimError(f"The parts of this search have different numbers of sequences: {known}.")
+    return next(iter(known.values()), None)

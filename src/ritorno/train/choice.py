@@ -1,0 +1,91 @@
+"""The checkpoint that a search takes: the last, the best, a named one, or the mean of several."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.log import log, warn_once
+from ritorno.train import history
+from ritorno.train.checkpoint import Checkpoint, model_path, saved_epochs
+from ritorno.train.model import Model
+from ritorno.train.options import ModelOptions
+from ritorno.train.search_options import SearchOptions
+from ritorno.train.start import trained_model
+from ritorno.train.store import Store
+from ritorno.train.weights import load_weights
+
+
+def chosen_model(options: ModelOptions, store: Store, search: SearchOptions, *, allow_random: bool) -> Model:
+    """`load` and `load_epoch` name one checkpoint, and so come before `search_checkpoint`."""
+    is_named = store.options.load or (store.options.load_epoch or 0) > 0
+    if is_named and search.search_checkpoint is not None:
+        warn_once("search_checkpoint has no effect, since `load` or `load_epoch` is set.")
+    if is_named or search.search_checkpoint is None or not (store.prefix and saved_epochs(store.prefix)):
+        return trained_model(options, store, allow_random=allow_random)
+    epochs = _epochs(search, store)
+    weights = _mean(store, [model_path(store.prefix, epoch) for epoch in epochs])
+    model = Model(options, epoch=epochs[-1], step=weights.step)
+    load_weights(model, weights, store.options, "inference")
+    if len(epochs) > 1:
+        log.info("The weights are the mean of the epochs %s", ", ".join(map(str, epochs)))
+    return model
+
+
+def _epochs(search: SearchOptions, store: Store) -> list[int]:
+    choice, saved = search.search_checkpoint, saved_epochs(store.prefix)
+    if not isinstance(choice, str):
+        epochs = [choice] if isinstance(choice, int) else sorted(set(choice or ()))
+        if not epochs or set(epochs) - set(saved):
+            raise ConfigError(f"search_checkpoint is {choice}, but the saved epochs are {', '.join(map(str, saved))}.")
+        return epochs
+    if not (match := re.fullmatch(r"(last|best)(?::([1-9]\d{0,5}))?", choice)):
+        raise ConfigError(
+            f'search_checkpoint is {choice!r}, but must be like "last", "best", "best:3", 8 or [8, 9, 10]. '
+            "A file is named by `load`."
+        )
+    ranking, count = saved[::-1] if match[1] == "last" else _best_first(saved, store, search), int(match[2] or 1)
+    if len(ranking) < count:
+        warn_once(f"search_checkpoint is {choice!r}, but there are only {len(ranking)} such checkpoints.")
+    return sorted(ranking[:count])
+
+
+def _best_first(saved: Sequence[int], store: Store, search: SearchOptions) -> list[int]:
+    if store.history_path is None:
+        raise ConfigError("To find the best checkpoint, the config needs the training's learning_rate_file.")
+    scores = {epoch: entry.scores for epoch, entry in history.read(store.history_path).items() if epoch in saved}
+    names = sorted({name for own in scores.values() for name in own})
+    on_dev = sorted((name for name in names if name.startswith("dev_")), key=lambda name: "_loss" in name)
+    if (name := search.search_checkpoint_score or next(iter(on_dev), "dev_loss")) not in names:
+        raise ConfigError(
+            f"{store.history_path} has no score {name!r} for a saved epoch. Set search_checkpoint_score. "
+            + did_you_mean(name, names)
+        )
+    sign = -1 if name.endswith(("_bleu", "_chrf")) else 1
+    values = {epoch: own[name] for epoch, own in scores.items() if not math.isnan(own.get(name, math.nan))}
+    if not (ranking := sorted(values, key=lambda epoch: (sign * values[epoch], -epoch))):
+        raise DataError(f"In {store.history_path}, {name} is NaN for all saved epochs. Set search_checkpoint_score.")
+    log.info("The best %s is %.4g, in epoch %d", name, values[ranking[0]], ranking[0])
+    return ranking
+
+
+def _mean(store: Store, paths: Sequence[Path]) -> Checkpoint:
+    """Reads one file at a time. What is no float, such as a counter, is the last one's."""
+    last = store.read(paths[-1])
+    sums = {name: x.double() for name, x in _floats(last.weights).items()} if len(paths) > 1 else {}
+    for path in paths[:-1]:
+        other = _floats(store.read(path).weights)
+        if odd := [name for name in sums if name not in other or other[name].shape != sums[name].shape]:
+            raise DataError(f"{path} and {last.path} cannot be averaged: they differ in {brief(odd)}.")
+        for name in sums:
+            sums[name] = sums[name] + other[name]
+    means = {name: (total / len(paths)).to(last.weights[name].dtype) for name, total in sums.items()}
+    return Checkpoint(last.path, {**last.content, "model": {**last.weights, **means}})
+
+
+def _floats(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in weights.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}

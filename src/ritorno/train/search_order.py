@@ -1,0 +1,48 @@
+"""A search decodes the longest sequences first, and writes them in the order of their corpus."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ritorno.data.dataset import Dataset, UnlistedError
+from ritorno.data.epoch import Epoch
+from ritorno.data.order import Plan
+from ritorno.data.tags import Tags
+
+EPOCH = 1  # of the dataset, so that all checkpoints get the same data
+
+
+class _Planned(Dataset):
+    def __init__(self, dataset: Dataset, plan: Plan) -> None:
+        super().__init__(dataset.name, dataset.spec, [dataset])
+        self._dataset, self._plan = dataset, plan
+
+    def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
+        return self._dataset.open(EPOCH, chosen or self._plan)
+
+    def tags(self, epoch: int) -> Tags:
+        return self._dataset.tags(EPOCH)
+
+    def plan(self, epoch: int) -> Plan:
+        return self._plan
+
+
+def longest_first(dataset: Dataset) -> Dataset:
+    """The same sequences. A batch then ends its search at about one time. Streams keep their order."""
+    try:
+        plan = dataset.plan(EPOCH)
+    except UnlistedError:
+        return dataset
+    if not (opened := dataset.open(EPOCH, plan)).seekable:
+        return dataset
+    return _Planned(dataset, replace(plan, indices=plan.indices[np.argsort(-opened.sort_keys(), kind="stable")]))
+
+
+def corpus_order(dataset: Dataset) -> list[tuple[int, str]] | None:
+    """Each sequence's position in the epoch, and its tag. None if the dataset has no list of them."""
+    try:
+        tags, indices = dataset.tags(EPOCH), dataset.plan(EPOCH).indices
+    except UnlistedError:
+        return None
+    positions = indices.argsort(kind="stable")
+    return list(zip(positions.tolist(), tags.take(indices[positions]).tolist(), strict=True))

@@ -1,0 +1,240 @@
+"""`ritorno search`, on a model that has learned to copy its input."""
+
+import ast
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from ritorno.cli.main import main
+from ritorno.train import history
+
+CONFIG = """\
+import os, signal
+import torch
+import ritorno.frontend as rf
+from ritorno import Dim, batch_dim, search
+
+behavior_version = 38
+vocab = {"vocab_file": "vocab", "unknown_label": None}
+
+def pairs(source, target):
+    text = {"class": "LmDataset", "orth_vocab": vocab, "skip_empty_lines": False, "dtype": "int32"}
+    parts = {"source": {**text, "corpus_file": source}, "target": {**text, "corpus_file": target}}
+    keys = {"data": ("source", "data"), "classes": ("target", "data")}
+    return {"class": "MetaDataset", "datasets": parts, "data_map": keys}
+
+train, dev = pairs("train.txt", "train.txt"), pairs("dev.txt", "dev.ref")
+time, target_time = Dim(None, name="time"), Dim(None, name="target")
+words, labels = Dim(4, name="words"), Dim(5, name="labels")
+extern_data = {
+    "data": {"dims": [batch_dim, time], "sparse_dim": words, "dtype": "int32"},
+    "classes": {"dims": [batch_dim, target_time], "sparse_dim": words, "dtype": "int32"},
+}
+max_seqs, optimizer, learning_rate, num_epochs = 2, {"class": "adam"}, 0.3, 3
+model, learning_rate_file = "run/model", "run/learning_rates"
+n_best = 1
+
+def get_model():
+    return rf.Embedding(words, labels)
+
+def train_step(*, model, extern_data):
+    rf.ctc_loss(
+        logits=model(extern_data["data"]), targets=extern_data["classes"], input_spatial_dim=time,
+        targets_spatial_dim=target_time, blank_index=4,
+    ).mark_as_loss("ctc")
+
+def search_step(*, model, extern_data):
+    tags = extern_data["seq_tag"].raw_tensor.tolist()
+    if os.environ.get("STOP_AT") in tags:
+        os.kill(os.getpid(), signal.SIGTERM)
+    with open("seen", "a") as file:
+        print(*tags, file=file)
+    torch.save(model.weight.raw_tensor.data, "weight")
+    return search.ctc_beam_search(rf.log_softmax(model(extern_data["data"]), axis=labels), blank=4, n_best=n_best)
+"""
+DEV = ["a b", "c a b d a", "d", "b c d a", "a c a"]
+WER = "WER 6.67% (1 substituted, 0 deleted, 0 inserted of 15 words"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    files = {"vocab": "abcd", "train.txt": DEV * 4, "dev.txt": DEV, "dev.ref": ["a c", *DEV[1:]], "config.py": [CONFIG]}
+    for name, lines in files.items():
+        (folder / name).write_text("\n".join(lines) + "\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(["config.py"]) == 0
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def folder(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "own"))
+
+
+def configure(settings):
+    Path("config.py").write_text(CONFIG + settings)
+
+
+def lines_of(name):
+    return Path(name).read_text().splitlines()
+
+
+def test_hypotheses_come_in_corpus_order_with_their_score(cli):
+    printed = cli("search", "config.py")
+    assert "\n".join(DEV) in printed
+    assert WER in printed
+    assert "Warning" not in printed
+    configure('task, search_metric, max_seq_length, chunking = "search", "ser", 2, 2')
+    assert "SER 20.00%" in cli("config.py", "++max_seqs", 5)
+
+
+def test_each_format_is_written_and_can_be_scored(cli):
+    by_tag = {f"line-{number}": text for number, text in enumerate(DEV)}
+    for kind, name in ("txt", "txt"), ("ids", "ids"), ("py", "py.gz"), ("n_best", "n_best"):
+        cli("search", "config.py", "--output", f"out/{name}", "++search_output_file_format", kind, "++n_best", 3)
+    assert lines_of("out/txt") == DEV
+    assert lines_of("out/ids") == [f"{tag} {text}" for tag, text in by_tag.items()]
+    assert list(ast.literal_eval(gzip.decompress(Path("out/py.gz").read_bytes()).decode()).items()) == [*by_tag.items()]
+    lists = ast.literal_eval(Path("out/n_best").read_text())
+    assert all(len(own) == 3 and own == sorted(own, reverse=True) for own in lists.values())
+    assert "WER 0.00%" in cli("score", "out/ids", "out/n_best")
+    assert not list(Path("out").glob("*.partial"))
+
+
+def test_references_may_come_from_a_file_with_alternatives(cli):
+    references = {f"line-{number}": [text.upper(), "a"] for number, text in enumerate(DEV)}
+    Path("references").write_text(repr(references | {"other": ["b"]}))
+    configure("search_references, search_postprocess = 'references', str.lower")
+    assert "WER 0.00%" in cli("search", "config.py")
+
+
+def weight(epoch):
+    return torch.load(f"run/model.{epoch:03d}.pt")["model"]["weight"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "epochs"),
+    [("last", [3]), ("1", [1]), ("best", [2]), ("best:2", [1, 2]), ("last:2", [2, 3]), ("[1,3]", [1, 3])],
+)
+def test_checkpoints_are_chosen_and_averaged(cli, choice, epochs):
+    epochs_so_far = history.read(Path("run/learning_rates"))
+    for epoch, loss in (1, 0.5), (2, 0.1), (3, 0.9):
+        epochs_so_far[epoch].values["dev_loss_ctc"] = loss
+    history.write(Path("run/learning_rates"), epochs_so_far)
+    cli("search", "config.py", "++search_checkpoint", choice)
+    assert torch.allclose(torch.load("weight"), sum(map(weight, epochs)) / len(epochs))
+
+
+def interrupt(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP_AT", "line-0")
+        cli("search", "config.py", "--output", "out", code=143)
+    assert not Path("out").exists()
+    done = Path("seen").read_text().split()
+    Path("seen").unlink()
+    return done
+
+
+def test_an_interrupted_search_goes_on_with_other_batches(cli, monkeypatch):
+    done = interrupt(cli, monkeypatch)
+    with Path("out.partial").open("a") as journal:
+        journal.write('{"tag": "line-')
+    assert WER in cli("search", "config.py", "--output", "out", "++max_seqs", 1)
+    assert done == ["line-1", "line-3"]
+    assert lines_of("seen") == ["line-4", "line-0", "line-2"]
+    assert lines_of("out") == DEV
+
+
+@pytest.mark.parametrize("change", [["++load_epoch", 2], ["++n_best", 2], ["++search_data", "train"]])
+def test_results_of_another_search_are_not_taken_over(cli, monkeypatch, change):
+    interrupt(cli, monkeypatch)
+    assert "starts anew" in cli("search", "config.py", "--output", "out", *change)
+    assert "line-1" in Path("seen").read_text().split()
+    assert Path("out.partial.set-aside").exists()
+
+
+def test_a_journal_of_format_1_is_read_and_a_later_one_refused(cli, monkeypatch):
+    interrupt(cli, monkeypatch)
+    fingerprint = json.loads(lines_of("out.partial")[0])["fingerprint"]
+    entry = (
+        '{"tag": "line-1", "position": 0, "texts": ["kept"], "scores": [-Infinity], "cut_off": true, "reference": null}'
+    )
+    for version, code in (2, 1), (1, 0):
+        Path("out.partial").write_text(
+            f'{{"ritorno_search_format": {version}, "fingerprint": "{fingerprint}"}}\n{entry}\n'
+        )
+        assert ("newer Ritorno" if code else "cut off") in cli("search", "config.py", "--output", "out", code=code)
+    assert lines_of("out") == [DEV[0], "kept", *DEV[2:]]
+
+
+def test_a_text_file_needs_no_corpus_and_keeps_its_blank_lines(cli):
+    for name in "dev.txt", "dev.ref":
+        Path(name).unlink()
+    Path("mine.txt").write_bytes(b"\xef\xbb\xbfb a\r\n\r\nd c b")
+    printed = cli("search", "config.py", "--input", "mine.txt", "--output", "out")
+    assert lines_of("out") == ["b a", "", "d c b"]
+    assert "'line-1' has nothing in 'data'" in printed
+    assert "WER" not in printed
+
+
+SPEECH = """
+dev = {"class": "ManifestDataset", "path": "dev.jsonl", "audio": {"features": "raw"}, "targets": vocab}
+extern_data["data"] = {"dims": [batch_dim, time, Dim(1, name="samples")]}
+model, allow_random_model_init, max_seqs = None, True, 1
+
+def search_step(*, extern_data):
+    '''Says "b" if there are 1000 samples, which its pooling needs.'''
+    pooled = torch.nn.functional.avg_pool1d(extern_data["data"].raw_tensor.mT, 1000).mT
+    log_probs = torch.tensor([0, 9.0, 0, 0, 0]).log_softmax(0).expand(*pooled.shape[:2], 5)
+    return search.ctc_greedy(log_probs, lengths=time.dyn_size // 1000, blank=4)
+"""
+
+
+def test_short_empty_and_damaged_audio_gets_an_output(cli):
+    configure(SPEECH)
+    names = ["long.wav", "short.wav", "empty.wav", "also long.wav"]
+    for name, size in zip(names, [3000, 640, 0, 2000], strict=True):
+        soundfile.write(name, np.sin(np.arange(size)) / 2, 16000)
+    cli("search", "config.py", "--input", *names, "--output", "out", "++search_output_file_format", "py")
+    assert ast.literal_eval(Path("out").read_text()) == dict(zip(names, ["b", "", "", "b"], strict=True))
+
+    entries = [json.dumps({"audio_filepath": name, "text": "b"}) for name in names]
+    Path("dev.jsonl").write_text("\n".join(entries))
+    assert "WER 50.00% (0 substituted, 2 deleted" in cli("search", "config.py")
+    Path("long.wav").write_bytes(b"no sound at all")
+    configure(SPEECH + "dev['skip_damaged_audio'] = True")
+    assert "skipped" in cli("search", "config.py", "--output", "out")
+    assert lines_of("out") == ["", "", "", "b"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ("del search_step", [], "needs `search_step`"),
+        ("search_step = lambda: None", [], "search_step returned None"),
+        ("search_step = lambda: search.ctc_greedy(torch.zeros(1, 1, 5), blank=4)", [], "but its batch has 2"),
+        ("search_step = lambda: torch.zeros(2) @ torch.zeros(3)", [], "inconsistent tensor size"),
+        ("search_data = 'dve'", [], "Did you mean 'dev'?"),
+        ("search_target = 'clases'", [], "the dataset has classes, data"),
+        ("search_checkpoint = 7", [], "the saved epochs are 1, 2, 3"),
+        ("search_checkpoint = 'run/model.001.pt'", [], "A file is named by `load`"),
+        ("search_checkpoint, search_checkpoint_score = 'best', 'dev_loss_ct'", [], "Did you mean 'dev_loss_ctc'?"),
+        ("search_checkpoint, model = 'best', 'elsewhere'", [], "Train first"),
+        ("search_references = 'nothing'", [], "Cannot read nothing"),
+        ("", ["--input", "nothing"], "The input nothing is not there"),
+        ("", ["--input", "dev.txt", "--output", "dev.txt"], "would replace a file"),
+        ("", ["--output", "run"], "no plain file"),
+        ("dev = {'class': 'HDFDataset'}", ["--input", "dev.txt"], "HDFDataset does not tell"),
+    ],
+)
+def test_mistakes_are_named(cli, settings, arguments, message):
+    configure(settings)
+    assert message in cli("search", "config.py", *arguments, code=1)

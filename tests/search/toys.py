@@ -1,0 +1,96 @@
+"""Small models, and their scores by enumeration."""
+
+import itertools
+import math
+from collections import defaultdict
+
+import pytest
+import torch
+
+import ritorno.frontend as rf
+from ritorno import Dim, Tensor, batch_dim, search
+from ritorno.frontend.decoder.transformer import TransformerDecoder
+
+END = 0
+
+
+def sequences(labels, longest, shortest=0):
+    return [list(each) for n in range(shortest, longest + 1) for each in itertools.product(labels, repeat=n)]
+
+
+def random_log_probs(*shape, seed=0, sharpness=2.0):
+    return (sharpness * torch.randn(*shape, generator=torch.Generator().manual_seed(seed))).log_softmax(-1)
+
+
+class Table:
+    """A language model with its own distribution for each history, which a number stands for."""
+
+    def __init__(self, num_labels, seed=0):
+        self.table = random_log_probs(997, num_labels, seed=seed, sharpness=1.5)
+
+    def __call__(self, labels, state, offset=0):
+        state = (offset if state is None else state * 31) + labels + 1
+        return self.table.to(labels.device)[state % 997], state % 997
+
+    def after(self, labels, offset=0, start=END):
+        state = None
+        for label in [start, *labels]:
+            output, state = self(torch.tensor([label]), state, offset)
+        return output[0]
+
+    def score(self, labels, offset=0, prompt=()):
+        steps = enumerate([*labels, END])
+        return sum(self.after([*prompt, *labels[:place]], offset)[label].item() for place, label in steps)
+
+    def scorer(self, offsets=None):
+        return search.TorchDecoder(self, end=END, **({} if offsets is None else {"offset": torch.tensor(offsets)}))
+
+
+def ctc_scores(log_probs, blank):
+    """The log probability of each output, summed over all paths."""
+    sums, rows = defaultdict(float), log_probs.tolist()
+    for path in itertools.product(range(log_probs.shape[1]), repeat=len(rows)):
+        labels = tuple(label for label, _ in itertools.groupby(path) if label != blank)
+        sums[labels] += math.exp(sum(row[label] for row, label in zip(rows, path, strict=True)))
+    return {labels: math.log(total) for labels, total in sums.items() if total}
+
+
+def assert_ranking(found, scores, count):
+    """`found` is one sequence's n-best list, and `scores` has the score of every possible output."""
+    ranking = sorted(((score, list(labels)) for labels, score in scores.items() if score > -math.inf), reverse=True)
+    assert_same_lists(found, ranking[:count])
+
+
+def assert_same_lists(found, expected):
+    assert [labels for _, labels in found] == [labels for _, labels in expected]
+    assert [score for score, _ in found] == pytest.approx([score for score, _ in expected], abs=2e-4)
+
+
+def padded(raw, lengths, features):
+    """As an `rf` Tensor, with NaN as padding."""
+    batch_dim.dyn_size_ext = Tensor("size", [], raw_tensor=torch.tensor(len(raw), dtype=torch.int32))
+    time = Dim(Tensor("lengths", [batch_dim], raw_tensor=torch.tensor(lengths, dtype=torch.int32)), name="time")
+    raw = raw[:, : max(lengths)].clone()
+    for row, length in zip(raw, lengths, strict=True):
+        row[length:] = math.nan
+    return Tensor("frames", [batch_dim, time, features], raw_tensor=raw, feature_dim=features), time
+
+
+WIDTH = Dim(8, name="width")
+
+
+def transformer(num_labels, *, cross=False, **options):
+    options = {"num_layers": 2, "num_heads": 2, "share_embedding": False, **options}
+    return TransformerDecoder(WIDTH if cross else None, Dim(num_labels, name="labels"), WIDTH, **options)
+
+
+def whole_sequence_log_probs(module, labels, **context):
+    """[len(labels) + 1, labels] in one call, without a cache."""
+    steps = Dim(len(labels) + 1, name="steps")
+    source = Tensor("labels", [steps], sparse_dim=module.vocab_dim, raw_tensor=torch.tensor([END, *labels]))
+    logits, _ = module(source, spatial_dim=steps, state=module.default_initial_state(batch_dims=[]), **context)
+    return rf.log_softmax(logits, axis=module.vocab_dim).copy_compatible_to_dims_raw([steps, module.vocab_dim]).detach()
+
+
+def whole_sequence_score(module, labels, **context):
+    return whole_sequence_log_probs(module, labels, **context)[range(len(labels) + 1), [*labels, END]].sum().item()
