@@ -81,7 +81,7 @@ def measure(row: str, sizes: list[int]) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs=3, default=[16, 250, 50], metavar=("BATCH", "FRAMES", "LABELS"))
+    parser.add_argument("--sizes", type=int, nargs=3, default=[8, 250, 50], metavar=("BATCH", "FRAMES", "LABELS"))
     parser.add_argument("--row", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.row:

@@ -8,6 +8,7 @@ import returnn.frontend as rf
 
 from tests.frontend.cases import ALL_SETTINGS
 from tests.frontend.harness import CASES, assert_same, case, observe, observe_last_sequence
+from tests.frontend.loss_cases import sequence_losses
 
 
 def ours_alone(d):
@@ -36,7 +37,7 @@ def ours_alone(d):
     ]
 
 
-EVERY_CASE = [*CASES.values(), case(ours_alone, register=False)]
+EVERY_CASE = [*CASES.values(), *(case(function, register=False) for function in (ours_alone, sequence_losses))]
 MASKED = [function for function in EVERY_CASE if not function.leaks_padding]
 SEPARATE = [function for function in MASKED if not function.mixes_batch]
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from ritorno.system.log import log
 from ritorno.text.edits import Pair, confusions
 from ritorno.text.scoring import METRICS, TOKENIZERS, score
-from ritorno.text.transcripts import read_parallel, read_transcripts
+from ritorno.text.transcripts import MismatchError, read_parallel, read_transcripts
 
 SUMMARY = "compare hypotheses with references: error rates, BLEU or chrF"
 
@@ -37,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     paths = arguments.references, arguments.hypotheses
     references, hypotheses = read_parallel(*paths) if arguments.no_ids else map(read_transcripts, paths)
-    result = score(references, hypotheses, arguments.metric, missing=arguments.missing, tokenize=arguments.tokenize)
+    try:
+        result = score(references, hypotheses, arguments.metric, missing=arguments.missing, tokenize=arguments.tokenize)
+    except MismatchError as error:
+        advice = "If the lines do not start with ids, use --no-ids. To score a part of a corpus, see --missing."
+        raise MismatchError(f"{error} {advice}") from None
     report = result.as_dict()
     if arguments.interval:
         report["interval"] = result.interval()

@@ -28,6 +28,9 @@ class BytePairEncoding(Vocabulary):
         self._usable = set(self._labels)
         self._remembered: dict[str, list[str]] = {}
 
+    def joined(self, seq: list[int]) -> str:
+        return f"{self.get_seq_labels(seq)} ".replace("@@ ", "").strip()
+
     def _split(self, sentence: str) -> Sequence[str]:
         """A category such as `$name { Ada Lovelace }` stays as it is, up to its closing brace."""
         pieces: list[str] = []

@@ -50,6 +50,10 @@ class SamplingBytePairEncoding(Vocabulary):
     def set_random_seed(self, seed: int) -> None:
         self._random.seed(int(seed))
 
+    def joined(self, seq: list[int]) -> str:
+        text = f"{self.get_seq_labels(seq)} ".replace(f"{self._joint} ", "")
+        return (text.replace(self._prefix, " ") if self._prefix else text).strip()
+
     def _split(self, sentence: str) -> Sequence[str]:
         return [label for word in sentence.split() for label in self._draw(word)]
 

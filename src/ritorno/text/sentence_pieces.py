@@ -56,6 +56,9 @@ class SentencePieces(Vocabulary):
         if self._sampler:
             self._sampler.random.seed(int(seed))
 
+    def joined(self, seq: list[int]) -> str:
+        return self.sp.decode(seq)
+
     def get_seq(self, sentence: str) -> list[int]:
         ids = self._sampler.draw(sentence) if self._sampler else self.sp.encode(sentence)
         if self._reverse:

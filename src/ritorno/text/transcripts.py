@@ -18,6 +18,10 @@ Missing = Literal["refuse", "empty", "skip"]
 _STARTS_AS_DICT = re.compile(r"\s*+(?:#.*+\s++)*+\{")
 
 
+class MismatchError(DataError):
+    """References and hypotheses have different ids."""
+
+
 def read_transcripts(path: FilePath) -> dict[str, Transcript]:
     """By id, from `id text` lines or from a dict. Of an n-best list of (score, text), it takes the best."""
     text, name = read_text(path), os.fspath(path)
@@ -49,7 +53,7 @@ def match(
     faults = [f"no hypothesis for {_some(unanswered)}"] if unanswered and missing == "refuse" else []
     faults += [f"no reference for {_some(unasked)}"] if unasked and missing != "skip" else []
     if faults:
-        raise DataError(f"There is {', and '.join(faults)}. Are references and hypotheses of the same corpus?")
+        raise MismatchError(f"There is {', and '.join(faults)}.")
     pairs = {}
     for key, reference in references.items():
         if key in hypotheses or missing == "empty":

@@ -207,6 +207,10 @@ class Vocabulary:
         """The text of some ids."""
         return " ".join(self._labels[index] for index in seq)
 
+    def joined(self, seq: list[int]) -> str:
+        """The text of some ids, with subwords joined to words."""
+        return self.get_seq_labels(seq)
+
     def serialize_labels(self, data: np.ndarray) -> str:
         """The text of an array of ids, of any rank."""
         if data.ndim < 2:
