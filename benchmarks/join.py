@@ -34,7 +34,9 @@ def measure(folder: str, num_workers: int) -> dict[str, float]:
     import psutil
 
     from ritorno.config.loaders import DataOptions, training_loader
+    from ritorno.system.allocator import tune_allocator
 
+    tune_allocator()  # as the command line does
     parts = {name: {"class": "HDFDataset", "files": [f"{folder}/{name}.hdf"]} for name in ("source", "target")}
     parts["source"]["seq_ordering"] = "laplace:.1000"
     train = {
@@ -46,12 +48,13 @@ def measure(folder: str, num_workers: int) -> dict[str, float]:
     options = DataOptions(train=train, batch_size=20_000, torch_dataloader_opts={"num_workers": num_workers})
     with closing(training_loader(options)) as loader, closing(loader.batches(1)) as batches:
         next(batches)
-        seconds = time.perf_counter() - began
+        seconds, busy = time.perf_counter() - began, time.process_time()
         for batch in islice(batches, 100):  # Enough for each worker to have read all over the files.
             assert (batch.arrays["data"][:, 0] == batch.arrays["classes"][:, 0]).all()
         workers = [child.memory_full_info() for child in psutil.Process().children()]
         return {
             "seconds": seconds,
+            "busy": busy,
             "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
             "all": sum(each.pss for each in [psutil.Process().memory_full_info(), *workers]) / 2**20,
         }
@@ -74,16 +77,15 @@ def main() -> None:
     elif arguments.measure:
         print(json.dumps(measure(arguments.measure, arguments.workers[0])))
     else:
-        print(
-            "| Sequences | Workers | First batch, s | Peak of the main process, MiB | All processes then, MiB (PSS) |"
-        )
-        print("|---|---|---|---|---|")
+        print("| Sequences | Workers | First batch, s | Main process: CPU s | and peak MiB | All, MiB (PSS) |")
+        print("|---|---|---|---|---|---|")
         for size in arguments.sizes:
             with tempfile.TemporaryDirectory() as folder:
                 in_new_process("--write", folder, "--sizes", size)
                 for count in arguments.workers:
                     found = json.loads(in_new_process("--measure", folder, "--workers", count))
-                    print(f"| {size:,} | {count} | {found['seconds']:.1f} | {found['peak']:.0f} | {found['all']:.0f} |")
+                    cells = "{seconds:.1f} | {busy:.1f} | {peak:.0f} | {all:.0f}".format(**found)
+                    print(f"| {size:,} | {count} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ class Tags(ABC):
             return np.full(len(wanted), -1)
         own, others = self.encoded(), wanted.encoded()
         found, hit = _find_numbers(_hashes(own), _hashes(others))
-        if len(unsure := np.flatnonzero(hit & (own[found] != others))):  # Other tags have the same hash.
+        parts = (slice(start, start + _TAGS_IN_CACHE) for start in range(0, len(others) or 1, _TAGS_IN_CACHE))
+        differs = np.concatenate([own[found[part]] != others[part] for part in parts])
+        if len(unsure := np.flatnonzero(hit & differs)):  # Other tags have the same hash.
             index_of = {tag: index for index, tag in enumerate(own.tolist())}
             found[unsure] = [index_of.get(tag, -1) for tag in others[unsure].tolist()]
         return np.where(hit, found, -1)
