@@ -60,7 +60,7 @@ def test_the_demo_learns_and_scores_a_part_of_the_dictionary(tmp_path, monkeypat
     assert phone_rate < word_rate <= 100
 
 
-@pytest.mark.parametrize("page", ["dims.md", "models.md"])
+@pytest.mark.parametrize("page", ["dims.md", "models.md", "losses.md", "scoring.md"])
 def test_the_lessons_run_and_print_what_they_show(page, tmp_path, capsys):
     code, output = (
         re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

@@ -84,3 +84,15 @@ def test_mistakes_are_named(score, flags, hypotheses, message):
     output = score(*flags, hypotheses=hypotheses, code=1)
     assert message in output
     assert len(output.splitlines()) == 1
+
+
+def test_the_manuals_commands_print_what_it_shows(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/scoring.md").read_text()
+    for step in page.split("```")[1].split("$ ")[1:]:
+        command, output = step.split("\n", 1)
+        program, *arguments = command.split()
+        if program == "cat":
+            Path(*arguments).write_text(output)
+        else:
+            assert cli(*arguments) == output

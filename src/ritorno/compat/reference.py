@@ -5,6 +5,8 @@ from importlib import import_module
 
 from ritorno.compat.names import MODULES, SAME_MODULES
 
+_OWN_MODULES = "ritorno.search", "ritorno.text.scoring", "ritorno.text.transcripts"
+
 _INTRO = """\
 # The public interface
 
@@ -18,7 +20,7 @@ public members are those without a leading `_` that RETURNN's class has too. Any
 
 `import ritorno.frontend as rf` gives RETURNN's `rf`, with its signatures.
 Ritorno's own are `rf.set_behavior_version(version, **switches)`, for scripts that run without a config, the short name
-`rf.TensorArray`, and `rope_base` of the rotary attention modules.
+`rf.TensorArray`, `rope_base` of the rotary attention modules, and the [transducer loss and the automata](losses.md).
 """
 
 _RETURNNS = """
@@ -30,7 +32,7 @@ such as `returnn.frontend.state`, each offer all of `rf`. There are also:
 
 
 def api_page() -> str:
-    own = _table(["ritorno", "ritorno.compat", "ritorno.search", *SAME_MODULES.values()])
+    own = _table(["ritorno", "ritorno.compat", *_OWN_MODULES, *SAME_MODULES.values()])
     return "\n".join([_INTRO, *own, _RETURNNS, *_table(name for name in MODULES if MODULES[name]), ""])
 
 

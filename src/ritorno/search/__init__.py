@@ -1,8 +1,10 @@
 """Batched searches on the model's device, for `rf` and plain torch models. docs/search.md is their manual."""
 
+from ritorno.search.alignment import Alignment, ctc_align
 from ritorno.search.beam import beam_search
 from ritorno.search.ctc import ctc_beam_search, ctc_greedy
 from ritorno.search.ctc_prefix import CtcPrefix
+from ritorno.search.ctm import CtmWriter
 from ritorno.search.decoders import Decoder, TorchDecoder
 from ritorno.search.forced import forced_scores
 from ritorno.search.hypotheses import Hypotheses
@@ -14,7 +16,9 @@ from ritorno.search.scorer import LabelCount, Scorer
 from ritorno.search.transducer import transducer_beam_search, transducer_greedy
 
 __all__ = [
+    "Alignment",
     "CtcPrefix",
+    "CtmWriter",
     "Decoder",
     "Hypotheses",
     "LabelCount",
@@ -25,6 +29,7 @@ __all__ = [
     "Scorer",
     "TorchDecoder",
     "beam_search",
+    "ctc_align",
     "ctc_beam_search",
     "ctc_greedy",
     "forced_scores",

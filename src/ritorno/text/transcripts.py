@@ -12,6 +12,8 @@ from ritorno.system.errors import DataError, brief
 from ritorno.text.files import FilePath, all_lines, is_text, numbered_lines, read_text
 from ritorno.text.literals import parse_literal
 
+__all__ = ["read_transcripts"]
+
 Transcript = str | Sequence[str]  # several texts are alternatives: any of them is right
 Missing = Literal["refuse", "empty", "skip"]
 

@@ -1,0 +1,62 @@
+"""Word times in NIST's CTM format: lines of `recording channel start duration word confidence`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ritorno.dims import TensorDict
+from ritorno.dims.dim import as_vocabulary
+from ritorno.system.atomic import atomic_write, require_writable
+from ritorno.system.errors import ConfigError, DataError, brief
+from ritorno.system.log import log
+from ritorno.text import Vocabulary
+from ritorno.text.files import FilePath
+from ritorno.text.spelling import words_of
+
+_OUTPUTS = "labels", "starts", "ends", "confidences", "scores"
+
+
+class CtmWriter:
+    """A `forward_callback` for the outputs of an `Alignment`. `vocab` spells the words of its labels."""
+
+    def __init__(self, path: FilePath, vocab: Vocabulary | Mapping[str, Any], *, seconds_per_frame: float) -> None:
+        if not (isinstance(seconds_per_frame, int | float) and seconds_per_frame > 0):
+            raise ConfigError(f"seconds_per_frame is {brief(seconds_per_frame)}, but must be a number above 0.")
+        self._path, self._vocab_spec, self._seconds = Path(path).expanduser(), vocab, seconds_per_frame
+
+    def init(self) -> None:
+        require_writable(self._path)
+        self._vocab = as_vocabulary(self._vocab_spec)
+        if not isinstance(self._vocab, Vocabulary):
+            raise ConfigError(f"CtmWriter needs a vocabulary or the dict of one, not {brief(self._vocab)}.")
+        self._entries: dict[str, str] = {}
+        self._unaligned: list[str] = []
+
+    def process_seq(self, *, seq_tag: str, outputs: TensorDict) -> None:
+        if not outputs.data.keys() >= set(_OUTPUTS):
+            raise ConfigError("CtmWriter needs a forward_step that calls search.ctc_align(...).mark_as_outputs().")
+        name = "_".join(seq_tag.split())  # a space would end the column
+        if name in self._entries:
+            raise DataError(f"Two sequences have the tag {name!r}, so their words would mix. Give each its own.")
+        *by_label, score = (outputs[key].raw_tensor.tolist() for key in _OUTPUTS)
+        if math.isfinite(score):
+            self._entries[name] = "".join(f"{name} 1 {word}\n" for word in self._words(*by_label))
+        else:
+            self._entries[name] = f";; {name} has no alignment\n"
+            self._unaligned.append(seq_tag)
+
+    def finish(self) -> None:
+        with atomic_write(self._path) as file:
+            file.writelines(entry.encode() for _, entry in sorted(self._entries.items()))  # as sclite wants them
+        log.info("Wrote %s, the word times of %d sequences", self._path, len(self._entries) - len(self._unaligned))
+        if self._unaligned:
+            message = "%d sequences have no alignment: %s. Their labels need more frames, or their scores are NaN."
+            log.warning(message, len(self._unaligned), brief(self._unaligned))
+
+    def _words(self, labels: list[int], starts: list[int], ends: list[int], confidences: list[float]) -> Iterator[str]:
+        if max(labels, default=0) >= self._vocab.num_labels:
+            raise ConfigError(f"The label {max(labels)} is not in {self._vocab!r}. Give CtmWriter that of the targets.")
+        for word, span in words_of(self._vocab, labels):
+            start, end = starts[span][0] * self._seconds, ends[span][-1] * self._seconds
+            yield f"{start:.3f} {end - start:.3f} {word} {min(confidences[span]):.3f}"
