@@ -120,11 +120,10 @@ def test_unreadable_files(tmp_path, path):
         batches(spec_of(corpora.write(tmp_path / "cut.hdf", content[: len(content) // 2])))
 
 
-@pytest.mark.parametrize("length", [0, 9, 10, 11, 12, 13, 500])
-def test_tags_that_are_read_at_a_guessed_width_stay_whole(tmp_path, monkeypatch, length):
+def test_tags_of_other_widths_in_later_parts_stay_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("ritorno.data.sources.hdf._TAGS_AT_A_TIME", 300)
     tags = [f"é{number}" for number in range(1001)]
-    tags[777] = "x" * length  # The sample lacks it.
+    tags[777] = "x" * 500
     assert (
         list(sequences({"class": "HDFDataset", "files": [write_hdf(tmp_path / "a.hdf", tags, data=[[1]] * 1001)]}))
         == tags

@@ -16,7 +16,7 @@ import numpy as np
 
 from ritorno.data.block import Block, Column, Ragged
 from ritorno.data.source import Field, OpenFiles, Source, block_size_for
-from ritorno.data.tags import MAX_TAG_BYTES, ListedTags, Tags
+from ritorno.data.tags import ListedTags, Tags
 from ritorno.system.errors import DataError
 from ritorno.system.log import warn_once
 from ritorno.text import Vocabulary
@@ -177,23 +177,10 @@ def _read_tags(file: Any, path: str) -> Tags:
         raise DataError(f"{path}: seqTags must be a list of strings, not {stored.dtype} of shape {stored.shape}.")
     if stored.dtype.kind == "S":
         return ListedTags(stored[:])
-    parts = [slice(start, start + _TAGS_AT_A_TIME) for start in range(0, len(stored), _TAGS_AT_A_TIME)]
-    if len(parts) > 1 and (quickly := _read_at_a_guessed_width(stored, parts)) is not None:
-        return ListedTags(quickly)
-    return ListedTags.joined([ListedTags.of_encoded(stored[part].tolist(), path) for part in parts])
-
-
-def _read_at_a_guessed_width(stored: Any, parts: list[slice]) -> np.ndarray | None:
-    """Twice as fast as with a Python object for each tag. None if one is far longer than those of a sample."""
-    width = max(map(len, stored[:: len(stored) // 1000 + 1])) + 6
-    if width > MAX_TAG_BYTES:
-        return None
-    tags = np.empty(len(stored), f"S{width}")
-    for part in parts:
-        stored.read_direct(tags, part, part)
-        if tags[part].view(np.uint8)[width - 2 :: width].any():  # It may have been cut.
-            return None
-    return tags
+    # h5py could convert them to a fixed width in less time, but it then leaks each string.
+    starts = range(0, len(stored), _TAGS_AT_A_TIME)
+    parts = [ListedTags.of_encoded(stored[start : start + _TAGS_AT_A_TIME].tolist(), path) for start in starts]
+    return ListedTags.joined(parts)
 
 
 def _read_layout(file: Any, path: str, num_seqs: int, *, with_labels: bool) -> dict[str, _Stored]:
