@@ -111,3 +111,17 @@ def test_copies_and_pickles_keep_identities():
 def test_impossible_dims_are_refused(mistake):
     with pytest.raises(DimError):
         mistake()
+
+
+@pytest.mark.parametrize("start", [Dim(3), Dim(None)])
+def test_a_sliding_cache_keeps_a_small_formula(start):
+    dim = start
+    for _ in range(2000):
+        dim = (dim + 1).sub_left(1)
+    assert dim == (start + 2000).sub_left(2000)
+
+
+def test_a_derived_dim_holds_its_own_vocab():
+    words, vocab = Dim(5), object()
+    (words + 1).vocab = vocab
+    assert [dim.vocab for dim in (words + 1, words, words + 2)] == [vocab, None, None]

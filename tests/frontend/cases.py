@@ -2,13 +2,14 @@
 
 import pytest
 
-from tests.frontend import array_cases, loop_cases, module_cases, op_cases, tensor_cases  # noqa: F401 (they register their cases)
+from tests.frontend import array_cases, loop_cases, module_cases, op_cases, program_cases, tensor_cases  # noqa: F401 (they register their cases)
 from tests.frontend.harness import CASES
 
 ALL_SETTINGS = [
     pytest.param(function, version, train, id=f"{name}-v{version}{'' if train else '-eval'}")
     for name, function in CASES.items()
     for version, train in function.settings
+    if not function.ours_alone
 ]
 
 

@@ -25,14 +25,19 @@ def case(
     leaks_padding=False,
     mixes_batch=False,
     switches=None,
+    ours_alone=False,
     register=True,
 ):
-    """Register a case. One that `leaks_padding` reads it on purpose, and one that `mixes_batch` reads other rows."""
+    """Register a case. One that `leaks_padding` reads it on purpose, and one that `mixes_batch` reads other rows.
+
+    One that is `ours_alone` fails under RETURNN.
+    """
 
     def mark(function):
         function.settings = [(version, flag) for version in versions for flag in train]
         function.leaks_padding = leaks_padding
         function.mixes_batch = mixes_batch
+        function.ours_alone = ours_alone
         function.switches = switches or {}
         if register:
             CASES[function.__name__] = function

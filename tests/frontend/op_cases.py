@@ -28,11 +28,22 @@ def arithmetic(d):
     return [
         *(d.x + row, row - d.x, d.x * flipped, flipped / (abs(d.x) + 1), d.x**2, 2**d.x, 1 - d.x, 3 / (abs(d.x) + 1)),
         *(d.labels * 0.5, d.labels // 2, d.labels % 3, d.labels + d.labels, d.labels / 2, d.y * d.labels),
-        *(rf.maximum(d.x, row, 0.2), rf.minimum(0.1, d.x), rf.maximum(3, 4)),
+        *(
+            rf.maximum(d.x, row, 0.2),
+            rf.minimum(0.1, d.x),
+            rf.maximum(3, 4),
+            rf.minimum(rf.cast(d.x, "float64"), 0.1) == 0.1,
+        ),
         rf.combine(d.x, "squared_difference", row),
         *(rf.combine(row, "+", d.x), rf.combine_bc(row, "+", d.x), rf.maximum(row, d.x), rf.combine_bc(d.x, "+", d.y)),
         rf.combine_bc(row, "*", d.labels, dim_order=[d.U, d.B]),
     ]
+
+
+@case
+def outer_products(d):
+    by_label = d.floats("by_label", [d.V, d.B])
+    return by_label + d.x, d.x < by_label, rf.maximum(by_label, d.x), rf.range_over_dim(d.T) < d.T.get_size_tensor()
 
 
 @case

@@ -47,6 +47,7 @@ def members(d):
 def widths_and_masks(d):
     widths = [int(dim.get_dim_value()) for dim in (d.B, d.T, d.T - 5, d.T + d.U, d.U - d.T, d.B * d.T)]
     masks = [d.T.get_mask(), d.T.get_mask(dim_order=[d.T, d.B]), rf.sequence_mask([d.B, d.T]), rf.sequence_mask(d.F)]
+    masks += [rf.sequence_mask(d.T), rf.sequence_mask([d.T, d.U]), d.T.get_mask(dim_order=[d.T])]
     filled = d.x.copy_masked(-1.0).raw_tensor.tolist()
     return [widths, filled, *masks, *(mask.raw_tensor.tolist() for mask in masks), rf.sequence_mask([d.B, d.U, d.T])]
 

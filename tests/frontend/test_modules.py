@@ -132,6 +132,22 @@ def test_a_torch_module_inside_keeps_its_values_and_its_frozen_parameters():
     assert pt_module_to_rf_module(rf_module_to_pt_module(model)) is model
 
 
+def test_a_subclass_can_skip_its_parents_constructor():
+    for parent in rf.encoder.conformer.ConformerEncoder, rf.decoder.transformer.TransformerDecoder, rf.CrossAttention:
+        module = object.__new__(parent)
+        super(parent, module).__init__()
+        assert not module.has_parameters
+
+
+def test_an_option_that_loses_to_a_dict_is_reported(caplog):
+    norm = rf.build_dict(rf.LayerNorm, eps=0.1)
+    assert (
+        rf.encoder.conformer.ConformerEncoderLayer(B, conv_norm=norm, conv_norm_opts={"eps": 0.2}).conv_block.norm.eps
+        == 0.1
+    )
+    assert "eps=0.2 has no effect" in caplog.text
+
+
 def test_copies_can_share_parameters():
     layer = rf.Linear(A, B)
     with rf.set_parameter_copy_behavior_ctx("share"):
@@ -165,6 +181,8 @@ def test_negative_slice_bounds_count_from_each_sequences_end():
         (lambda: rf.LSTM(A, B)(rf.ones([C, A]), state=None, spatial_dim=C), "See default_initial_state"),
         (lambda: rf.TensorArray(rf.ones([A])).push_back(rf.ones([B])), "holds tensors like"),
         (lambda: rf.ones([A]).verify_out_shape({A, B}), "b was made at test_modules.py"),
+        (lambda: rf.encoder.conformer.ConformerEncoderLayer(B, conv_norm=None), "or a module, not None"),
+        (lambda: rf.Tensor("x", [A], "int32", raw_tensor=torch.ones(3)), "declared as int32"),
         (lambda: rf.Module()(), "defines `__call__`, not `forward`"),
         (lambda: rf.ones([A]).mark_as_output("x"), "belongs in forward_step"),
         (lambda: [rf.ones([A]).mark_as_loss("ce") for _ in range(2)], "'ce' twice"),

@@ -11,6 +11,7 @@ import ritorno.frontend as rf
 from ritorno import Dim, Tensor, TensorDict, batch_dim, single_step_dim
 from ritorno.dims.random_fill import tensor_dict_fill_random_numpy_
 from ritorno.frontend.ops.unfit import take_unfit_targets
+from ritorno.system.errors import DimError
 
 B, C = Dim(3, name="rows"), Dim(4, name="classes")
 
@@ -127,3 +128,51 @@ def test_nothing_grows_while_a_search_runs():
     finally:
         gc.enable()
     assert late - early < 50
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x, time: rf.pad(x, axes=[time], padding=[(0, 1)], out_dims=[time]),
+        lambda x, time: rf.concat((x, time), (x, time), out_dim=time),
+        lambda x, time: rf.merge_dims(x, dims=[time, C], out_dim=Dim(5)),
+        lambda x, time: rf.replace_dim(x, in_dim=time, out_dim=Dim(2)),
+        lambda x, time: rf.pack_padded(x, dims=[B, time], out_dim=rf.pack_padded(x, dims=[B, C])[1]),
+        lambda x, time: rf.top_k(x, axis=C, k=3, k_dim=rf.top_k(x, axis=C, k=2, k_dim=Dim(None))[2]),
+    ],
+)
+def test_an_output_dim_that_does_not_fit_is_refused(mistake):
+    with pytest.raises(DimError, match="cannot stand for it"):
+        mistake(*ragged([3, 1, 2], C))
+
+
+def test_a_lasting_packed_dim_follows_new_lengths_and_the_result_is_a_copy():
+    (x, time), packed = ragged([3, 1, 2]), Dim(None)
+    rf.pack_padded(x, dims=[B, time], out_dim=packed)
+    time.dyn_size = torch.tensor([3, 3, 3])
+    rf.pack_padded(x, dims=[B, time], out_dim=packed)[0].raw_tensor.zero_()
+    assert packed.dyn_size == 9
+    assert x.raw_tensor.all()
+
+
+@pytest.mark.parametrize("kind", ["logits", "log-probs"])
+def test_a_loss_over_two_times_of_one_name_is_refused(kind):
+    (scores, _), (_, other_time) = ragged([3, 1, 2], C), ragged([3, 1, 2])
+    with pytest.raises(DimError, match="two separately made dims called 'time'"):
+        rf.cross_entropy(
+            estimated=scores, target=rf.zeros([B, other_time], sparse_dim=C, dtype="int32"), axis=C, estimated_type=kind
+        )
+
+
+def test_means_in_half_precision_do_not_overflow():
+    _, time = ragged([1000, 700, 700])
+    hundreds = rf.full(dims=[B, time], fill_value=100, dtype="float16")
+    hundreds.mark_as_loss("loss", use_normalized_loss=True)
+    assert rf.reduce_mean(hundreds, axis=time).raw_tensor.tolist() == [100] * 3
+    assert rf.get_run_ctx().total_loss().raw_tensor == 100
+
+
+def test_masks_from_numpy_lengths_are_numpy_arrays():
+    time = Dim(Tensor("lengths", [B], raw_tensor=np.array([2, 1, 0], "int32")))
+    by_hand = (rf.range_over_dim(time) < time.get_size_tensor()).copy_transpose([B, time])
+    np.testing.assert_array_equal(by_hand.raw_tensor, time.get_mask().raw_tensor, strict=True)

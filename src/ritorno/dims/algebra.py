@@ -6,7 +6,7 @@ Nothing is cached or interned: building an expression twice gives two equal valu
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Leaf:
     """The identity of a dim that a user made. Only `extent` changes from step to step."""
 
-    __slots__ = ("capacity", "extent", "kind", "name", "origin", "size", "vocab")
+    __slots__ = ("capacity", "extent", "kind", "name", "origin", "size", "vocabs")
 
     def __init__(self, name: str | None, size: int | None, kind: str | None, origin: Origin) -> None:
         self.name = name
@@ -26,7 +26,7 @@ class Leaf:
         self.kind = kind
         self.origin = origin
         self.capacity: int | None = None
-        self.vocab: Any = None
+        self.vocabs: dict[Hashable, Any] = {}  # its own, and those of dims that are derived from it
         self.extent: Extent | None = None
 
 
@@ -107,6 +107,13 @@ def leaves(node: Node) -> list[Leaf]:
     return [node] if isinstance(node, Leaf) else []
 
 
+def key_within(owner: Leaf, node: Node) -> Hashable:
+    """A key under which `owner` can hold something for an expression. It lacks `owner`, so as to form no cycle."""
+    if isinstance(node, Expr):
+        return node.op, *(key_within(owner, arg) for arg in node.args)
+    return None if node is owner else node
+
+
 def evaluate(node: Node, value_of: Callable[[Leaf], Any]) -> Any:
     """The size that an expression has, over ints or arrays. A sum never falls below 0."""
     if isinstance(node, Leaf):
@@ -156,7 +163,13 @@ def _is_negative(term: Node) -> bool:
 
 
 def _is_difference(node: Node) -> bool:
-    return _is(node, "+") and any(map(_is_negative, _parts(node, "+")))
+    """Whether it is a sum that can fall below 0."""
+    terms = _parts(node, "+")
+    if not (_is(node, "+") and any(map(_is_negative, terms))):
+        return False
+    fixed = [term for term in terms if all(leaf.size is not None for leaf in leaves(term))]
+    least = sum(evaluate(term, lambda leaf: leaf.size) for term in fixed)
+    return least < 0 or any(_is_negative(term) for term in terms if term not in fixed)
 
 
 def _parts(node: Node, op: str) -> tuple[Node, ...]:

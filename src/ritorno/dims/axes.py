@@ -100,3 +100,14 @@ def _best_match(dims: Sequence[Dim], matches: list[int]) -> int:
     if ties:
         raise DimError(f"{dims[winner]!r} is twice in {list(dims)}. Make one of them `dim.copy(match_priority=1)`.")
     return winner
+
+
+def refuse_namesakes(first: Sequence[Dim], second: Sequence[Dim]) -> None:
+    """If each side has a dim of some name that the other lacks, the two were meant to be one."""
+    names = {dim.name for dim in first if dim not in second} - {None}
+    if namesakes := [dim for dim in second if dim.name in names and dim not in first]:
+        involved = [dim for dim in (*first, *second) if dim.name == namesakes[0].name]
+        raise DimError(
+            f"The dims {list(first)} and {list(second)} do not line up.{tell_origins(involved)}\n"
+            "For an outer product of the two, use rf.combine_bc."
+        )

@@ -6,8 +6,11 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ritorno.dims import algebra
 from ritorno.dims.algebra import Leaf, Node
+from ritorno.dims.axes import union
 from ritorno.dims.extent import Extent, bind, extent_of
 from ritorno.dims.late_ops import ops
 from ritorno.dims.origin import Origin, here
@@ -52,7 +55,7 @@ class Dim:
 
     `dimension` is an int for a static dim. For a dynamic one it is None, or an int Tensor with the lengths.
     Arithmetic gives derived dims, whose lengths follow those of their sources. A `capacity` fixes the padded size,
-    which is otherwise the longest length. `bounded_by` is RETURNN's hint for capturing a step, and changes no result.
+    which is otherwise the longest length. `bounded_by` and `auto_generated` are hints that change no result.
     """
 
     Types = DimTypes
@@ -72,6 +75,7 @@ class Dim:
         match_priority: int = 0,
         capacity: int | None = None,
         bounded_by: Dim | None = None,
+        auto_generated: bool = False,
     ) -> None:
         sizes: Any = dyn_size_ext
         if dimension is None or isinstance(dimension, int):
@@ -162,6 +166,12 @@ class Dim:
     def size(self) -> int | None:
         return self.dimension
 
+    @size.setter
+    def size(self, size: int | None) -> None:
+        if not isinstance(self._node, Leaf) or self._node is _BATCH:
+            raise DimError(f"The size of {self!r} follows from others, and cannot be set.")
+        self.dimension = self._node.size = size
+
     @property
     def kind(self) -> str | None:
         kinds = [leaf.kind for leaf in algebra.leaves(self._node) if leaf is not _BATCH and leaf.kind]
@@ -169,13 +179,14 @@ class Dim:
 
     @property
     def vocab(self) -> Any:
-        return self._node.vocab if isinstance(self._node, Leaf) else None
+        owners = algebra.leaves(self._node)
+        return owners[0].vocabs.get(algebra.key_within(owners[0], self._node)) if owners else None
 
     @vocab.setter
     def vocab(self, vocab: Any) -> None:
-        if not isinstance(self._node, Leaf):
-            raise DimError(f"{self!r} is derived and cannot hold a vocab. Make a Dim({self.dimension}) for it.")
-        self._node.vocab = as_vocabulary(vocab)
+        if not (owners := algebra.leaves(self._node)):
+            raise DimError(f"{self!r} is a bare number and cannot hold a vocab. Make a Dim({self.dimension}) for it.")
+        owners[0].vocabs[algebra.key_within(owners[0], self._node)] = as_vocabulary(vocab)
 
     @property
     def capacity(self) -> int | None:
@@ -241,6 +252,12 @@ class Dim:
     def dyn_size(self) -> Any:
         return None if self.dimension is not None else extent_of(self._node).lengths
 
+    @dyn_size.setter
+    def dyn_size(self, lengths: Any) -> None:
+        template = self.dyn_size_ext
+        dims = (batch_dim,)[: lengths.ndim] if template is None else template.dims
+        self.dyn_size_ext = ops.Tensor("lengths", dims, raw_tensor=lengths)
+
     def reset_eager(self) -> None:
         """Forget the lengths and all that was derived from them. `dyn_size_ext` stays as a template."""
         if (sizes := self.dyn_size_ext) is not None:
@@ -275,10 +292,14 @@ class Dim:
         return sizes.with_raw(extent.lengths.dtype.type(extent.width), ())
 
     def get_mask(self, *, dim_order: Sequence[Dim] | None = None, device: str | None = None) -> Tensor:
-        """True on real frames. Its dims are those of the lengths and this one, in `dim_order` if given."""
+        """True on real frames. Its dims are those of the lengths and this one, those of `dim_order` first."""
         sizes, extent = bound(self)
-        mask = sizes.with_raw(extent.mask(extent.width, device or ops.get_default_device()), (*sizes.dims, self))
-        return mask.copy_transpose([dim for dim in dim_order if dim in mask.dims]) if dim_order else mask
+        if hasattr(extent.lengths, "is_cpu"):
+            raw = extent.mask(extent.width, device or ops.get_default_device())
+        else:
+            raw = np.arange(extent.width) < extent.lengths[..., None]
+        mask = sizes.with_raw(raw, (*sizes.dims, self))
+        return mask.copy_transpose(union([dim for dim in dim_order or () if dim in mask.dims], mask.dims))
 
     # Arithmetic
 
@@ -386,15 +407,15 @@ def take_lengths(dim: Dim, source: Dim) -> None:
         bind(dim._node, Extent(sizes.copy(), None if sizes.raw_tensor is None else width_of(source)))
 
 
-def fill_in_lengths(dim: Dim, source: Dim) -> None:
+def fill_in_lengths(dim: Dim, source: Dim, inputs: Sequence[Dim] = ()) -> None:
     """Give the lengths of `source` to an op's output dim, unless it has some that still hold.
 
-    Those that an op filled in hold until their source or the batch changes, so one dim can serve every step.
+    Those that an op filled in hold until their source, its `inputs` or the batch changes. So one dim serves every step.
     """
     extent = extent_of(dim._node)
     if extent.lengths is None or any(extent_of(node).lengths is not lengths for node, lengths in extent.filled_from):
         take_lengths(dim, source)
-        nodes = [_BATCH, source._node] if source.dimension is None else [_BATCH]
+        nodes = [_BATCH, *(other._node for other in (source, *inputs) if other.dimension is None)]
         extent_of(dim._node).filled_from = [(node, extent_of(node).lengths) for node in nodes]
 
 

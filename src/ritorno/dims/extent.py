@@ -92,7 +92,7 @@ def extent_of(node: Node) -> Extent:
     if ops.is_compiling():
         return _derive(node, sources)
     owner = next(iter(sources))
-    stamp, known = sources[owner].derived.get(_key(node, owner), ([], None))
+    stamp, known = sources[owner].derived.get(algebra.key_within(owner, node), ([], None))
     if known is None or not all(
         extent.lengths is lengths and extent.version == version
         for extent, (lengths, version) in zip(sources.values(), stamp, strict=True)
@@ -117,14 +117,10 @@ def bind(node: Node, extent: Extent) -> None:
     if len(home.derived) >= _MOST_DERIVED:
         home.derived = {key: entry for key, entry in home.derived.items() if not entry[1].refreshed().is_computed}
     # The stamp holds raw lengths and no Extents, which could form cycles that wait for the garbage collector.
-    home.derived[_key(node, owner)] = [(source.lengths, source.version) for source in sources.values()], extent
-
-
-def _key(node: Node, owner: Leaf) -> Hashable:
-    """The expression without `owner`, whose Extent holds the key, and would otherwise form a cycle with it."""
-    if isinstance(node, algebra.Expr):
-        return node.op, *(_key(arg, owner) for arg in node.args)
-    return None if node is owner else node
+    home.derived[algebra.key_within(owner, node)] = (
+        [(source.lengths, source.version) for source in sources.values()],
+        extent,
+    )
 
 
 def _sources(node: Node) -> dict[Leaf, Extent]:
@@ -139,6 +135,9 @@ def _derive(node: Node, sources: dict[Leaf, Extent]) -> Extent:
     first = next(iter(sizes.values()))
     if any(size.raw_tensor is None for size in sizes.values()):
         return Extent(first.copy_template_new_dim_tags(dims))
+
+    if len(sizes) > 1 and len({size.device for size in sizes.values()}) > 1:
+        sizes = {leaf: ops.copy_to_device(size, "cpu") for leaf, size in sizes.items()}
 
     def lengths_of(leaf: Leaf) -> Any:
         return align(sizes[leaf].raw_tensor, sizes[leaf].dims, dims) if leaf in sizes else leaf.size

@@ -110,6 +110,8 @@ class Tensor(Copies):
         self._dtype = dtype or (("int32" if sparse_dim else "float32") if raw_tensor is None else None)
         self._raw = None
         self.raw_tensor = raw_tensor
+        if dtype not in (None, self.dtype):
+            raise DimError(f"Tensor {name!r} is declared as {dtype}, but its raw tensor is {self.dtype}.")
 
     def with_raw(self, raw: Any, dims: tuple[Dim, ...] | None = None) -> Tensor:
         """The result of an op on this tensor: it keeps the sparse dim, and the feature dim if that is still there."""

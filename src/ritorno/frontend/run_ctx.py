@@ -11,7 +11,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
 from ritorno.dims.axes import axis_order
-from ritorno.frontend.ops.create import convert_to_tensor
+from ritorno.frontend.ops.create import cast, convert_to_tensor
 from ritorno.frontend.ops.logic import truth
 from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.reduce import reduce_sum
@@ -34,7 +34,9 @@ class Loss:
     custom_inv_norm_factor: Tensor | torch.Tensor | float | None = None
 
     def __post_init__(self) -> None:
-        self.summed: torch.Tensor = _total(self.loss)
+        self.summed: torch.Tensor = _total(
+            cast(self.loss, "float32") if self.loss.raw_tensor.element_size() < 4 else self.loss
+        )
         custom = self.custom_inv_norm_factor
         self.count: torch.Tensor | float = _count(self.loss) if custom is None else _total(custom)
 
@@ -149,7 +151,11 @@ class RunCtx:
             if name not in self.expected_outputs:
                 raise UserError(f"model_outputs has no {name!r}. {did_you_mean(name, self.expected_outputs.data)}")
             expected = self.expected_outputs[name]
-            dims = expected.dims if dims is None else dims
+            if dims is not None and tuple(dims) != expected.dims:
+                raise DimError(
+                    f"The output {name!r} has the dims {list(dims)}, but model_outputs declares {expected!r}."
+                )
+            dims = expected.dims
         if not isinstance(tensor, Tensor):
             tensor = _output_from_raw(name, tensor, dims, None if expected is None else expected.sparse_dim)
             dims = tensor.dims

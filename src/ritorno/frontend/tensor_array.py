@@ -43,15 +43,19 @@ class TensorArray:
         return self._pushed(tensor)
 
     def stack(self, *, axis: Dim) -> Tensor:
-        """All items along a new first axis."""
+        """All items along a new first axis. Those beyond the lengths of `axis` are its padding."""
         items = self._items[: self._length]
         first = items[0] if items else zeros_like(self.tensor_template)
         raws = [item.copy_compatible_to_dims_raw(first.dims) for item in items or [first]]
-        if width_of(chosen(axis, unpadded_dim(len(items), "stacked"))) != len(items):
+        if axis.is_dynamic():
+            chosen(axis, unpadded_dim(len(items), "stacked"))
+        if width_of(axis) > len(items) or axis.dimension not in (None, len(items)):
             raise DimError(f"This TensorArray holds {len(items)} tensors, which do not fill {axis!r}.")
         return first.with_raw(torch.stack(raws)[: len(items)], (axis, *first.dims))
 
-    def __getitem__(self, index: Tensor | int) -> Tensor:
+    def __getitem__(self, index: Tensor | int | slice) -> Any:
+        if isinstance(index, slice):
+            return self._items[: self._length][index]
         return self._items[range(self._length)[index.raw_tensor if isinstance(index, Tensor) else index]]
 
     def _pushed(self, tensor: Tensor) -> TensorArray:

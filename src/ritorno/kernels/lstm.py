@@ -64,7 +64,9 @@ def stepwise_lstm(
     forget_bias: float = 0.0,
 ) -> Result:
     """`lstm`, frame by frame, which also allows for zoneout and for another `order` of the gates."""
-    lengths = None if lengths is None else lengths.to(x.device)[:, None]
+    if lengths is not None:
+        lengths = lengths.to(x.device)[:, None]
+        x = torch.where(torch.arange(len(x), device=x.device)[:, None, None] < lengths, x, 0)
     outputs = []
     for time, frame in enumerate(F.linear(x, weights.forward, weights.bias)):
         gate = dict(zip(order, (frame + F.linear(h, weights.recurrent)).chunk(4, -1), strict=True))

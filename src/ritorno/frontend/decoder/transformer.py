@@ -53,7 +53,7 @@ class TransformerDecoderLayer(DropoutModule):
         cross_att: Any = None,
         norm: Any = LayerNorm,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         self.encoder_dim = encoder_dim
         heads: dict[str, Any] = {"num_heads": num_heads, "att_dropout": att_dropout}
         self.ff = build_own_part(
@@ -130,7 +130,7 @@ class TransformerDecoder(TransformerInput):
             input_dropout = dropout if modern else 0.0
 
         embedding = Embedding(vocab_dim, embed_dim or width) if input_embedding else None
-        super().__init__(vocab_dim, width, embed_dim, embedding, input_embedding_scale, pos_enc, input_dropout)
+        self._set_up(vocab_dim, width, embed_dim, embedding, input_embedding_scale, pos_enc, input_dropout)
         self.encoder_dim = encoder_dim
         options = {"ff": ff, "ff_dim": ff_dim, "ff_activation": ff_activation, "dropout": dropout, "norm": norm}
         options |= {"encoder_dim": encoder_dim, "out_dim": width, "num_heads": num_heads, "att_dropout": att_dropout}

@@ -8,7 +8,15 @@ from typing import Any
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.dim import width_of
 from ritorno.frontend.encoder.base import ISeqDownsamplingEncoder
-from ritorno.frontend.nn.block import DropoutModule, FeedForward, as_dim, build_attention, build_layers, make_norm
+from ritorno.frontend.nn.block import (
+    DropoutModule,
+    FeedForward,
+    as_dim,
+    build_attention,
+    build_layers,
+    make_norm,
+    with_extra,
+)
 from ritorno.frontend.nn.build import NotSpecified, build_own_part, build_part
 from ritorno.frontend.nn.containers import ModuleList, Sequential
 from ritorno.frontend.nn.conv import Conv1d, Conv2d
@@ -100,12 +108,13 @@ class ConformerConvSubsample(ISeqDownsamplingEncoder):
             Conv2d(channels[index], channels[index + 1], size, strides=stride, padding=padding)
             for index, (size, stride) in enumerate(zip(filter_sizes, strides, strict=True))
         )
-        self.out_dim = self._shrunk(in_dim, axis=1) * channels[-1]
+        self._dummy_in_dim, self._final_second_spatial_dim = channels[0], self._shrunk(in_dim, axis=1)
+        self.out_dim = self._final_second_spatial_dim * channels[-1]
         time_strides = [conv.strides[0] for conv in self.conv_layers] + [size[0] for size in self.pool_sizes]
         self.downsample_factor = math.prod(time_strides)
 
     def __call__(self, source: Tensor, *, in_spatial_dim: Dim) -> tuple[Tensor, Dim]:
-        x = source.with_raw(source.raw_tensor.unsqueeze(-1), (*source.dims, self.conv_layers[0].in_dim))
+        x = source.with_raw(source.raw_tensor.unsqueeze(-1), (*source.dims, self._dummy_in_dim))
         dims = [in_spatial_dim, self.in_dim]
         for index, conv in enumerate(self.conv_layers):
             x, dims = conv(x, in_spatial_dims=dims)
@@ -147,27 +156,22 @@ class ConformerEncoderLayer(DropoutModule):
         att_dropout: float = 0.1,
         norm: Any = LayerNorm,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         half = {"out_dim": out_dim, "ff": ff, "ff_dim": ff_dim, "ff_activation": ff_activation, "dropout": dropout}
         self.ffn1, self.ffn1_layer_norm = make_ff(**half), make_norm(norm, out_dim)
         self.ffn2, self.ffn2_layer_norm = make_ff(**half), make_norm(norm, out_dim)
 
-        norm_options = dict(conv_norm_opts or {})
+        norm_options = with_extra(conv_norm, {}, conv_norm_opts)
         if conv_norm in (NotSpecified, BatchNorm) and "use_mask" not in norm_options:
             norm_options["use_mask"] = conv_norm_use_mask_default()
         conv_norm = build_part(conv_norm, BatchNorm, out_dim, **norm_options)
         self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=conv_norm)
         self.conv_layer_norm = make_norm(norm, out_dim)
 
-        self.self_att = build_attention(
-            self_att,
-            RelPosSelfAttention,
-            out_dim,
-            self_att_opts,
-            in_dim=out_dim,
-            num_heads=num_heads,
-            att_dropout=att_dropout,
-        )
+        heads: dict[str, Any] = {"in_dim": out_dim, "num_heads": num_heads, "att_dropout": att_dropout}
+        if not isinstance(self_att, Module):
+            self_att = build_attention(self_att, RelPosSelfAttention, out_dim, self_att_opts, **heads)
+        self.self_att = self_att
         self.self_att_layer_norm = make_norm(norm, out_dim)
         self.final_layer_norm = make_norm(norm, out_dim)
 
@@ -202,7 +206,7 @@ class ConformerEncoder(DropoutModule, ISeqDownsamplingEncoder):
         encoder_layer_opts: Mapping[str, Any] | None = None,
         sequential: Any = Sequential,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         width = self.out_dim
         self.in_dim = in_dim
         self.input_layer = input_layer and build_part(input_layer, None, in_dim)

@@ -26,7 +26,7 @@ class ConformerFrontend(DropoutModule, ISeqDownsamplingEncoder):
         input_embedding_scale: float = 1.0,
         input_dropout: float = 0.1,
     ) -> None:
-        super().__init__(out_dim, input_dropout)
+        self._set_up(out_dim, input_dropout)
         self.in_dim = in_dim
         self.input_layer = input_layer and build_part(input_layer, None, in_dim)
         self.input_projection = input_layer and Linear(self.input_layer.out_dim, out_dim, with_bias=False)
@@ -57,7 +57,7 @@ class ConformerEncoderV2(DropoutModule, ISeqFramewiseEncoder):
         sequential: Any = Sequential,
         **options: Any,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         options |= {"out_dim": out_dim, "dropout": dropout, "num_heads": num_heads, "att_dropout": att_dropout}
         self.layers = build_layers(
             encoder_layer, ConformerEncoderLayer, num_layers, sequential, encoder_layer_opts, **options

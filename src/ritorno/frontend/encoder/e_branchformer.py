@@ -33,7 +33,7 @@ class FeedForwardConvGated(DropoutModule):
         with_bias: bool = True,
         norm: Any = LayerNorm,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         self.ff_dim = half = out_dim * 3 if ff_dim is NotSpecified else as_dim(ff_dim, "gated")
         self.activation = build_own_part(activation, gelu)
         self.gate_activation = build_own_part(gate_activation, identity)
@@ -82,7 +82,7 @@ class EBranchformerLayer(DropoutModule):
         merge_conv_kernel: int = 3,
         norm: Any = LayerNorm,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         half = {"out_dim": out_dim, "ff": ff, "ff_dim": ff_dim, "ff_activation": ff_activation, "dropout": dropout}
         heads: dict[str, Any] = {"in_dim": out_dim, "num_heads": num_heads, "att_dropout": att_dropout}
         local = {"ff_dim": cgmlp_ff_dim, "kernel_size": cgmlp_conv_kernel, "dropout": dropout}

@@ -34,7 +34,7 @@ class TransformerEncoderLayer(DropoutModule):
         att_dropout: float = 0.1,
         norm: Any = LayerNorm,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         self.ff = build_own_part(ff, FeedForward, out_dim=out_dim, dropout=dropout)
         self.ff_layer_norm = make_norm(norm, out_dim)
         self.self_att = build_attention(
@@ -74,7 +74,7 @@ class TransformerEncoder(TransformerInput):
         embedding = input_embedding and build_part(input_embedding, None, vocab_dim, embed_dim or width)
         scale = math.sqrt(width_of(width)) if input_embedding_scale is None else input_embedding_scale
         rate = dropout if input_dropout is None else input_dropout
-        super().__init__(vocab_dim, width, embed_dim, embedding, scale, pos_enc, rate)
+        self._set_up(vocab_dim, width, embed_dim, embedding, scale, pos_enc, rate)
         options = {"ff": ff, "dropout": dropout, "num_heads": num_heads, "att_dropout": att_dropout, "norm": norm}
         self.layers = build_layers(
             layer, TransformerEncoderLayer, num_layers, sequential, layer_opts, out_dim=width, **options

@@ -20,7 +20,7 @@ class _MultiHead(Module):
 
     proj: Linear | None
 
-    def __init__(
+    def _set_up(
         self,
         proj_dim: Dim | None,
         key_dim_total: Dim,
@@ -84,7 +84,7 @@ class SelfAttentionBase(_MultiHead):
         att_dropout: float = 0.1,
         att_dropout_broadcast: bool | None = None,
     ) -> None:
-        super().__init__(proj_dim, key_dim_total, value_dim_total, num_heads, att_dropout, att_dropout_broadcast)
+        self._set_up(proj_dim, key_dim_total, value_dim_total, num_heads, att_dropout, att_dropout_broadcast)
         self.in_dim = in_dim
         self.qkv_dim_total = key_dim_total + key_dim_total + value_dim_total
         self.qkv_dim_per_head = self.key_dim_per_head + self.key_dim_per_head + self.value_dim_per_head
@@ -113,7 +113,7 @@ class CrossAttention(_MultiHead):
         att_dropout: float = 0.1,
         att_dropout_broadcast: bool | None = None,
     ) -> None:
-        super().__init__(proj_dim, key_dim_total, value_dim_total, num_heads, att_dropout, att_dropout_broadcast)
+        self._set_up(proj_dim, key_dim_total, value_dim_total, num_heads, att_dropout, att_dropout_broadcast)
         self.encoder_dim = encoder_dim
         self.query_in_dim = query_in_dim
         self.kv_dim_total = key_dim_total + value_dim_total

@@ -11,12 +11,14 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.norm import LayerNorm
 from ritorno.frontend.ops.activation import gating, identity, relu, swish
 from ritorno.frontend.ops.dropout import dropout, dropout_broadcast_default
+from ritorno.system.log import warn_once
 
 
 class DropoutModule(Module):
     """A module with a dropout rate. Its masks are shared over batch and time if `dropout_broadcast` is on."""
 
-    def __init__(self, out_dim: Dim | int, rate: float) -> None:
+    def _set_up(self, out_dim: Dim | int, rate: float) -> None:
+        """No `__init__`: users' subclasses skip their parent's, and call the next one without arguments."""
         self.out_dim = as_dim(out_dim, "model")
         self.dropout = rate
         self.dropout_broadcast = dropout_broadcast_default()
@@ -40,7 +42,7 @@ class FeedForward(DropoutModule):
         activation: Any = NotSpecified,
         with_bias: bool = True,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         inner = out_dim * 4 if ff_dim is NotSpecified or ff_dim is None else as_dim(ff_dim, "ff")
         self.activation = build_part(activation, self.default_activation)
         self.linear_ff = Linear(out_dim, inner, with_bias=with_bias)
@@ -63,7 +65,7 @@ class FeedForwardGated(DropoutModule):
         gate_activation: Any = identity,
         with_bias: bool = False,
     ) -> None:
-        super().__init__(out_dim, dropout)
+        self._set_up(out_dim, dropout)
         usual = -(width_of(out_dim) * 8 // 3 // -256) * 256
         inner = as_dim(usual if ff_dim is NotSpecified or ff_dim is None else ff_dim, "ff")
         self.activation = build_part(activation, swish)
@@ -84,17 +86,25 @@ def make_norm(norm: Any, out_dim: Dim) -> Callable[[Tensor], Tensor]:
 def build_attention(
     spec: Any, default: type, width: Dim, extra: Mapping[str, Any] | None = None, **options: Any
 ) -> Any:
-    """An attention module that is `width` wide throughout. `extra` holds the user's options, which win."""
+    """An attention module that is `width` wide throughout. `extra` holds the user's further options."""
     sizes = dict.fromkeys(["proj_dim", "key_dim_total", "value_dim_total"], width)
-    return build_own_part(spec, default, **{**sizes, **options, **(extra or {})})
+    return build_own_part(default if spec is None else spec, default, **with_extra(spec, sizes | options, extra))
 
 
 def build_layers(
     spec: Any, default: type, count: int, sequential: Any, extra: Mapping[str, Any] | None, **options: Any
 ) -> Any:
     """`count` layers, each with parameters of its own."""
-    layer = build_part(spec, default, **{**options, **(extra or {})})
+    layer = build_part(default if spec is None else spec, default, **with_extra(spec, options, extra))
     return sequential(build_own_part(layer, None) for _ in range(count))
+
+
+def with_extra(spec: Any, options: Mapping[str, Any], extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`extra` wins over `options`. A dict that is the `spec` wins over both."""
+    for name, value in (extra or {}).items():
+        if isinstance(spec, Mapping) and spec.get(name, value) != value:
+            warn_once(f"{name}={value!r} has no effect, since the dict for {spec.get('class')} sets {spec[name]!r}.")
+    return {**options, **(extra or {})}
 
 
 def as_dim(size: Dim | int, name: str) -> Dim:

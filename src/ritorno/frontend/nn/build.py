@@ -37,7 +37,7 @@ def build_from_dict(d: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
 
 def build_part(spec: Any, default: Any, *args: Any, **kwargs: Any) -> Any:
     """Build `spec`, or `default` if it is left open. A dict's own entries win, and a ready-made part is used as is."""
-    spec = default if spec is None or spec is NotSpecified else spec
+    spec = default if spec is NotSpecified else spec
     kwargs = {name: value for name, value in kwargs.items() if value is not NotSpecified}
     if isinstance(spec, Mapping):
         return build_from_dict({**kwargs, **spec}, *args)

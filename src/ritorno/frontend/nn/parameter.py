@@ -65,7 +65,9 @@ class Parameter(Tensor):
         raw = zeros(dims, dtype=dtype, device=device).raw_tensor if raw_tensor is None else raw_tensor
         if not isinstance(raw, torch.nn.Parameter):
             raw = torch.nn.Parameter(raw, requires_grad=False)
-        super().__init__("parameter", dims, dtype, sparse_dim=sparse_dim, raw_tensor=raw)
+        super().__init__(
+            "parameter", dims, dtype if raw_tensor is None else None, sparse_dim=sparse_dim, raw_tensor=raw
+        )
         self.auxiliary = auxiliary
         self.non_critical_for_restore = non_critical_for_restore
         self.weight_decay = weight_decay

@@ -108,7 +108,7 @@ class LearnedRelativePositionalEncoding(Module):
     ) -> Tensor:
         """By key and query."""
         if query_spatial_dim == single_step_dim:
-            return self(query_spatial_dim=single_step_dim, key_value_spatial_dim=key_value_spatial_dim)[0]
+            return self._look_up(_distances(single_step_dim, key_value_spatial_dim, query_offset, None)[0])
         keys, queries = (range_over_dim(dim) for dim in (key_value_spatial_dim, query_spatial_dim))
         return self._look_up(combine_bc(keys, "-", queries if query_offset is None else queries + query_offset))
 
@@ -126,6 +126,8 @@ def build_position_encoding(spec: Any, feat_dim: Dim) -> Any:
 
 def _distances(queries: Dim, keys: Dim, offset: Tensor | int | None, device: str | None) -> tuple[Tensor, Dim]:
     if queries == single_step_dim:
+        if isinstance(offset, Tensor) or offset:
+            raise UserError("A single step stands at the last key, and takes no query_offset.")
         return combine_bc(range_over_dim(keys, device=device), "-", keys.get_size_tensor(device=device) - 1), keys
     raw = torch.arange(1 - max(width_of(queries), 1), width_of(keys), device=device)
     dim = unpadded_dim(len(raw), "distance")

@@ -18,6 +18,7 @@ from ritorno.frontend.ops.attention import without_padding
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.shape import unpadded_dim
 from ritorno.kernels.attention import distances_to_positions
+from ritorno.system.log import warn_once
 
 __all__ = ["RelPosCausalSelfAttention", "RelPosSelfAttention"]
 
@@ -78,7 +79,9 @@ class _Relative(SelfAttentionBase):
 class RelPosSelfAttention(_Relative):
     """Each frame attends to all frames of its sequence."""
 
-    def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
+    def __call__(self, source: Tensor, *, axis: Dim, **unused: Any) -> Tensor:
+        if unused:
+            warn_once(f"RelPosSelfAttention's call has no use for {', '.join(unused)}.")
         q, k, v = self.forward_qkv(source)
         order = [*q.remaining_dims([axis, self.key_dim_per_head]), axis]
         bias = wrap(distances_to_positions(self._by_distance(q, order, axis, axis)), (*order, axis))

@@ -107,8 +107,12 @@ def extend_history(k: Tensor, v: Tensor, axis: Dim, state: State | None) -> Caus
     else:
         (k, v), history = without_padding(axis, k, v), axis
         if state and state.accum_axis.dimension != 0:
-            k, history = concat((state.k_accum, state.accum_axis), (k, axis))
-            v, _ = concat((state.v_accum, state.accum_axis), (v, axis))
+            # A new dim, since a sum of all the chunks' dims would grow with each of them.
+            history = (state.accum_axis + axis).copy(same_as_self=False, description="history")
+            k, v = (
+                concat((old, state.accum_axis), (new, axis), out_dim=history)[0]
+                for old, new in ((state.k_accum, k), (state.v_accum, v))
+            )
     return CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=history)
 
 

@@ -13,7 +13,7 @@ from ritorno.frontend.ops.dropout import dropout
 class TransformerInput(Module):
     """Embedding, scale, position encoding, dropout and, with an `embed_dim`, a projection to `model_dim`."""
 
-    def __init__(
+    def _set_up(
         self,
         vocab_dim: Dim,
         model_dim: Dim,

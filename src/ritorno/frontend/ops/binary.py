@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ritorno.dims import Dim, Tensor
-from ritorno.dims.axes import align, new_axes, same_axes, union
+from ritorno.dims.axes import align, new_axes, refuse_namesakes, same_axes, union
 from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.create import convert_to_tensor
@@ -32,7 +32,8 @@ def _by_name(name: str) -> Callable[[Any, Any], Any]:
         if type(a) is type(b) is torch.Tensor:
             return on_tensors(a, b)
         if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
-            return on_tensors(torch.as_tensor(a), torch.as_tensor(b))
+            dtype = torch.result_type(a, b)
+            return on_tensors(*(x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in (a, b)))
         return on_arrays(a, b)
 
     return function
@@ -79,7 +80,9 @@ _SYMBOLS = {
 }
 
 
-def binary(a: Any, kind: str, b: Any, *, broadcast: bool = False, dim_order: Sequence[Dim] | None = None) -> Tensor:
+def binary(
+    a: Any, kind: str, b: Any, *, broadcast: bool | None = None, dim_order: Sequence[Dim] | None = None
+) -> Tensor:
     """What `a + b` and its like call. One side may be a scalar. The side that has all the dims sets their order."""
     function = _FUNCTIONS[kind]
     if not isinstance(b, Tensor):
@@ -118,11 +121,11 @@ def combine(
     kind = _SYMBOLS.get(kind, kind)
     if kind not in _FUNCTIONS:
         raise UserError(f"There is no operation {kind!r}. {did_you_mean(kind, _FUNCTIONS)}")
-    return binary(a, kind, b, broadcast=bool(allow_broadcast_all_sources), dim_order=dim_order)
+    return binary(a, kind, b, broadcast=allow_broadcast_all_sources, dim_order=dim_order)
 
 
 def combine_bc(a: Any, kind: str, b: Any, *, dim_order: Sequence[Dim] | None = None) -> Tensor:
-    """`combine`, where the result may have more dims than either side."""
+    """`combine`, where an outer product is meant even between two dims of one name."""
     return combine(a, kind, b, allow_broadcast_all_sources=True, dim_order=dim_order)
 
 
@@ -200,10 +203,12 @@ def lerp(start: Tensor, end: Tensor, weight: Any, *, allow_broadcast_all_sources
 
 
 def _in_any_order(
-    a: Tensor, b: Tensor, broadcast: bool, dim_order: Sequence[Dim] | None
+    a: Tensor, b: Tensor, broadcast: bool | None, dim_order: Sequence[Dim] | None
 ) -> tuple[tuple[Dim, ...], list[Any]]:
     """The general way to line up two tensors, for which `binary` and the operators have short cuts."""
-    dims = _joint_dims([a, b], union(a.dims, b.dims), broadcast)
+    dims = _joint_dims([a, b], union(a.dims, b.dims), broadcast is not False)
+    if not broadcast and len(a.dims) < len(dims) > len(b.dims):
+        refuse_namesakes(a.dims, b.dims)
     if len(b.dims) == len(dims) > len(a.dims):
         dims = b.dims
     if dim_order:
@@ -228,7 +233,6 @@ def _lined_up(inputs: list[Tensor], broadcast: bool) -> tuple[tuple[Dim, ...], l
 
 
 def _joint_dims(inputs: list[Tensor], dims: tuple[Dim, ...], broadcast: bool) -> tuple[Dim, ...]:
-    # An outer product that nobody asked for is nearly always two dims that were meant to be one.
     if not broadcast and all(len(x.dims) < len(dims) for x in inputs):
         raise DimError(
             f"Neither of {' and '.join(map(repr, inputs))} has all the dims of the other. "

@@ -11,7 +11,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import combine_bc
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.index import gather
-from ritorno.frontend.ops.shape import chosen, feature_dim_of, replaced, unpadded_dim
+from ritorno.frontend.ops.shape import feature_dim_of, fitting, replaced, unpadded_dim
 from ritorno.system.errors import DimError
 
 __all__ = ["concat", "concat_features", "cum_concat_step"]
@@ -38,17 +38,17 @@ def concat(
 
     has_gaps = any(dim.need_masking() for _, dim in sources[:-1])
     total: Any = sum(dim for _, dim in sources)
-    joined_dim = unpadded_dim(raw.shape[axis], "concat") if has_gaps else chosen(out_dim, total)
+    joined_dim = unpadded_dim(raw.shape[axis], "concat") if has_gaps else fitting(out_dim, total)
     feature_dim = None if first.feature_dim == first_dim else first.feature_dim
     joined = wrap(raw, (*others[:axis], joined_dim, *others[axis:]), feature_dim, first.sparse_dim)
     if not has_gaps:
         return joined, joined_dim
     if handle_dynamic_dims is False:
-        out_dim = chosen(out_dim, joined_dim)
+        out_dim = fitting(out_dim, joined_dim)
         return joined.with_raw(raw, replaced(joined.dims, axis, out_dim)), out_dim
 
     # Each output position reads from further right by the padding of all the parts that end before it.
-    out_dim = chosen(out_dim, total)
+    out_dim = fitting(out_dim, total)
     position = index = wrap(torch.arange(width_of(out_dim), device=raw.device), (out_dim,))
     end = convert_to_tensor(0, device=joined.device)
     for (_, dim), part in zip(sources[:-1], parts, strict=False):

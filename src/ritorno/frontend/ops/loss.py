@@ -3,6 +3,7 @@
 import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor
+from ritorno.dims.axes import missing_dim, refuse_namesakes
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import torch_dtype
 from ritorno.frontend.ops.activation import log, log_softmax
@@ -19,12 +20,18 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
     """The loss of each frame. `target` holds labels or a distribution, `estimated` "logits", "log-probs" or "probs"."""
     if estimated_type not in ("logits", "log-probs", "probs"):
         raise UserError(f'estimated_type is "logits", "log-probs" or "probs", not {estimated_type!r}.')
+    frames = [dim for dim in target.dims if dim != axis]
+    has_same_frames = set(frames) == estimated.dims_set - {axis}
+    if not has_same_frames:
+        refuse_namesakes(estimated.dims, target.dims)
+        if estimated_type == "logits" and (
+            extra := [dim for dim in estimated.remaining_dims(axis) if dim not in frames]
+        ):
+            raise missing_dim(extra[0], target.dims)
     if estimated_type == "probs":
         estimated = log(estimated)
     elif estimated_type == "logits":
-        order = [*(dim for dim in target.dims if dim != axis), axis]
-        has_same_frames = set(order) == estimated.dims_set
-        estimated = estimated.copy_transpose(order) if has_same_frames else estimated
+        estimated = estimated.copy_transpose([*frames, axis]) if has_same_frames else estimated
         if target.sparse_dim is not None and has_same_frames and not axis.need_masking():
             logits = estimated.raw_tensor.reshape(-1, estimated.raw_tensor.shape[-1])
             raw = F.cross_entropy(logits, target.raw_tensor.flatten().long(), reduction="none")

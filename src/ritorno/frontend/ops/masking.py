@@ -94,18 +94,18 @@ def sequence_mask(dims: Dim | Sequence[Dim], *, device: str | None = None, like:
     """True where none of `dims` is padding."""
     dims = as_dims(dims)
     device = device or getattr(like, "device", None) or get_default_device()
-    masks = [dim.get_mask(dim_order=_with_size_dims(dims), device=device) for dim in dims if dim.need_masking()]
+    masks = [dim.get_mask(dim_order=dims, device=device) for dim in dims if dim.need_masking()]
     result_dims = union((), *(mask.dims for mask in masks))
     raw = torch.ones((), dtype=torch.bool, device=device)
     for mask in masks:
-        raw = raw & mask.copy_compatible_to_dims_raw(result_dims)
+        raw = raw & torch.as_tensor(mask.copy_compatible_to_dims_raw(result_dims))
     return wrap(raw, result_dims)
 
 
 def as_dims(dims: Dim | Sequence[Dim]) -> tuple[Dim, ...]:
     if isinstance(dims, Dim):
         return (dims,)
-    if not isinstance(dims, (tuple, list)):
+    if not isinstance(dims, (tuple, list, set, frozenset)):
         raise DimError(f"An axis is given as a Dim or a list of Dims, not as {dims!r}.")
     return tuple(dims)
 
@@ -120,9 +120,3 @@ def _is_ragged(x: Tensor, dim: Dim) -> bool:
 
 def _has_dims(x: Tensor, dims: Sequence[Dim]) -> bool:
     return all(dim in x.dims for dim in dims)
-
-
-def _with_size_dims(dims: Sequence[Dim]) -> tuple[Dim, ...]:
-    """`dims`, after any others that their lengths go by."""
-    others = [other for dim in dims if dim.need_masking() for other in bound(dim)[0].dims if other not in dims]
-    return union((), *([other] for other in others), dims)

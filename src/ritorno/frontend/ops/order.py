@@ -12,7 +12,7 @@ from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.create import cast
 from ritorno.frontend.ops.masking import as_dims, dtype_limit, fill_padding, frame_mask, masked
-from ritorno.frontend.ops.shape import chosen, with_new_dim
+from ritorno.frontend.ops.shape import fitting, with_new_dim
 from ritorno.system.errors import DimError, UserError
 
 __all__ = ["search_sorted", "sort", "top_k", "top_k_mask", "top_p_mask"]
@@ -37,7 +37,7 @@ def top_k(
 ) -> tuple[Tensor, Any, Dim]:
     """The `k` largest values on a new last dim, their indices, and that dim. A list of axes gives a list of indices."""
     if k is not None:
-        k_dim = chosen(k_dim, Dim(k, name="top-k"))
+        k_dim = fitting(k_dim, Dim(k, name="top-k"))
     if k_dim is None:
         raise UserError("rf.top_k needs `k` or `k_dim`.")
     axes = as_dims(axis)

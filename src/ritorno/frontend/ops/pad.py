@@ -15,7 +15,7 @@ from ritorno.frontend.ops.binary import combine_bc, maximum, minimum, where
 from ritorno.frontend.ops.index import gather
 from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.ops.ranges import range_over_dim, range_over_dim_strided
-from ritorno.frontend.ops.shape import chosen, replaced, resized, unpadded_dim, with_new_dim
+from ritorno.frontend.ops.shape import chosen, fitting, replaced, resized, unpadded_dim, with_new_dim
 from ritorno.system.errors import UserError, did_you_mean
 
 __all__ = ["expand_make_non_empty", "pad", "shift_left", "shift_right", "window"]
@@ -68,7 +68,7 @@ def _pad_axis(
     ragged = ragged_start or (dim.need_masking() and (after > 0 or mode != "constant"))
     each = ragged and (behavior.is_on("pad_each_sequence") if each is None else each)
     is_exact = each or not (ragged_start or (ragged and after))
-    out_dim = chosen(given, left + dim + right if is_exact else unpadded_dim(before + width + after, "pad"))
+    out_dim = fitting(given, left + dim + right if is_exact else unpadded_dim(before + width + after, "pad"))
     feature_dim = out_dim if x.feature_dim == dim else x.feature_dim
     reads_frames = mode != "constant" or (each and ragged_start)
     out_width = before + width + after if out_dim.is_static() or not each else width_of(out_dim)

@@ -16,6 +16,7 @@ from ritorno.frontend.defaults import get_default_device, get_default_float_dtyp
 from ritorno.frontend.ops.binary import ceil_divide, combine_bc, maximum
 from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
 from ritorno.frontend.ops.masking import as_dims, masked, shape_of
+from ritorno.frontend.ops.on_numpy import holds_numpy
 from ritorno.frontend.ops.shape import chosen
 from ritorno.kernels.ranks import reduce_over_ranks
 
@@ -31,11 +32,12 @@ __all__ = [
 
 
 def range_over_dim(dim: Dim, *, dtype: str | None = None, device: str | None = None) -> Tensor:
-    """0, 1, 2, ... along `dim`."""
+    """0, 1, 2, ... along `dim`. It is a NumPy array if the lengths are one and no device is given."""
     sizes = dim.dyn_size_ext
     raw_dtype = torch_dtype(dtype or (get_default_int_dtype() if sizes is None else sizes.dtype))
     raw = torch.arange(width_of(dim), dtype=raw_dtype, device=device or get_default_device())
-    return wrap(raw, (dim,), None, None if raw_dtype.is_floating_point else dim)
+    on_numpy = sizes is not None and holds_numpy(sizes) and device is None
+    return wrap(raw.numpy(force=True) if on_numpy else raw, (dim,), None, None if raw_dtype.is_floating_point else dim)
 
 
 def range_over_dim_strided(

@@ -68,7 +68,8 @@ def reduce(
     elif mode in ("max", "min"):
         result = getattr(torch, mode)(raw.permute(kept + axes).flatten(len(kept)), -1).values
     elif mode == "mean" and mask is not None:
-        result = raw.sum(axes) / count_frames(mask, raw.shape, axes)
+        total = raw.sum(axes, dtype=torch.promote_types(raw.dtype, torch.float32))  # half precision would overflow
+        result = (total / count_frames(mask, raw.shape, axes)).to(raw.dtype)
     else:
         result = getattr(torch, mode)(raw, axes)
     return wrap(result, tuple(source.dims[index] for index in kept), None, sparse_dim)

@@ -15,7 +15,7 @@ from ritorno.frontend.ops.index import gather
 from ritorno.frontend.ops.masking import frame_mask, masked, move, ragged_dims, shape_of
 from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.scatter import Scattering
-from ritorno.frontend.ops.shape import chosen, resized
+from ritorno.frontend.ops.shape import fitting, resized
 from ritorno.system.errors import DimError, UserError
 
 __all__ = ["limit_repeats", "masked_scatter", "masked_select", "pack_padded", "pad_packed", "repeat"]
@@ -32,7 +32,7 @@ def masked_select(
         return _select(tensor, mask.copy_compatible_to_dims_raw(dims).flatten().nonzero()[:, 0], dims, out_dim)
     mask = mask.copy_transpose([*outer, *dims])
     counts = mask.raw_tensor.flatten(len(outer)).sum(-1, dtype=torch.int32)
-    out_dim = chosen(out_dim, Dim(wrap(counts.cpu(), tuple(outer)), name="selected"))
+    out_dim = fitting(out_dim, Dim(wrap(counts.cpu(), tuple(outer)), name="selected"), mask.dims)
     mask = copy_to_device(mask, tensor.device)
     plan = Scattering(tensor, _ranks(mask, len(outer)), dims, out_dim, mask.raw_tensor)
     return plan.result(plan.combine(plan.values, "sum"), tensor.sparse_dim), out_dim
@@ -81,7 +81,8 @@ def repeat(
         repeats = limit_repeats(repeats, in_spatial_dim=in_spatial_dim, max_len_factor=max_len_factor)
     outer = tuple(repeats.remaining_dims(in_spatial_dim))
     counts = masked(repeats, 0, [in_spatial_dim]).copy_compatible_to_dims_raw([*outer, in_spatial_dim])
-    out_dim = chosen(out_spatial_dim, Dim(wrap(counts.sum(-1, dtype=counts.dtype).cpu(), outer), name="repeated"))
+    lengths = wrap(counts.sum(-1, dtype=counts.dtype).cpu(), outer)
+    out_dim = fitting(out_spatial_dim, Dim(lengths, name="repeated"), repeats.dims)
     positions = torch.arange(width_of(out_dim), device=counts.device).expand(*counts.shape[:-1], -1)
     sources = torch.searchsorted(counts.cumsum(-1).contiguous(), positions.contiguous(), right=True)
     return gather(values, indices=wrap(sources, (*outer, out_dim)), axis=in_spatial_dim, clip_to_valid=True), out_dim
@@ -113,11 +114,9 @@ def _ranks(mask: Tensor, num_outer: int) -> Tensor:
 
 def _select(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], out_dim: Dim | None) -> tuple[Tensor, Dim]:
     rest = [dim for dim in source.dims if dim not in dims]
-    out_dim = chosen(out_dim, Dim(wrap(torch.full((), len(index)), ()), name="packed"))
+    out_dim = fitting(out_dim, Dim(wrap(torch.full((), len(index)), ()), name="packed"), dims)
     raw = source.copy_compatible_to_dims_raw([*dims, *rest], unbroadcast=True).flatten(0, len(dims) - 1)
-    if len(index) < len(raw):
-        raw = raw.index_select(0, move(index, raw.device))
-    return source.with_raw(raw, (out_dim, *rest)), out_dim
+    return source.with_raw(raw.index_select(0, move(index, raw.device)), (out_dim, *rest)), out_dim
 
 
 def _put_back(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], in_dim: Dim, backup: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of
 from ritorno.dims.copies import feature_dim_after
 from ritorno.dims.dim import fill_in_lengths, width_of
+from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import masked, shape_of
 from ritorno.system.errors import DimError
@@ -169,16 +170,33 @@ def resized(source: Tensor, in_dim: Dim, out_dim: Dim) -> Tensor:
     return with_new_dim(source, raw.narrow(axis, 0, width), axis, out_dim)
 
 
-def chosen(given: Dim | None, natural: Dim) -> Dim:
-    """The output dim of an op: the caller's if there is one, which learns the lengths if it lacks them."""
+def chosen(given: Dim | None, natural: Dim, inputs: Sequence[Dim] = ()) -> Dim:
+    """The output dim of an op: the caller's if there is one, which learns the lengths if it lacks them.
+
+    They are learnt anew when those of `inputs` change.
+    """
     if given is None:
         return natural
     if given.dimension is None:
         if given != natural:
-            fill_in_lengths(given, natural)
-    elif natural.dimension not in (None, given.dimension):
-        raise DimError(f"The result has {natural!r}, so {given!r} cannot stand for it.")
+            fill_in_lengths(given, natural, inputs)
+    elif (natural.dimension is not None or natural.dyn_size is not None) and width_of(natural) != given.dimension:
+        raise _misfit(given, natural)
     return given
+
+
+def fitting(given: Dim | None, natural: Dim, inputs: Sequence[Dim] = ()) -> Dim:
+    """`chosen`, for an op whose result must fit into the caller's dim whole."""
+    dim = chosen(given, natural, inputs)
+    if dim is not natural and width_of(dim) != width_of(natural):
+        longest = int(natural.get_size_tensor().raw_tensor.max())
+        if width_of(dim) < longest or not (dim.need_masking() or natural.need_masking()):
+            raise _misfit(dim, natural)
+    return dim
+
+
+def _misfit(given: Dim, natural: Dim) -> DimError:
+    return DimError(f"The result has {natural!r}, so {given!r} cannot stand for it.{tell_origins([given])}")
 
 
 def unpadded_dim(size: int, name: str) -> Dim:
