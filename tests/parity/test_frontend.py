@@ -1,6 +1,6 @@
 """The same model code, weights and inputs under both frameworks: values, gradients, dims, dtypes and names."""
 
-import shutil
+import os
 
 import pytest
 import returnn.frontend as rf
@@ -33,7 +33,6 @@ def compiled_in_returnn(d):
     ]
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="RETURNN needs a compiler for these ops")
+@pytest.mark.skipif("COMPILED" not in os.environ, reason="RETURNN compiles for 3 minutes: `make parity COMPILED=1`")
 def test_ops_that_returnn_compiles(ritorno, returnn):
-    """The first run on a machine takes about three minutes."""
     assert_same(*(side.call(observe, compiled_in_returnn, 38, True) for side in (ritorno, returnn)))
