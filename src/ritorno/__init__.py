@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
+    "config.values": "get_global_config",
     "dims": "Dim Tensor TensorDict batch_dim single_step_dim",
     "system.watcher": "timeout",
     "text": "Vocabulary",
     "train.callback": "ForwardCallbackIface",
     "train.lion": "Lion",
+    "train.muon": "Muon",
     "train.nonfinite": "debug_inf_nan",
     "train.schedules": "one_cycle warmup_cosine warmup_inverse_sqrt warmup_linear",
 }
@@ -18,11 +20,13 @@ __all__ = [
     "Dim",
     "ForwardCallbackIface",
     "Lion",
+    "Muon",
     "Tensor",
     "TensorDict",
     "Vocabulary",
     "batch_dim",
     "debug_inf_nan",
+    "get_global_config",
     "one_cycle",
     "single_step_dim",
     "timeout",
@@ -32,11 +36,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ritorno.config.values import get_global_config
     from ritorno.dims import Dim, Tensor, TensorDict, batch_dim, single_step_dim
     from ritorno.system.watcher import timeout
     from ritorno.text import Vocabulary
     from ritorno.train.callback import ForwardCallbackIface
     from ritorno.train.lion import Lion
+    from ritorno.train.muon import Muon
     from ritorno.train.nonfinite import debug_inf_nan
     from ritorno.train.schedules import one_cycle, warmup_cosine, warmup_inverse_sqrt, warmup_linear
 else:
