@@ -5,14 +5,16 @@ RETURNN := 1.20261022.211313
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
-DEMO := examples/pronunciation
+DEMO := examples/cmudict/config.py examples/cmudict/demo.py ++folder runs/demo
 
 .PHONY: demo test parity benchmark docs format
 
 demo: $(VENV)/has-demo
-	$(BIN)/python $(DEMO)/prepare.py runs/pronunciation
-	$(BIN)/ritorno train $(DEMO)/config.py
-	$(BIN)/ritorno forward $(DEMO)/config.py
+	$(BIN)/python examples/cmudict/prepare.py runs/demo
+	$(BIN)/ritorno train $(DEMO)
+	$(BIN)/ritorno search $(DEMO) ++split test --output runs/demo/test.txt
+	@awk 'NR % 500 == 250' runs/demo/test.txt
+	$(BIN)/ritorno score runs/demo/test.references runs/demo/test.txt --confusions 5
 
 test: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,30 @@
+"""List the recordings of AN4 and their words: prepare.py AN4_CHECKOUT FOLDER"""
+
+import re
+import sys
+from pathlib import Path
+
+DEV_SPEAKERS = {"fclc", "fsrb", "mdxn", "mkdb", "mscg2"}  # held out of the official training set
+
+
+def utterances(corpus, part):
+    """The id, text and split of each line `<s> YES </s> (an251-fash-b)`. The test set has no sentence marks."""
+    transcription = (corpus / f"etc/an4_{part}.transcription").read_text()
+    for text, name, speaker in re.findall(r"(.*) \((\w+-(\w+)-\w+)\)", transcription):
+        yield name, re.sub("</?s>", "", text).strip(), "dev" if speaker in DEV_SPEAKERS else part
+
+
+def prepare(corpus, folder):
+    audio = {file.stem: file for file in corpus.resolve().glob("wav/*/*/*")}
+    rows = [*utterances(corpus, "train"), *utterances(corpus, "test")]
+    words = {word for _, text, split in rows if split == "train" for word in text.split()}
+    lines = [f"{name}\t{audio[name]}\t{text}\t{split}" for name, text, split in rows]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "an4.tsv").write_text("\n".join(["id\tfile\ttext\tsplit", *lines, ""]))
+    (folder / "words.vocab").write_text("\n".join(["</s>", "<unk>", *sorted(words), ""]))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    prepare(*map(Path, sys.argv[1:]))

@@ -1,0 +1,110 @@
+"""Letters to phones on CMUdict, with a Transformer."""
+
+from pathlib import Path
+
+import ritorno
+import ritorno.frontend as rf
+from ritorno import Dim, Vocabulary, batch_dim, search
+from ritorno.frontend.decoder.transformer import TransformerDecoder
+from ritorno.frontend.encoder.transformer import TransformerEncoder
+
+behavior_version = 38
+config = ritorno.get_global_config()
+folder = Path(config.value("folder", "runs/cmudict"))
+split = config.value("split", "dev")  # the one that is searched
+
+# Data
+
+vocabs = {
+    "words": {"class": "CharacterTargets", "labels": list("'ABCDEFGHIJKLMNOPQRSTUVWXYZ"), "unknown_label": None},
+    "phones": {"vocab_file": folder / "phones.vocab", "unknown_label": None},
+}
+
+
+def text(split, side, **options):
+    return {"class": "LmDataset", "corpus_file": folder / f"{split}.{side}", "orth_vocab": vocabs[side], **options}
+
+
+def pairs(split, **options):
+    return {
+        "class": "MetaDataset",
+        "datasets": {"words": text(split, "words", **options), "phones": text(split, "phones")},
+        "data_map": {"data": ("words", "data"), "classes": ("phones", "data")},
+        "seq_order_control_dataset": "words",
+    }
+
+
+train = pairs("train", seq_ordering="laplace:.4000")
+dev = pairs("dev", seq_ordering="sorted")
+
+END = 0  # the label </s>, which also starts the decoder
+word_time, letters = Dim(None, name="word_time"), Dim(27, name="letters")
+phone_time, phones = Dim(None, name="phone_time"), Dim(Vocabulary(**vocabs["phones"]).num_labels, name="phones")
+extern_data = {
+    "data": {"dims": [batch_dim, word_time], "sparse_dim": letters, "dtype": "int32"},
+    "classes": {"dims": [batch_dim, phone_time], "sparse_dim": phones, "dtype": "int32"},
+}
+
+# Model
+
+width = Dim(128, name="model")
+encoder_layers, decoder_layers = 3, 2
+
+
+class Pronouncer(rf.Module):
+    def __init__(self):
+        super().__init__()
+        options = {"num_heads": 4, "dropout": 0.0, "att_dropout": 0.1, "input_embedding_scale": 4.0}
+        self.encoder = TransformerEncoder(letters, width, num_layers=encoder_layers, **options)
+        self.decoder = TransformerDecoder(width, phones, width, num_layers=decoder_layers, **options)
+
+    def encode(self, word):
+        return self.decoder.transform_encoder(self.encoder(word, spatial_dim=word_time), axis=word_time)
+
+
+def get_model():
+    return Pronouncer()
+
+
+# Training
+
+model = folder / "model"
+learning_rate_file = folder / "learning_rates"
+cleanup_old_models = {"keep_best_n": 1}
+num_epochs = 6
+max_seqs = 200
+online_shuffle_batches = 100
+torch_amp = "bfloat16"
+optimizer = {"class": ritorno.Muon, "weight_decay": 0.1}
+gradient_clip_global_norm = 1.0
+learning_rate = 4e-3
+
+
+def dynamic_learning_rate(*, epoch_continuous, learning_rate):
+    """Rise for a fifth of an epoch, stay level, and fall to zero over the second half."""
+    return learning_rate * min(epoch_continuous / 0.2, 1, (1 - epoch_continuous / num_epochs) / 0.5)
+
+
+def train_step(*, model, extern_data):
+    inputs, (steps,) = rf.pad(extern_data["classes"], axes=[phone_time], padding=[(1, 0)], value=END)
+    targets, _ = rf.pad(extern_data["classes"], axes=[phone_time], padding=[(0, 1)], value=END, out_dims=[steps])
+    state = model.decoder.default_initial_state(batch_dims=[batch_dim])
+    logits, _ = model.decoder(inputs, spatial_dim=steps, state=state, encoder=model.encode(extern_data["data"]))
+    log_probs = rf.label_smoothed_log_prob_gradient(rf.log_softmax(logits, axis=phones), 0.1, axis=phones)
+    loss = rf.cross_entropy(estimated=log_probs, estimated_type="log-probs", target=targets, axis=phones)
+    loss.mark_as_loss("ce", use_normalized_loss=True)
+
+
+# Search
+
+search_data = text(split, "words", seq_list_file=folder / f"{split}.words")  # a word is its own tag
+search_vocab = vocabs["phones"]
+search_references = folder / f"{split}.references"
+search_metric = "ser"  # the share of wrong words
+search_output_file_format = "ids"
+beam_size = 4
+
+
+def search_step(*, model, extern_data):
+    decoder = search.Decoder(model.decoder, end=END, encoder=model.encode(extern_data["data"]))
+    return search.beam_search(decoder, beam_size=beam_size, max_length=word_time * 2 + 10)

@@ -1,0 +1,75 @@
+"""A character language model of Tiny Shakespeare: a Transformer with rotary positions."""
+
+from pathlib import Path
+
+import numpy as np
+
+import ritorno
+import ritorno.frontend as rf
+from ritorno import Dim, Vocabulary, batch_dim, search
+from ritorno.frontend.decoder.transformer import TransformerDecoder
+
+behavior_version = 38
+config = ritorno.get_global_config()
+folder = Path(config.value("folder", "runs/shakespeare"))
+split = config.value("split", "dev")  # the one that is scored
+
+# Data
+
+CONTEXT = 128
+characters = sorted(set((folder / "train.txt").read_text()))
+search_vocab = {"class": "CharacterTargets", "labels": characters, "unknown_label": None}
+vocab = Vocabulary.create_vocab(**search_vocab)
+
+
+def windows(split, stride, **options):
+    """Stretches of the text, each with the characters that follow its own."""
+    ids = np.array(vocab.get_seq((folder / f"{split}.txt").read_text()), dtype="int32")
+    pieces = [ids[start : start + CONTEXT + 1] for start in range(0, len(ids) - 1, stride)]
+    return {"class": "StaticDataset", "data": [{"data": piece[:-1], "next": piece[1:]} for piece in pieces], **options}
+
+
+train = windows("train", stride=CONTEXT // 8, seq_ordering="random", partition_epoch=8)
+eval_datasets = {split: windows(split, stride=CONTEXT)}
+
+time, symbols = Dim(None, name="time"), Dim(len(characters), name="symbols")
+text = {"dims": [batch_dim, time], "sparse_dim": symbols, "dtype": "int32"}
+extern_data = {"data": text, "next": {**text, "available_for_inference": False}}
+
+# Model
+
+
+def get_model():
+    options = {"num_layers": 4, "num_heads": 4, "dropout": 0.0, "att_dropout": 0.1, "input_embedding_scale": 1.0}
+    rotary = {"pos_enc": None, "layer_opts": {"self_att": rf.RotaryPosCausalSelfAttention}}
+    return TransformerDecoder(None, symbols, 128, **options, **rotary)
+
+
+# Training
+
+model = folder / "model"
+learning_rate_file = folder / "learning_rates"
+cleanup_old_models = {"keep_best_n": 1}
+num_epochs = config.int("num_epochs", 6)
+batch_size = 24 * CONTEXT
+torch_amp = "bfloat16"
+optimizer = {"class": ritorno.Muon, "weight_decay": 0.2}
+gradient_clip_global_norm = 1.0
+learning_rate = 6e-3
+dynamic_learning_rate = ritorno.warmup_linear(warmup=0.2, end=num_epochs)
+
+
+def train_step(*, model, extern_data):
+    logits, _ = model(extern_data["data"], spatial_dim=time, state=model.default_initial_state(batch_dims=[batch_dim]))
+    loss = rf.cross_entropy(estimated=logits, estimated_type="logits", target=extern_data["next"], axis=symbols)
+    loss.mark_as_loss("ce", use_normalized_loss=True)
+
+
+# Sampling
+
+search_data = {"class": "StaticDataset", "data": [{"data": np.array(vocab.get_seq("ROMEO:\n"), dtype="int32")}]}
+
+
+def search_step(*, model, extern_data):
+    decoder = search.Decoder(model, start=vocab.label_to_id("\n"), end=None)
+    return search.sample(decoder, prompt=extern_data["data"], max_length=CONTEXT - 8, temperature=0.8)

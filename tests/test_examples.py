@@ -1,0 +1,106 @@
+"""Each recipe goes from a tiny corpus in its public form to a score, by the commands of its README."""
+
+import json
+import random
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+ROOT = Path(__file__).resolve().parents[1]
+SHORT = "++num_epochs 2 ++torch_amp None"  # bfloat16 is slow on CPUs that lack it
+
+
+def write(path, lines):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+
+def write_noise(path, rate):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.5, 0.5, rate // 2), rate)
+
+
+def an4():
+    write("an4/etc/an4_train.transcription", ["<s> YES </s> (an1-fash-b)", "<s> A B </s> (an2-fclc-b)"])
+    write("an4/etc/an4_test.transcription", ["YES MAYBE NO (cen3-mjwl-b)"])
+    for name in "an4_clstk/fash/an1-fash-b", "an4_clstk/fclc/an2-fclc-b", "an4test_clstk/mjwl/cen3-mjwl-b":
+        write_noise(f"an4/wav/{name}.wav", 16_000)
+
+
+def cmudict():
+    write("train.txt", ["CAT  K AE T", "TACK  T AE K", "ACT  AE K T"])
+    write("dev.txt", ["AT  AE T"])
+    write("test.txt", ["TACT  T AE K T", "TACT  T AE K", "TAT'S  T AE T"])
+
+
+def digits():
+    for name in "0_theo_0", "7_theo_4", "1_theo_5", "2_theo_8", "3_theo_49":
+        write_noise(f"free-spoken-digit-dataset/recordings/{name}.wav", 8000)
+
+
+def shakespeare():
+    write("char-rnn/data/tinyshakespeare/input.txt", ["ROMEO:", "Ay me, sad hours seem long."] * 30)
+
+
+def tanaka():
+    for split in "train", "dev", "test":
+        write(f"small_parallel_enja/{split}.ja", ["彼 は 走 る 。", "私 は 本 を 読 む 。"])
+        write(f"small_parallel_enja/{split}.en", ["he runs .", "i read a book ."])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, cli):
+    """Runs a line that calls `python` or `ritorno`, as in a clone, and returns what `ritorno` printed."""
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+
+    def run(line):
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "ritorno":
+            return cli(*arguments)
+        monkeypatch.setattr(sys, "argv", arguments)
+        runpy.run_path(arguments[0], run_name="__main__")
+        return ""
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("corpus", "result"),
+    [
+        (an4, r"WER .* of 3 words"),
+        (cmudict, r"SER .* of 2 "),
+        (digits, r"WER .* of 2 words"),
+        (shakespeare, r"test: ce \d"),
+        (tanaka, r"BLEU \d"),
+    ],
+)
+def test_a_recipe_runs_as_its_readme_says(run, corpus, result):
+    corpus()
+    readme = (ROOT / "examples" / corpus.__name__ / "README.md").read_text()
+    lines = re.findall(r"^(?:python|ritorno) .*", readme, re.MULTILINE)
+    output = "".join(run(re.sub(r"config\.py", rf"\g<0> {SHORT}", line)) for line in lines)
+    assert re.search(result, output)
+    assert not re.findall(r"Warning: (?!\d+ of \d+ hypotheses were cut off).*", output)
+
+
+def test_the_demo_learns_a_part_of_the_dictionary(run):
+    script = runpy.run_path(ROOT / "examples/cmudict/prepare.py")
+    splits = script["installed_splits"]()
+    words = [{word for word, _ in pairs} for pairs in splits.values()]
+    assert sum(map(len, words)) == len(set.union(*words))
+    assert {("TOMATO", "T AH M AA T OW"), ("TOMATO", "T AH M EY T OW")} <= set().union(*splits.values())
+    part = {split: random.Random(0).sample(pairs, len(pairs) // 30) for split, pairs in splits.items()}
+    script["prepare"](part, Path("runs/demo"))
+
+    makefile = (ROOT / "Makefile").read_text()
+    demo = re.search(r"^DEMO := (.*)", makefile, re.MULTILINE)[1]
+    for line in re.findall(r"\$\(BIN\)/(ritorno .*)", makefile):
+        run(line.replace("$(DEMO)", f"{demo} ++max_seqs 50"))
+    assert 0 < json.loads(run("ritorno score runs/demo/test.references runs/demo/test.txt --json"))["score"] < 70
