@@ -153,13 +153,15 @@ def train_step(*, model, extern_data, **_):
         logits=logits, targets=labels, input_spatial_dim=frames, targets_spatial_dim=time, blank_index=5
     ).mark_as_loss("ctc")
 {INTERRUPTIBLE}""")
-    assert "all 40 CTC targets are too long for their input" in cli("config.py", "++frames", 1, code=1)
+    assert "all 40 targets are too long for their input" in cli("config.py", "++frames", 1, code=1)
     cli("config.py", "++at", 4, code=143)
     output = cli("config.py")
     for name in "train", "dev":
         lines = (project.folder / f"{name}.txt").read_text().splitlines()
         unfit = sum(len(line.split()) > 5 for line in lines)
-        assert f"Warning: Epoch 1 {name}: {unfit} of {len(lines)} CTC targets are too long" in output
+        assert f"Warning: Epoch 1 {name}: {unfit} of {len(lines)} targets are too long" in output
+        named = re.findall(r"line-(\d+)", re.search(f"Epoch 1 {name}: .* such as .*", output)[0])
+        assert [len(lines[int(number)].split()) > 5 for number in named] == [True] * min(unfit, 3)
 
 
 def test_spoilt_running_statistics_do_not_mislead_the_search(project, cli):

@@ -1,17 +1,19 @@
 """From a config's values to the typed options and datasets of a job."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from ritorno.config.loaders import DataOptions, evaluation_loaders, training_loader
+from ritorno.config.searches import search_loader
 from ritorno.config.switches import Switches
 from ritorno.config.table import OPTIONS, JobOptions, ReportOptions, takes
 from ritorno.config.values import Config
 from ritorno.dims.behavior import set_version
 from ritorno.system.arguments import check_options, parameters
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import warn_once
+from ritorno.train.dev_search import DevSearch
 from ritorno.train.options import (
     CheckpointOptions,
     ModelOptions,
@@ -22,6 +24,7 @@ from ritorno.train.options import (
     UpdateOptions,
 )
 from ritorno.train.rates import Rates
+from ritorno.train.search_options import SearchOptions
 from ritorno.train.store import Store
 from ritorno.train.trainer import Training
 
@@ -71,6 +74,7 @@ def build_training(config: Config, **datasets: Any) -> Training:
     )
     rates, resume, store = _rates(config), read_options(config, ResumeOptions), build_store(config)
     data = dataclasses.replace(read_options(config, DataOptions), **datasets)
+    evaluation = evaluation_loaders(data)
     return Training(
         model=model,
         update=update,
@@ -79,8 +83,19 @@ def build_training(config: Config, **datasets: Any) -> Training:
         resume=resume,
         store=store,
         data=training_loader(data),
-        evaluation=evaluation_loaders(data),
+        evaluation=evaluation,
+        search=build_dev_search(config, data, evaluation),
     )
+
+
+def build_dev_search(config: Config, data: DataOptions, dev_sets: Collection[str]) -> DevSearch | None:
+    if not config.typed_value("search_each_epoch"):
+        return None
+    options = read_options(config, SearchOptions)
+    names = [options.search_each_epoch] if isinstance(options.search_each_epoch, str) else options.search_each_epoch
+    for name in set(names or ()) - set(dev_sets):
+        raise ConfigError(f"search_each_epoch has {name!r}, which is no dev set. {did_you_mean(name, dev_sets)}")
+    return DevSearch(options, {name: search_loader(data, name) for name in names or ()})
 
 
 def _rates(config: Config) -> Rates:

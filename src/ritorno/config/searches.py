@@ -19,7 +19,7 @@ from ritorno.train.search_order import EPOCH, longest_first
 # A search that is killed for its memory goes on with smaller batches, or on another machine.
 _SAME_RESULTS = {
     *("batch_size", "batch_size_dev", "max_seqs", "torch_dataloader_opts", "device", "task", "log", "log_verbosity"),
-    *("search_metric", "search_references", "search_output_file", "search_output_file_format"),
+    *("search_each_epoch", "search_metric", "search_references", "search_output_file", "search_output_file_format"),
 }
 
 

@@ -57,19 +57,20 @@ def _epochs(search: SearchOptions, store: Store) -> list[int]:
 def _best_first(saved: Sequence[int], store: Store, search: SearchOptions) -> list[int]:
     if store.history_path is None:
         raise ConfigError("To find the best checkpoint, the config needs the training's learning_rate_file.")
-    scores = {epoch: entry.scores for epoch, entry in history.read(store.history_path).items() if epoch in saved}
-    names = sorted({name for own in scores.values() for name in own})
-    on_dev = sorted((name for name in names if name.startswith("dev_")), key=lambda name: "_loss" in name)
+    entries = history.read(store.history_path)
+    costs = {epoch: entry.costs for epoch, entry in entries.items() if epoch in saved}
+    names = sorted({name for own in costs.values() for name in own})
+    on_dev = [name for name in names if name.startswith("dev_")]
+    on_dev.sort(key=lambda name: (name != f"dev_{search.search_metric}", "_loss" in name))
     if (name := search.search_checkpoint_score or next(iter(on_dev), "dev_loss")) not in names:
         raise ConfigError(
             f"{store.history_path} has no score {name!r} for a saved epoch. Set search_checkpoint_score. "
             + did_you_mean(name, names)
         )
-    sign = -1 if name.endswith(("_bleu", "_chrf")) else 1
-    values = {epoch: own[name] for epoch, own in scores.items() if not math.isnan(own.get(name, math.nan))}
-    if not (ranking := sorted(values, key=lambda epoch: (sign * values[epoch], -epoch))):
+    values = {epoch: own[name] for epoch, own in costs.items() if not math.isnan(own.get(name, math.nan))}
+    if not (ranking := sorted(values, key=lambda epoch: (values[epoch], -epoch))):
         raise DataError(f"In {store.history_path}, {name} is NaN for all saved epochs. Set search_checkpoint_score.")
-    log.info("The best %s is %.4g, in epoch %d", name, values[ranking[0]], ranking[0])
+    log.info("The best %s is %.4g, in epoch %d", name, entries[ranking[0]].scores[name], ranking[0])
     return ranking
 
 

@@ -34,7 +34,7 @@ class Cleanup:
         """The epochs to delete. One whose scores are lost may be the best, so it stays."""
         if len(saved) <= max(self.keep_last_n, self.keep_best_n):
             return []
-        scores = {epoch: history[epoch].scores for epoch in saved if epoch in history and history[epoch].scores}
+        scores = {epoch: history[epoch].costs for epoch in saved if epoch in history and history[epoch].scores}
         kept = {*saved[-self.keep_last_n :], *(_round_numbers(saved[-1]) if self.keep is None else self.keep)}
         for key in {key for own in scores.values() for key in own}:
             values = {epoch: own[key] for epoch, own in scores.items() if not math.isnan(own.get(key, math.nan))}

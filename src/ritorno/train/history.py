@@ -12,6 +12,7 @@ from typing import Any
 
 from ritorno.system.atomic import DamagedError, atomic_write
 from ritorno.system.errors import DataError, brief
+from ritorno.text.scoring import METRICS, Metric
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
@@ -22,7 +23,7 @@ ADVICE = "Mend it, or move it away to start a new one."
 
 @dataclass
 class Epoch:
-    """`values` holds scores such as "dev_loss_ce", and facts under keys that start with ":meta:"."""
+    """`values` holds scores such as "dev_loss_ce" and "dev_wer", and facts under keys that start with ":meta:"."""
 
     learning_rate: float
     values: dict[str, Any] = field(default_factory=dict)
@@ -31,12 +32,26 @@ class Epoch:
     def scores(self) -> dict[str, float]:
         return {key: value for key, value in self.values.items() if not key.startswith(":meta:")}
 
+    @property
+    def costs(self) -> dict[str, float]:
+        """The scores, with their signs such that lower is better."""
+        gains = {key for key in self.scores if (metric := metric_of(key)) and metric.higher_is_better}
+        return {key: -value if key in gains else value for key, value in self.scores.items()}
+
     def has_scores(self, dataset_name: str) -> bool:
         return any(key.startswith(f"{dataset_name}_loss") for key in self.values)
 
     def record(self, dataset_name: str, scores: Mapping[str, float], **facts: Any) -> None:
         self.values.update({f"{dataset_name}_loss_{name}": score for name, score in scores.items()})
         self.values.update({f":meta:{name}": fact for name, fact in facts.items()}, **{_FORMAT_KEY: FORMAT})
+
+    def record_metric(self, dataset_name: str, metric: str, score: float) -> None:
+        self.values.update({f"{dataset_name}_{metric}": score, _FORMAT_KEY: FORMAT})
+
+
+def metric_of(key: str) -> Metric | None:
+    """What a search's score measures. A loss has no metric, whatever its name."""
+    return None if "_loss_" in key else METRICS.get(key.rpartition("_")[2])
 
 
 def write(path: Path, epochs: Mapping[int, Epoch]) -> None:

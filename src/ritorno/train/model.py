@@ -21,6 +21,7 @@ from ritorno.train.device import autocast_dtype, choose_device
 from ritorno.train.feed import Feed, declare
 from ritorno.train.memory import garbage_collect
 from ritorno.train.options import ModelOptions
+from ritorno.train.unfit import noting_unfit
 
 
 class Model:
@@ -87,7 +88,8 @@ class Model:
             if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
                 tensor.raw_tensor = tensor.raw_tensor.to(self._float_dtype)
         try:
-            with torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext():
+            autocast = torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
+            with autocast, noting_unfit(batch.tags):
                 step_function(model=self.module, extern_data=extern_data)
         except Exception as error:
             error.add_note(f"In epoch {self.epoch} at step {rf.get_run_ctx().step}, on {brief(batch.tags.tolist())}.")

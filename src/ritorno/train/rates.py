@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import warn_once
-from ritorno.train.history import Epoch
+from ritorno.train.history import Epoch, metric_of
 from ritorno.train.options import NewbobOptions, RateOptions
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Rates:
         key = _deciding_key(options, new)
         if key is None or key != _deciding_key(options, old):
             return None
-        change = new.scores[key] - old.scores[key]
+        change = new.costs[key] - old.costs[key]
         if self.options.learning_rate_control == "newbob_abs":
             return change
         change /= abs((old if options.newbob_relative_error_div_by_old else new).scores[key]) or math.ulp(1.0)
@@ -90,7 +90,8 @@ def _deciding_key(options: NewbobOptions, epoch: Epoch) -> str | None:
     measure, known = options.learning_rate_control_error_measure, sorted(epoch.scores)
     wanted = [measure] if isinstance(measure, str) else measure or []
     named = [key for name in wanted for key in (name, f"{name}_output") if key in known]
-    key = next(iter(named or [key for key in known if key.startswith("dev_")] or known), None)
+    losses = [key for key in known if not metric_of(key)]  # a search must not change who decides
+    key = next(iter(named or [key for key in losses if key.startswith("dev_")] or losses), None)
     if wanted and known and not named:
         warn_once(
             f"learning_rate_control_error_measure is {measure!r}, but the scores are {', '.join(known)}. "

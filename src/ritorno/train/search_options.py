@@ -36,6 +36,10 @@ class SearchOptions:
     search_metric: Literal["wer", "cer", "ser", "bleu", "chrf"] = option(
         '`"wer"`, `"cer"`, `"ser"`, `"bleu"` or `"chrf"`.', "wer"
     )
+    search_each_epoch: str | Sequence[str] | None = option(
+        'Dev sets, such as `"dev"`, to [search and score](scoring.md#during-training) after each epoch.',
+        None,
+    )
     search_output_file: File | None = option("Where hypotheses go, and not to the terminal. `--output` sets it.", None)
     search_output_file_format: OutputFormat = option(
         '`"txt"` for lines of text, `"ids"` for `tag text`, `"py"` or `"n_best"` for RETURNN\'s dicts.', "txt"

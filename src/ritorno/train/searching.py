@@ -1,6 +1,6 @@
 """Run a config's search over a dataset, and turn its labels into text."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -45,7 +45,7 @@ class Decoded(NamedTuple):
 
 def decode(
     model: Model, data: Loader, options: SearchOptions, watch: Watch, done: Collection[int] = ()
-) -> Iterator[Decoded]:
+) -> Generator[Decoded, None, None]:
     """One result for each sequence whose position is not `done`."""
     step = with_keywords(options.search_step, "search_step", "model", "extern_data")
     templates, target = declare("extern_data", model.options.extern_data), options.search_target

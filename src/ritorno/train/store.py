@@ -56,15 +56,15 @@ class Store:
         if self.history_path and not self.options.dry_run:
             self._patiently(partial(history.write, self.history_path, self.history))
 
-    def add_scores(self, epoch: int, dataset_name: str, scores: Mapping[str, float]) -> None:
-        """For a job other than the training: add to an epoch that the learning-rate file has."""
+    def add_scores(self, epoch: int, scores: Epoch) -> None:
+        """For a job other than the training: add the values of `scores` to an epoch that the learning-rate file has."""
         if not (self.history_path and self.history_path.exists()):
             return
         try:
             with self.locked():
                 self.history = history.read(self.history_path)
                 if epoch in self.history:
-                    self.history[epoch].record(dataset_name, scores)
+                    self.history[epoch].values |= scores.values
                     self.save_history()
         except InUseError:
             warn_once(f"The scores are not added to {self.history_path}, since its training is running.")

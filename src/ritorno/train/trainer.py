@@ -15,6 +15,7 @@ from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
 from ritorno.system.log import log, warn_once
 from ritorno.system.signals import Stopped, deferring_stop
+from ritorno.train.dev_search import DevSearch
 from ritorno.train.evaluation import Evaluator, Hooks
 from ritorno.train.history import Epoch
 from ritorno.train.learner import Learner
@@ -45,6 +46,7 @@ class Training:
     store: Store
     data: Loader
     evaluation: Mapping[str, Loader]
+    search: DevSearch | None = None
 
 
 class Trainer:
@@ -100,12 +102,16 @@ class Trainer:
             history[epoch] = Epoch(self._training.rates.of_lost_epoch(max(epoch, 1), self.updater.learning_rate))
         passes = [(name, name) for name in self._training.evaluation]
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
-        passes = [(name, label) for name, label in passes if again or not history[epoch].has_scores(label)]
+        entry, search, pause = history[epoch], self._training.search, self._pacer.stop_if_asked
         for name, label in passes:
             with average.applied() if average and label != name else nullcontext():
-                scores = self._evaluator.score(name, watch, label=label, pause=self._pacer.stop_if_asked)
-            history[epoch].record(label, scores.read())
-            self.store.save_history()
+                if again or not entry.has_scores(label):
+                    entry.record(label, self._evaluator.score(name, watch, label=label, pause=pause).read())
+                    self.store.save_history()
+                if search and name in search.loaders and (again or f"{label}_{search.metric}" not in entry.scores):
+                    score = search.score(self.model, name, watch, label=label, pause=pause)
+                    entry.record_metric(label, search.metric, score)
+                    self.store.save_history()
 
     def _catch_up(self, watch: Watch) -> None:
         """Do what the last job has left undone of its epoch."""

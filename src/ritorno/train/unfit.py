@@ -1,10 +1,31 @@
-"""CTC targets that are too long for their input. Their loss is 0, which would otherwise pass for success."""
+"""Targets that are too long for their input. Their loss is 0, which would otherwise pass for success."""
 
-from ritorno.frontend.ops.unfit import take_unfit_targets
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from ritorno.frontend.ops.unfit import latest_fits, take_unfit_targets
+from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.system.errors import DataError
 from ritorno.system.log import log
 
 _ADVICE = "Subsample less, use larger units, or drop those sequences."
+
+# Tags, and which of them fit. On a GPU, those are read only for a report, so that no step waits for them.
+_suspects: deque[tuple[np.ndarray, torch.Tensor]] = deque(maxlen=4096)
+
+
+@contextmanager
+def noting_unfit(tags: np.ndarray) -> Iterator[None]:
+    """The scope of a step on the sequences `tags`."""
+    latest_fits.clear()
+    yield
+    for fits in latest_fits if get_run_ctx().stage == "train_step" else ():
+        if len(fits) == len(tags) and not (fits.is_cpu and fits.all()):
+            _suspects.append((tags, fits))
 
 
 def count_unfit(so_far: tuple[int, int] = (0, 0)) -> tuple[int, int]:
@@ -15,11 +36,11 @@ def count_unfit(so_far: tuple[int, int] = (0, 0)) -> tuple[int, int]:
 
 def report_unfit(title: str, counts: tuple[int, int], *, learns: bool) -> None:
     unfit, total = counts
+    tags = {str(tag): None for own, fits in _suspects if unfit for tag in own[~fits.numpy(force=True)]}
+    _suspects.clear()
     if unfit and unfit == total and learns:
-        raise DataError(
-            f"{title}: all {total} CTC targets are too long for their input, so nothing is learned. {_ADVICE}"
-        )
+        raise DataError(f"{title}: all {total} targets are too long for their input, so nothing is learned. {_ADVICE}")
     if unfit:
-        log.warning(
-            "%s: %d of %d CTC targets are too long for their input, and count as 0. %s", title, unfit, total, _ADVICE
-        )
+        named = f", such as {', '.join(map(repr, list(tags)[:3]))}" if tags else ""
+        message = "%s: %d of %d targets are too long for their input, and count as 0%s. %s"
+        log.warning(message, title, unfit, total, named, _ADVICE)

@@ -1,6 +1,7 @@
 """Targets that have no alignment with their input. Their loss is 0, and they are counted for the trainer to report."""
 
 import math
+from collections import deque
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ class _Tally:
 
 _tally = _Tally()
 
+latest_fits: deque[torch.Tensor] = deque(maxlen=16)
+"""For each of the latest calls of a loss, which of its sequences had an alignment."""
+
 
 def take_unfit_targets() -> tuple[int, int]:
     """How many targets since the last call had no alignment, and how many there were."""
@@ -28,6 +32,7 @@ def take_unfit_targets() -> tuple[int, int]:
 def count_targets(fits: torch.Tensor, kind: str) -> None:
     if fits.is_meta or torch.compiler.is_compiling():
         return
+    latest_fits.append(fits)
     unfit = len(fits) - fits.sum()
     _tally.unfit, _tally.total = _tally.unfit + unfit, _tally.total + len(fits)
     if fits.is_cpu and unfit:
