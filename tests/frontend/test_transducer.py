@@ -101,6 +101,14 @@ def test_no_logits_are_kept_for_the_backward_pass():
     assert wide.grad.abs().sum() > 0
 
 
+def test_half_precision_gives_a_float32_loss_and_close_gradients():
+    inputs, results = [torch.randn(count, 3).bfloat16().requires_grad_() for count in (300, 3)], []
+    for dtype in torch.bfloat16, torch.float32:
+        loss = loss_of([inputs[0].to(dtype)], [inputs[1].to(dtype)], [[0, 2]], block_size=500)
+        results.append((loss, torch.autograd.grad(loss, inputs[1])[0]))
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.1)
+
+
 @both_forms
 def test_it_never_reads_from_the_device(monotonic):
     encoded = vectors([5, 3], "meta")

@@ -39,12 +39,12 @@ def full_sum(
     following = torch.where(length_mask(lengths, positions), F.pad(labels, [0, 1]), blank)
     wanted = torch.stack([torch.full_like(following, blank), following], -1)
 
-    encoded, predicted = encoded.contiguous(), predicted.contiguous()  # or each block would copy them
+    at_frame, at_position = _looking_up(encoded), _looking_up(predicted)
     blocks, picked = cells.split(block_size), []
     for block in blocks:
         row, time, position = block.unbind(1)
         with recomputed() if len(blocks) > 1 else nullcontext():
-            log_probs = joint(_rows(encoded, row, time), _rows(predicted, row, position))
+            log_probs = joint(at_frame(row, time), at_position(row, position))
             picked.append(log_probs.gather(1, wanted[row, position]))
 
     # Each step of the automaton takes one symbol. In the standard form, a label is a step without a frame.
@@ -66,9 +66,10 @@ def _cells(frames: torch.Tensor, lengths: torch.Tensor, width: int, positions: i
     return passable.nonzero()
 
 
-def _rows(x: torch.Tensor, row: torch.Tensor, column: torch.Tensor) -> torch.Tensor:
-    """`x[row, column]`, with a faster backward pass."""
-    return x.flatten(0, 1).index_select(0, row * x.shape[1] + column)
+def _looking_up(x: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """`x[row, column]`, with a faster backward pass. That adds up hundreds of terms, so not in half precision."""
+    flat = x.flatten(0, 1).to(torch.promote_types(x.dtype, torch.float32))
+    return lambda row, column: flat.index_select(0, row * x.shape[1] + column).to(x.dtype)
 
 
 def _counter(lengths: torch.Tensor, positions: int) -> automaton.Automaton:

@@ -11,8 +11,8 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.flat import FlatBatch
+from ritorno.frontend.ops.logits import as_log_probs
 from ritorno.frontend.ops.masking import masked, move
-from ritorno.frontend.ops.scores import as_log_probs
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.ops.unfit import counted_loss
 from ritorno.kernels import automaton as kernel

@@ -13,11 +13,11 @@ from ritorno.frontend.ops.binary import where
 from ritorno.frontend.ops.create import cast, copy_to_device, set_sparse_dim
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.logic import assert_
+from ritorno.frontend.ops.logits import as_log_probs, check_classes
 from ritorno.frontend.ops.masking import move
 from ritorno.frontend.ops.pad import shift_right
 from ritorno.frontend.ops.reduce import reduce_argmax, reduce_sum
 from ritorno.frontend.ops.scatter import scatter
-from ritorno.frontend.ops.scores import as_log_probs, check_classes
 from ritorno.frontend.ops.selection import masked_select
 from ritorno.frontend.ops.shape import chosen, feature_dim_of
 from ritorno.frontend.ops.unfit import count_targets, counted_loss
