@@ -101,7 +101,7 @@ def subclass_pairs(names):
     classes = {
         name: member
         for module, members in zip(map(importlib.import_module, names), names.values(), strict=True)
-        for name in members
+        for name in set(members) - OURS_ALONE
         if isinstance(member := getattr(module, name, None), type) and not name.endswith(("Func", "_backend"))
     }
     return {(name, base) for name in classes for base in classes if issubclass(classes[name], classes[base])}

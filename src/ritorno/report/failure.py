@@ -9,7 +9,6 @@ from typing import Any
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.system.errors import UserError
 from ritorno.system.frames import is_users_file
-from ritorno.train.memory import is_out_of_memory
 
 _MAX_FRAMES, _MAX_LINES, _MAX_VALUES = 12, 8, 8
 _REFERENCE = re.compile(r"""(?<![\w.])[A-Za-z_]\w*(?:\.\w+|\[["'][\w:-]+["']\])*""")
@@ -20,9 +19,11 @@ def describe_failure(error: BaseException) -> str:
     summaries = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     own = [pair for pair in zip(frames, summaries, strict=True) if is_users_file(pair[1].filename)]
-    if not own and is_out_of_memory(error):
-        return f"Error: Out of memory outside of a step, so a smaller batch will not help. {error}"
     if not own and not isinstance(error, (UserError, OSError)):
+        from ritorno.train.memory import is_out_of_memory  # it imports torch, which `ritorno score` does without
+
+        if is_out_of_memory(error):
+            return f"Error: Out of memory outside of a step, so a smaller batch will not help. {error}"
         return "".join(traceback.format_exception(error)) + "This may be a bug in Ritorno."
 
     lines = []
