@@ -32,7 +32,7 @@ def test_each_label_gets_its_frames_of_the_best_path(batch):
     log_probs = torch.randn(len(batch), FRAMES, 3).log_softmax(-1)
     for row, count in enumerate(counts):
         log_probs[row, count:] = math.nan
-    found = search.ctc_align(log_probs, targets, blank=BLANK, lengths=counts)
+    found = search.ctc_align(log_probs + 2, targets, blank=BLANK, lengths=counts)
     for row, (count, labels) in enumerate(batch):
         paths = [path for path in itertools.product(range(3), repeat=count) if [x for x, _ in runs(path)] == labels]
         scored = ((float(log_probs[row, range(count), path].sum()), path) for path in paths)
@@ -70,7 +70,7 @@ dev = {"class": "HDFDataset", "files": ["dev.hdf"]}
 classes = Dim(4, name="classes")
 extern_data = {
     "data": {"dims": [batch_dim, Dim(None), classes], "feature_dim": classes},
-    "classes": {"dims": [batch_dim, Dim(None)], "sparse_dim": classes},
+    "classes": {"dims": [batch_dim, Dim(None)], "sparse_dim": classes, "available_for_inference": False},
 }
 
 class Model(rf.Module):

@@ -39,17 +39,17 @@ class Alignment:
 
 
 def ctc_align(
-    log_probs: Values,
+    logits: Values,
     targets: Values | list[list[int]],
     *,
     blank: int,
     lengths: Lengths | None = None,
     target_lengths: Lengths | None = None,
 ) -> Alignment:
-    """By the best path of `targets` through `log_probs` [batch, time, labels]. Torch tensors need their lengths."""
-    scores, frames = as_frames(log_probs, lengths)
+    """By the best path of `targets` through `logits` [batch, time, labels]. Torch tensors need their lengths."""
+    scores, frames = as_frames(logits, lengths)
     labels, counts = as_labels(targets, target_lengths)
-    scores, labels = scores.float(), labels.to(scores.device)
+    scores, labels = scores.float().log_softmax(-1), labels.to(scores.device)
     _check(scores, labels, counts, blank)
     automaton = topologies.ctc(labels, counts.to(scores.device), blank, label_loop=True)
     path = viterbi(scores, frames.to(scores.device), automaton)
@@ -70,7 +70,7 @@ def _check(scores: torch.Tensor, labels: torch.Tensor, counts: torch.Tensor, bla
     if len(labels) != size:
         raise DimError(f"There are {size} sequences of frames, but {len(labels)} of labels.")
     if not 0 <= blank < classes:
-        raise DimError(f"blank is {blank}, but the log probabilities have the labels 0 to {classes - 1}.")
+        raise DimError(f"blank is {blank}, but the logits have the labels 0 to {classes - 1}.")
     real = labels[within(counts, labels)]
     if len(wrong := real[(real == blank) | (real < 0) | (real >= classes)]):
         raise DimError(f"The targets have the label {int(wrong[0])}, but of {classes} labels, with blank={blank}.")
