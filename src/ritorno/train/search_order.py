@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ritorno.data.dataset import Dataset, UnlistedError
+from ritorno.data.dataset import Dataset
 from ritorno.data.epoch import Epoch
 from ritorno.data.order import Plan
 from ritorno.data.tags import Tags
+from ritorno.system.errors import ConfigError
 
 EPOCH = 1  # of the dataset, so that all checkpoints get the same data
 
@@ -31,7 +32,7 @@ def longest_first(dataset: Dataset) -> Dataset:
     """The same sequences. A batch then ends its search at about one time. Streams keep their order."""
     try:
         plan = dataset.plan(EPOCH)
-    except UnlistedError:
+    except ConfigError:  # It has no list of its sequences.
         return dataset
     if not (opened := dataset.open(EPOCH, plan)).seekable:
         return dataset
@@ -42,7 +43,7 @@ def corpus_order(dataset: Dataset) -> list[tuple[int, str]] | None:
     """Each sequence's position in the epoch, and its tag. None if the dataset has no list of them."""
     try:
         tags, indices = dataset.tags(EPOCH), dataset.plan(EPOCH).indices
-    except UnlistedError:
+    except ConfigError:  # It has no list of its sequences.
         return None
     positions = indices.argsort(kind="stable")
     return list(zip(positions.tolist(), tags.take(indices[positions]).tolist(), strict=True))

@@ -1,0 +1,95 @@
+"""Beam search against Hugging Face's `generate`, with GPT-2-small's shape: `python -m benchmarks.search_gpt2`.
+
+All sides have the same random weights, beam and length, and one thread. They take turns, and each keeps its best time.
+"""
+
+import time
+
+import torch
+import torch.nn.functional as F
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import ritorno.frontend as rf
+from ritorno import Dim, search, single_step_dim
+from ritorno.frontend.decoder.transformer import TransformerDecoder
+
+NUM_SEQS, BEAM, PROMPT, NEW, ROUNDS = 4, 4, 16, 48, 1
+
+
+def best_times(calls, rounds):
+    """By name: the least processor time of each call, and its result."""
+    times, results = {name: [] for name in calls}, {}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            began = time.process_time()
+            results[name] = call()
+            times[name].append(time.process_time() - began)
+    return {name: (min(times[name]), results[name]) for name in calls}
+
+
+def as_rf(gpt):
+    """The same function as a TransformerDecoder."""
+    config, body = gpt.config, gpt.transformer
+    width, places = Dim(config.n_embd, name="model"), Dim(config.n_positions, name="places")
+    positions = rf.Embedding(places, width)
+
+    def position_encoding(*, spatial_dim, offset, feat_dim):
+        place = offset if spatial_dim == single_step_dim else rf.range_over_dim(spatial_dim) + offset
+        return positions(rf.set_sparse_dim(place, places))
+
+    decoder = TransformerDecoder(
+        None,
+        Dim(config.vocab_size, name="words"),
+        width,
+        num_layers=config.n_layer,
+        num_heads=config.n_head,
+        pos_enc=position_encoding,
+        ff_activation=lambda x: x.with_raw(F.gelu(x.raw_tensor, approximate="tanh")),
+        norm=lambda dim: rf.LayerNorm(dim, eps=config.layer_norm_epsilon),
+        layer_opts={"self_att_opts": {"with_bias": True}},
+        share_embedding=True,
+        input_embedding_scale=1.0,
+    )
+    weights = [(positions, body.wpe.weight), (decoder.input_embedding, body.wte.weight)]
+    for layer, block in zip(decoder.layers, body.h, strict=True):
+        by_head = block.attn.c_attn.weight.unflatten(1, (3, config.n_head, -1)).transpose(1, 2).flatten(1)
+        weights += [(layer.self_att.qkv, by_head), (layer.self_att.proj, block.attn.c_proj.weight)]
+        weights += [(layer.ff.linear_ff, block.mlp.c_fc.weight), (layer.ff.linear_out, block.mlp.c_proj.weight)]
+    for module, weight in weights:  # Biases and norms start out alike.
+        module.weight.raw_tensor.data = weight.data
+    return decoder
+
+
+def calls(gpt, prompts, beam, new):
+    decoder, first = as_rf(gpt), int(prompts[0, 0])
+
+    def step(labels, cache):
+        output = gpt(labels[:, None], past_key_values=cache)
+        return output.logits[:, 0], output.past_key_values
+
+    def ours(scorer):
+        return search.beam_search(scorer, prompt=prompts[:, 1:].tolist(), max_length=new, beam_size=beam).best()
+
+    def theirs():
+        options = {"num_beams": beam, "max_new_tokens": new, "eos_token_id": None, "pad_token_id": 0}
+        return gpt.generate(prompts, attention_mask=torch.ones_like(prompts), **options)[:, -new:].tolist()
+
+    return {
+        "generate": theirs,
+        "rf model": lambda: ours(search.Decoder(decoder, start=first, end=None)),
+        "Hugging Face's model": lambda: ours(search.TorchDecoder(step, start=first, end=None)),
+    }
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    rf.set_behavior_version(38)
+    gpt = GPT2LMHeadModel(GPT2Config()).eval()
+    prompts = F.pad(torch.randint(gpt.config.vocab_size, (NUM_SEQS, PROMPT - 1)), (1, 0))
+    results = best_times(calls(gpt, prompts, BEAM, NEW), ROUNDS)
+    theirs, expected = results.pop("generate")
+    print(f"{NUM_SEQS} prompts of {PROMPT} labels, {NEW} new ones, beam {BEAM}")
+    for name, (ours, found) in results.items():
+        agreement = "the same" if found == expected else "OTHER"
+        print(f"With the {name}: {theirs / ours:.2f}x ({ours:.1f} s against {theirs:.1f} s), {agreement} outputs")
