@@ -1,10 +1,12 @@
 """CTC prefix search against pyctcdecode at the same beam: `python -m benchmarks.search_ctc`.
 
-It needs `pip install --no-deps pyctcdecode pygtrie`: the package's own pins would replace NumPy. pyctcdecode also
-prunes by thresholds, as it does by default. Both sides have one thread, take turns, and keep their best time.
+It needs `pip install --no-deps pyctcdecode pygtrie`, since the package's own pins would replace NumPy. Both sides
+have one thread, take turns, and keep their best time. pyctcdecode has its default pruning, which tries no label below
+a probability of e^-5. So that is our `threshold`.
 """
 
 import logging
+import math
 import string
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from benchmarks.search_gpt2 import best_times
 from ritorno import search
 
-NUM_SEQS, FRAMES, ROUNDS = 32, 300, 2
+NUM_SEQS, FRAMES, ROUNDS = 64, 300, 2
 CASES = (29, 16), (29, 100), (1000, 16)  # labels and beam
 
 
@@ -28,19 +30,21 @@ def compare(num_labels, beam):
     from pyctcdecode import build_ctcdecoder
 
     symbols = ["", *string.ascii_letters, *map(chr, range(0x4E00, 0x9000))][:num_labels]
-    peer, log_probs, lengths = build_ctcdecoder(symbols), posteriors(num_labels), [FRAMES] * NUM_SEQS
+    peer, log_probs = build_ctcdecoder(symbols), posteriors(num_labels)
+    options = {"lengths": [FRAMES] * NUM_SEQS, "blank": 0, "beam_size": beam}
     results = best_times(
         {
-            "ours": lambda: search.ctc_beam_search(log_probs, lengths=lengths, blank=0, beam_size=beam),
+            "ours": lambda: search.ctc_beam_search(log_probs, **options),
+            "pruned": lambda: search.ctc_beam_search(log_probs, threshold=math.exp(-5), **options),
             "theirs": lambda: [peer.decode(each, beam_width=beam) for each in log_probs.numpy()],
         },
         ROUNDS,
     )
-    (ours, found), (theirs, texts) = results.values()
+    (unpruned, _), (ours, found), (theirs, texts) = results.values()
     same = sum(labels == [*map(symbols.index, text)] for labels, text in zip(found.best(), texts, strict=True))
     print(
         f"{num_labels} labels, beam {beam}: {theirs / ours:.1f}x ({ours:.2f} s against {theirs:.2f} s), "
-        f"{same} of {NUM_SEQS} outputs the same"
+        f"{same} of {NUM_SEQS} outputs the same; with no threshold on our side {theirs / unpruned:.1f}x"
     )
 
 

@@ -45,7 +45,7 @@ def as_rf(gpt):
         num_heads=config.n_head,
         pos_enc=position_encoding,
         ff_activation=lambda x: x.with_raw(F.gelu(x.raw_tensor, approximate="tanh")),
-        norm=lambda dim: rf.LayerNorm(dim, eps=config.layer_norm_epsilon),
+        norm=rf.build_dict(rf.LayerNorm, eps=config.layer_norm_epsilon),
         layer_opts={"self_att_opts": {"with_bias": True}},
         share_embedding=True,
         input_embedding_scale=1.0,

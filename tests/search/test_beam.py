@@ -83,6 +83,15 @@ def test_a_narrow_beam_does_not_depend_on_the_batch(beam_size):
             assert score == pytest.approx(model.score(labels, row + 1, prompts[row]) / (len(labels) + 1), abs=1e-4)
 
 
+@pytest.mark.parametrize("attention", [rf.CausalSelfAttention, rf.RelPosCausalSelfAttention])
+def test_a_transformer_reads_prompts_in_one_call(attention):
+    lm, prompts = toys.transformer(4, layer_opts={"self_att": attention}), [[1, 2, 3], [3, 3, 1, 2, 2]]
+    found = search.beam_search(search.Decoder(lm, end=END), prompt=prompts, min_length=2, max_length=4, beam_size=2)
+    for ((score, labels),), prompt in zip(found.n_best(), prompts, strict=True):
+        log_probs = toys.whole_sequence_log_probs(lm, prompt + labels)[len(prompt) :]
+        assert score == pytest.approx(log_probs[range(len(labels) + 1), [*labels, END]].sum().item(), abs=1e-4)
+
+
 def scripted(*rows):
     """A decoder with one distribution for each step, of which the last one repeats."""
 

@@ -44,7 +44,7 @@ def test_fusion_with_a_language_model_equals_enumeration(is_rf, blank):
         assert_ranking(own, {y: score + 0.6 * by_lm(y) + 0.5 * len(y) for y, score in outputs.items()}, 5)
 
 
-def plain_prefix_search(log_probs, beam_size):
+def plain_prefix_search(log_probs, beam_size, threshold):
     """The textbook's, with the blank 0."""
     beam = {(): (1.0, 0.0)}
     for frame in log_probs.double().exp().tolist():
@@ -52,18 +52,22 @@ def plain_prefix_search(log_probs, beam_size):
         for labels, (in_blank, in_label) in beam.items():
             grown[labels] += (in_blank + in_label) * frame[0], in_label * frame[labels[-1] if labels else 0]
             for label in range(1, len(frame)):
-                grown[*labels, label][1] += (in_blank + in_label * (labels[-1:] != (label,))) * frame[label]
+                if frame[label] >= threshold or (*labels, label) in beam:
+                    grown[*labels, label][1] += (in_blank + in_label * (labels[-1:] != (label,))) * frame[label]
         beam = dict(sorted(grown.items(), key=lambda item: -sum(item[1]))[:beam_size])
     return list(beam)
 
 
 @pytest.mark.parametrize(("num_labels", "beam_size"), [(3, 1), (3, 5), (6, 3), (40, 4)])
-def test_a_narrow_beam_is_the_textbooks_in_any_batch(num_labels, beam_size):
+@pytest.mark.parametrize(("threshold", "scorer"), [(0, None), (0.1, None), (0.1, 0 * search.LabelCount())])
+def test_a_narrow_beam_is_the_textbooks_in_any_batch(num_labels, beam_size, threshold, scorer):
     log_probs, lengths = random_log_probs(3, 40, num_labels), [40, 9, 25]
-    options = {"blank": 0, "beam_size": beam_size, "n_best": beam_size}
+    options = {"blank": 0, "beam_size": beam_size, "n_best": beam_size, "threshold": threshold, "scorer": scorer}
     together = search.ctc_beam_search(log_probs, lengths=lengths, **options)
     for own, row, length in zip(together.n_best(), log_probs, lengths, strict=True):
-        assert sorted(tuple(labels) for _, labels in own) == sorted(plain_prefix_search(row[:length], beam_size))
+        assert sorted(tuple(labels) for _, labels in own) == sorted(
+            plain_prefix_search(row[:length], beam_size, threshold)
+        )
         assert_same_lists(own, search.ctc_beam_search(row[None, :length], **options).n_best()[0])
     forced = search.forced_scores(search.CtcPrefix(log_probs, blank=0, lengths=lengths), together.best())
     assert torch.allclose(together.scores[:, 0], forced, atol=1e-4)

@@ -35,7 +35,7 @@ def attention(
     batch = torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
 
     def four_axes(x: torch.Tensor) -> torch.Tensor:
-        return x.expand(*batch, -1, -1).reshape(batch.numel(), 1, *x.shape[-2:])
+        return x.expand(*batch, -1, -1).reshape(batch[:-1].numel(), batch[-1:].numel(), *x.shape[-2:])
 
     mask = None if mask is None else four_axes(mask)
     result = F.scaled_dot_product_attention(

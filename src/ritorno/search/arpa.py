@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ritorno.search.trie import NOWHERE, ROOT, Trie
 from ritorno.system.errors import DataError, brief
@@ -42,8 +43,8 @@ class Arpa(NamedTuple):
         return self.words[_UNKNOWN]
 
     def start(self, *shape: int) -> torch.Tensor:
-        empty = self.trie.keys.new_tensor([ROOT] + [NOWHERE] * (self.order - 1))
-        return self.read(empty, empty.new_tensor(self.words[_START]))[1].expand(*shape, -1)
+        empty = F.pad(self.trie.keys.new_full((*shape, 1), ROOT), (0, self.order - 1), value=NOWHERE)
+        return self.read(empty, empty.new_full(shape, self.words[_START]))[1]
 
     def read(self, contexts: torch.Tensor, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The log probability of a word in each context, and the contexts after them."""
@@ -54,7 +55,7 @@ class Arpa(NamedTuple):
         return log_prob, torch.cat([contexts[..., :1], nodes[..., :-1]], -1)
 
     def end(self, contexts: torch.Tensor) -> torch.Tensor:
-        return self.read(contexts, contexts.new_tensor(self.words[_END]))[0]
+        return self.read(contexts, contexts.new_full((), self.words[_END]))[0]
 
     def unigrams(self) -> torch.Tensor:
         return self.log_probs[ROOT + 1 :][: len(self.words)]
@@ -101,7 +102,7 @@ def read_arpa(path: FilePath) -> Arpa:
         _refuse(name, section, contexts == NOWHERE, "is not listed without its last word, as ARPA demands")
         trie, nodes = trie.with_level(contexts, grams[:, -1])
         ranked, order = nodes.sort(stable=True)
-        _refuse(name, section, (ranked == ranked.roll(1))[order.argsort()] & (len(nodes) > 1), "is there twice")
+        _refuse(name, section, (ranked == F.pad(ranked, (1, 0))[:-1])[order.argsort()], "is there twice")
         tables.append(torch.from_numpy(np.array(section.numbers)).reshape(-1, 2)[order])
     log_probs, backoffs = (torch.cat(tables) * math.log(10)).T.contiguous()
     return Arpa(words, len(sections), trie, log_probs, backoffs)

@@ -1,5 +1,7 @@
 """Greedy and prefix beam search for CTC (Graves et al., 2006; Hannun et al., 2014)."""
 
+import math
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -10,6 +12,7 @@ from ritorno.search.hypotheses import Hypotheses, require_counts
 from ritorno.search.prefixes import Prefixes, blank_id, compacted
 from ritorno.search.rows import STAY, possible
 from ritorno.search.scorer import Scorer
+from ritorno.system.errors import ConfigError
 
 
 @torch.no_grad()
@@ -31,24 +34,52 @@ def ctc_beam_search(
     beam_size: int = 16,
     n_best: int = 1,
     scorer: Scorer | None = None,
+    threshold: float = 0.0,
 ) -> Hypotheses:
-    """A score is the log probability of the labels over all their alignments, plus the scorer's."""
+    """A score is the log probability of the labels over all their alignments, plus the scorer's.
+
+    A new label is tried only in the frames where its probability reaches `threshold`.
+    """
     require_counts(beam_size=beam_size, n_best=n_best)
+    if not 0 <= threshold < 1:
+        raise ConfigError(f"threshold is {threshold}, but must be a probability below 1, such as 0.001.")
     frames, sizes, blank = ctc_frames(log_probs, lengths, blank)
     beam = Prefixes(len(frames), frames.device, blank, scorer)
     total = in_blank = frames.new_zeros(len(frames), 1)
     in_label = total - torch.inf
-    for frame in frames[:, : int(sizes.max())].unbind(1):
-        emits, last = beam.fused(frame[:, None]), beam.last[..., None]
-        grown = total[..., None] + emits
-        grown.scatter_(2, last, in_blank[..., None] + emits.expand_as(grown).gather(2, last))  # A repeat needs a blank.
-        in_label = (in_label + frame.gather(1, beam.last)).logaddexp(beam.merge(total, grown))
+    # Without a scorer, a frame's best labels fill the beam. Two more make up for the blank and a repeat.
+    most = None if scorer else beam_size + 2
+    for frame, offered, barred in _offers(frames[:, : int(sizes.max())], blank, most, threshold):
+        emits, last = beam.fused(frame[:, None]), beam.last
+        repeats = last[..., None] == offered[:, None]  # They need a blank between them.
+        grown = torch.where(repeats, in_blank[..., None], total[..., None])
+        grown += emits.gather(2, offered[:, None].expand(-1, emits.shape[1], -1)) + barred[:, None]
+
+        # A hypothesis also gains from its stem growing into it.
+        (has_stem, stems), (is_offered, column) = beam.stems(total), repeats.max(-1)
+        own = frame.gather(1, last)
+        ready = torch.where(last == last.gather(1, stems), in_blank.gather(1, stems), total.gather(1, stems))
+        gain = ready + (emits.flatten(1).gather(1, stems * frame.shape[1] + last) if scorer else own)
+        in_label = (in_label + own).logaddexp(gain.masked_fill(~has_stem, -torch.inf))
         in_blank = total + frame[:, blank, None]
-        total, parents, labels = beam.prune(in_blank.logaddexp(in_label), grown, beam_size)
+
+        twins = torch.where(has_stem & is_offered, stems * offered.shape[1] + column, -1)
+        total, parents, labels = beam.prune(in_blank.logaddexp(in_label), grown, offered, twins, beam_size)
         stays = (labels == STAY) & (total > -torch.inf)
         in_blank = torch.where(stays, in_blank.gather(1, parents), -torch.inf)
         in_label = torch.where(stays, in_label.gather(1, parents), total)
     return beam.result(total, n_best, partial(_forced, frames, sizes, blank))
+
+
+def _offers(frames: torch.Tensor, blank: int, most: int | None, threshold: float) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Each frame, the labels [batch, n] to try in it, and a score of -inf for those among them that are barred."""
+    least = math.log(threshold) if threshold else -math.inf
+    if most is None:
+        most = max([1, *(frames >= least).count_nonzero(2).amax(0).tolist()])
+    best, labels = frames.topk(min(most, frames.shape[2]))
+    barred = torch.where((best < least) | (labels == blank), -torch.inf, 0.0)
+    for time, width in enumerate((best >= least).sum(2).amax(0).tolist()):
+        yield frames[:, time], labels[:, time, : width or 1], barred[:, time, : width or 1]
 
 
 def ctc_frames(log_probs: Values, lengths: Lengths | None, blank: int) -> tuple[torch.Tensor, torch.Tensor, int]:

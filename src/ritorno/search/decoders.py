@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ritorno.dims import Dim
 from ritorno.search.networks import Network, RfNetwork, Step, TorchNetwork
@@ -20,7 +21,10 @@ class _Neural(Scorer):
         self.num_seqs, self.device, self.knows_end = network.num_seqs, network.device, end is not None
 
     def start(self, num_seqs: int, device: torch.device) -> Step:
-        step = self._network.start(num_seqs, device, self._start)
+        return self.prompted(torch.zeros(num_seqs, 0, dtype=torch.long, device=device))
+
+    def prompted(self, labels: torch.Tensor) -> Step:
+        step = self._network.prompted(F.pad(labels, (1, 0), value=self._start))
         if self._end is not None and not 0 <= self._end < step.output.shape[2]:
             raise ConfigError(f"end is {self._end}, but the decoder's labels are 0 to {step.output.shape[2] - 1}.")
         return step

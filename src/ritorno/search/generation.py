@@ -40,12 +40,9 @@ class Generation:
             self.min_length = self.max_length
         self._prompt = F.pad(given, (0, 1)).expand(count, -1).to(device)
 
-        self._scorer, self._state = scorer, scorer.start(count, device)
-        self.labels = torch.zeros(count, 1, 0, dtype=torch.long, device=device)
+        self.labels = self._prompt[:, None, : int(skipped.min())]
         """[batch, beam, steps], with the prompt."""
-        first = torch.zeros_like(self._skipped)
-        for _ in range(int(skipped.min())):
-            self.extend(first, first)
+        self._scorer, self._state = scorer, scorer.prompted(self.labels[:, 0])
 
     @property
     def length(self) -> torch.Tensor:

@@ -11,6 +11,7 @@ import ritorno.frontend as rf
 from ritorno.dims import Dim, Tensor, single_step_dim
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.decoder.transformer import TransformerDecoder
 from ritorno.search.frames import batch_time_rest
 from ritorno.search.rows import STAY, either, flat_rows, pick
 from ritorno.system.errors import ConfigError, DimError, brief
@@ -25,14 +26,18 @@ class Step(NamedTuple):
 class Network(ABC):
     """`context` goes into each call, and holds what there is for each sequence."""
 
-    def __init__(self, function: Callable[..., Any], context: Mapping[str, Any]) -> None:
+    def __init__(self, function: Any, context: Mapping[str, Any]) -> None:
         self.function, self.context = function, context
         self.num_seqs: int | None = None
         self.device: torch.device | None = None
 
-    def start(self, num_seqs: int, device: torch.device, label: int) -> Step:
-        labels = torch.full((num_seqs, 1), label, device=device)
-        return self._read(self._initial_state(num_seqs, device), labels)
+    def prompted(self, labels: torch.Tensor) -> Step:
+        """After the labels [batch, 1 or more], of which the first is the start label."""
+        first, *others = labels[..., None].unbind(1)
+        step = self._read(self._initial_state(len(labels), labels.device), first)
+        for label in others:
+            step = self._read(step.state, label)
+        return step
 
     def extend(self, step: Step, parents: torch.Tensor, labels: torch.Tensor) -> Step:
         state, grows = self._pick(step, parents), labels != STAY
@@ -82,7 +87,7 @@ class RfNetwork(Network):
                 f"{type(module).__name__} has no method default_initial_state(batch_dims=...), which a search needs. "
                 "For plain torch, use search.TorchDecoder."
             )
-        self._module, self._label_dim = module, label_dim or _label_dim_of(module)
+        self._label_dim = label_dim or _label_dim_of(module)
         given = [leaf for leaf in tree.flatten(context) if isinstance(leaf, Tensor) and leaf.dims]
         self._batch = batch_time_rest(given[0])[0] if given else None
         self.num_seqs = width_of(self._batch) if self._batch else None
@@ -92,12 +97,18 @@ class RfNetwork(Network):
     def _initial_state(self, num_seqs: int, device: torch.device) -> _OnDims:
         dims = self._batch or Dim(num_seqs, name="batch"), Dim(1, name="beam")
         with rf.set_default_device_ctx(str(device)):
-            return _OnDims(self._module.default_initial_state(batch_dims=list(dims)), dims)
+            return _OnDims(self.function.default_initial_state(batch_dims=list(dims)), dims)
 
-    def _read(self, state: _OnDims, labels: torch.Tensor) -> Step:
-        source = wrap(labels, state.dims, sparse_dim=self._label_dim)
+    def prompted(self, labels: torch.Tensor) -> Step:
+        if labels.shape[1] == 1 or type(self.function).__call__ is not TransformerDecoder.__call__:
+            return super().prompted(labels)  # Other modules may know single steps only.
+        state, axis = self._initial_state(len(labels), labels.device), Dim(labels.shape[1], name="prompt")
+        return self._read(state, labels[:, None], axis, output_only_last_frame=True)
+
+    def _read(self, state: _OnDims, labels: torch.Tensor, axis: Dim = single_step_dim, **options: Any) -> Step:
+        source = wrap(labels, (*state.dims, axis)[: labels.ndim], sparse_dim=self._label_dim)
         with rf.set_default_device_ctx(str(labels.device)):
-            output, values = self._call(source, spatial_dim=single_step_dim, state=state.values, **self.context)
+            output, values = self._call(source, spatial_dim=axis, state=state.values, **self.context, **options)
         if len(others := output.remaining_dims(state.dims)) != 1:
             raise DimError(f"For one label, a network must give one vector, but it gave {output!r}.")
         self.output_dim = others[0]
@@ -108,7 +119,20 @@ class RfNetwork(Network):
         if parents.shape[1] == beam.dimension == 1:
             return step.state
         dims = batch, Dim(parents.shape[1], name="beam")
-        return _OnDims(rf.nested.gather_nested(values, indices=wrap(parents, dims, sparse_dim=beam)), dims)
+        leaves = tree.flatten(values)
+        if any(isinstance(leaf, Dim) and leaf.is_dynamic() for leaf in leaves):  # lengths that have to follow
+            return _OnDims(rf.nested.gather_nested(values, indices=wrap(parents, dims, sparse_dim=beam)), dims)
+
+        def select(leaf: Any) -> Any:
+            """Whole rows copy several times as fast as the single elements of a gather."""
+            if not (isinstance(leaf, Tensor) and beam in leaf.dims):
+                return leaf
+            others = leaf.remaining_dims([dim for dim in (batch, beam) if dim in leaf.dims])
+            raw = leaf.copy_compatible_to_dims_raw([batch, beam, *others])
+            rows = raw.expand(len(parents), *raw.shape[1:])
+            return leaf.with_raw(pick(rows, parents.to(rows.device)), (*dims, *others))
+
+        return _OnDims(tree.unflatten_as(values, list(map(select, leaves))), dims)
 
     def _either(self, condition: torch.Tensor, state: _OnDims, other: _OnDims) -> _OnDims:
         chosen = rf.nested.where_nested(state.values, other.values, condition=wrap(condition, state.dims))

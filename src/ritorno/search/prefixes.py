@@ -48,23 +48,26 @@ class Prefixes:
         self._following = following.expand(-1, -1, count)
         return possible(log_probs + following)
 
-    def merge(self, scores: torch.Tensor, grown: torch.Tensor) -> torch.Tensor:
-        """Strike from `grown` [batch, beam, labels] the blank, and what the beam has. Returns what each gains."""
-        grown[..., self._blank] = -torch.inf
-        alive = scores > -torch.inf
-        has_stem, stems = (self._stem_hash[:, :, None] == self._hash.masked_fill(~alive, -1)[:, None]).max(-1)
-        twins = torch.where(has_stem & alive, stems * grown.shape[2] + self.last, self._blank)
-        gains = grown.flatten(1).gather(1, twins)
-        grown.flatten(1).scatter_(1, twins, -torch.inf)
-        return gains
+    def stems(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whether the beam also holds each hypothesis without its last label, and in which slot."""
+        dead = scores == -torch.inf
+        return (self._stem_hash.masked_fill(dead, -2)[:, :, None] == self._hash.masked_fill(dead, -1)[:, None]).max(-1)
 
-    def prune(self, stayed: torch.Tensor, grown: torch.Tensor, size: int) -> tuple[torch.Tensor, ...]:
-        """Go on with the best of both kinds. Returns their scores, parents and labels."""
-        candidates = torch.cat([stayed, grown.flatten(1)], 1)
-        scores, choices = candidates.topk(min(size, candidates.shape[1]))
-        grew, count = choices - stayed.shape[1], grown.shape[2]
-        parents = torch.where(grew < 0, choices, grew // count)
-        labels = (grew % count).masked_fill((grew < 0) | (scores == -torch.inf), STAY)
+    def prune(
+        self, stayed: torch.Tensor, grown: torch.Tensor, offered: torch.Tensor, twins: torch.Tensor, size: int
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Go on with the best of both kinds, and return their scores, parents and labels.
+
+        `grown` [batch, beam, n] is by the labels `offered` [batch, n]. `twins` [batch, beam] says where in it, with the
+        last axes as one, each hypothesis of the beam would come about a second time. -1 is nowhere.
+        """
+        width, count = grown.shape[1:]
+        candidates = torch.cat([stayed, stayed[:, :1], grown.flatten(1)], 1)
+        candidates.scatter_(1, twins + width + 1, -torch.inf)[:, width] = -torch.inf
+        scores, choices = candidates.topk(min(size, candidates.shape[1] - 1))
+        grew = choices - (width + 1)
+        parents = torch.where(choices < width, choices, grew.clamp(min=0) // count)
+        labels = offered.gather(1, grew % count).masked_fill((grew < 0) | (scores == -torch.inf), STAY)
         self._advance(parents, labels)
         return scores, parents, labels
 

@@ -42,6 +42,13 @@ class Scorer(ABC):
     def scores(self, state: Any) -> Scores:
         """The log scores of each next label [batch, beam, labels], and of ending here [batch, beam]."""
 
+    def prompted(self, labels: torch.Tensor) -> Any:
+        """The state of one hypothesis for each row of `labels`. A scorer may know a faster way."""
+        state = self.start(len(labels), labels.device)
+        for label in labels[..., None].unbind(1):
+            state = self.extend(state, torch.zeros_like(label), label)
+        return state
+
     def __add__(self, other: Scorer) -> Scorer:
         return Sum([*_terms(self), *_terms(other)]) if isinstance(other, Scorer) else NotImplemented
 
@@ -84,6 +91,9 @@ class Sum(Scorer):
 
     def start(self, num_seqs: int, device: torch.device) -> list[Any]:
         return [scorer.start(num_seqs, device) for _, scorer in self.terms]
+
+    def prompted(self, labels: torch.Tensor) -> list[Any]:
+        return [scorer.prompted(labels) for _, scorer in self.terms]
 
     def extend(self, state: list[Any], parents: torch.Tensor, labels: torch.Tensor) -> list[Any]:
         return [scorer.extend(own, parents, labels) for (_, scorer), own in zip(self.terms, state, strict=True)]

@@ -64,9 +64,13 @@ def transducer_beam_search(
     while (running := (times < sizes) & (total > -torch.inf)).any():
         log_probs = model.log_probs(pick(model.frames, times), step.output)
         grown = total.masked_fill(~running | (counts >= longest), -torch.inf)[..., None] + beam.fused(log_probs)
+        grown[..., blank] = -torch.inf
         # All hypotheses have taken as many steps, so those with the same labels are also at the same frame.
-        stayed = (total + log_probs[..., blank].masked_fill(~running, 0)).logaddexp(beam.merge(total, grown))
-        total, parents, labels = beam.prune(stayed, grown, beam_size)
+        has_stem, stems = beam.stems(total)
+        twins = torch.where(has_stem, stems * grown.shape[2] + beam.last, blank)
+        stayed = (total + log_probs[..., blank].masked_fill(~running, 0)).logaddexp(grown.flatten(1).gather(1, twins))
+        offered = torch.arange(grown.shape[2], device=grown.device).expand(len(grown), -1)
+        total, parents, labels = beam.prune(stayed, grown, offered, twins, beam_size)
         times = (pick(times, parents) + ((labels == STAY) | monotonic)).minimum(sizes)
         counts = pick(counts, parents) + (labels != STAY)
         step = network.extend(step, parents, labels)
@@ -94,7 +98,7 @@ class _Transducer:
         self.blank = blank_id(blank, self.log_probs(self.frames[:, :1], self.first_step().output).shape[2])
 
     def first_step(self) -> Step:
-        return self._predictor.start(len(self.frames), self.frames.device, self._start)
+        return self._predictor.prompted(torch.full_like(self.sizes[:, None], self._start))
 
     def log_probs(self, frames: torch.Tensor, predictions: torch.Tensor) -> torch.Tensor:
         """For pairs [batch, n] of a frame and a prediction."""

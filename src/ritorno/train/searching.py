@@ -18,8 +18,9 @@ from ritorno.search import Hypotheses
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import warn_once
-from ritorno.text import BytePairEncoding, SamplingBytePairEncoding, Vocabulary
+from ritorno.text import Vocabulary
 from ritorno.text.scoring import Score, score
+from ritorno.text.spelling import spell
 from ritorno.text.transcripts import Transcript, read_transcripts
 from ritorno.train.feed import Feed, declare
 from ritorno.train.memory import in_parts, is_out_of_memory
@@ -177,8 +178,4 @@ class _Speller:
             raise ConfigError(
                 f"The search gave the label {max(labels)}, but {vocab!r} ends before it. Are `blank` and `end` right?"
             )
-        if vocab.seq_postfix and labels[-len(vocab.seq_postfix) :] == vocab.seq_postfix:
-            labels = labels[: -len(vocab.seq_postfix)]
-        text = vocab.get_seq_labels(labels)
-        is_bpe = isinstance(vocab, BytePairEncoding | SamplingBytePairEncoding)
-        return self._clean(text.replace("@@ ", "").removesuffix("@@") if is_bpe else text)
+        return self._clean(spell(vocab, labels))

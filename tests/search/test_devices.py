@@ -1,0 +1,54 @@
+"""Each kind of search away from the CPU: on a GPU if there is one, and always on a stand-in for one."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import ritorno.frontend as rf
+from ritorno import Dim, search
+from tests.frontend.second_device import SecondDevice
+from tests.search import toys
+from tests.search.test_language_models import ARPA, vocabulary
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+def searches(folder, device):
+    torch.manual_seed(0)
+    weights, vocab, lengths = iter(torch.randn(200, 400)), vocabulary("ab "), [4, 2]
+    with rf.set_default_device_ctx(device):
+        attention, lm = toys.transformer(3, cross=True), toys.transformer(3)
+        for parameter in (*attention.parameters(), *lm.parameters()):
+            shape = parameter.raw_tensor.shape
+            parameter.raw_tensor = (next(weights)[: shape.numel()] / 2).reshape(shape).to(device)
+
+        def on_device(raw, features):
+            tensor, time = toys.padded(raw, lengths, features)
+            return rf.copy_to_device(tensor, device), time
+
+        memory, time = on_device(toys.random_log_probs(2, 4, 8), toys.WIDTH)
+        frames, _ = on_device(toys.random_log_probs(2, 4, 4), Dim(4, name="outputs"))
+        encoded, _ = on_device(toys.random_log_probs(2, 4, 3), lm.vocab_dim)
+        decoder = search.Decoder(attention, end=0, encoder=attention.transform_encoder(memory, axis=time))
+        counted = search.NGram(folder / "lm", vocab) + search.Lexicon(folder / "words", vocab, arpa=folder / "lm")
+        counted -= search.Prior(folder / "prior")
+        found = [
+            search.beam_search(decoder + search.CtcPrefix(frames, blank=3), max_length=time, prompt=[[1], [2, 1]]),
+            search.sample(decoder, max_length=time, top_k=2, num_samples=2),
+            search.ctc_greedy(frames, blank=3),
+            search.ctc_beam_search(frames, blank=3, threshold=0.01),
+            search.ctc_beam_search(frames, blank=3, scorer=0.1 * counted + search.Decoder(lm, start=0, end=None)),
+            search.transducer_beam_search(encoded, lm, lambda x, y: x + y, blank=0, max_length=3),
+        ]
+        assert {each.labels.device.type for each in found} == {device}
+        return [entry for each in found for own in each.n_best() for entry in own]
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_another_device_gives_the_cpus_results(tmp_path, device):
+    for name, content in ("lm", ARPA), ("words", "a\nb\nab"), ("prior", "0.2 0.3 0.5"):
+        (tmp_path / name).write_text(content)
+    with SecondDevice() if device == "meta" else nullcontext():
+        found = searches(tmp_path, device)
+    toys.assert_same_lists(found, searches(tmp_path, "cpu"))

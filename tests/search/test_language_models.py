@@ -1,0 +1,217 @@
+"""ARPA files, lexicons and priors."""
+
+import gzip
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ritorno import Dim, Vocabulary, search
+from ritorno.system.errors import DataError
+from tests.search import toys
+from tests.search.toys import assert_ranking, ctc_scores, random_log_probs, sequences
+
+ARPA = """\
+A comment.
+
+\\data\\
+ngram 1=4
+ngram 2=2
+
+\\1-grams:
+-99\t<s>\t-0.5
+-1\t</s>
+-0.3\ta\t-0.2
+-0.7\tb
+
+\\2-grams:
+-0.1\t<s> a
+-0.4\ta b
+
+\\end\\
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def vocabulary(labels):
+    return Vocabulary.create_vocab_from_labels(list(labels))
+
+
+def random_arpa(words, order):
+    """Writes "lm", and returns the function from a sentence to its log probability by the back-off formula."""
+    draw, everything = random.Random(0), ["<s>", "</s>", "<unk>", *words]
+    levels = [[(word,) for word in everything]]
+    for _ in range(order - 1):
+        levels.append([(*gram, word) for gram in levels[-1] for word in everything[1:] if draw.random() < 0.6])
+    table = {gram: (-3 * draw.random(), draw.uniform(-1, 0.3)) for level in levels for gram in level}
+    lines = ["\\data\\", *(f"ngram {n}={len(level)}" for n, level in enumerate(levels, 1))]
+    for n, level in enumerate(levels, 1):
+        lines.append(f"\\{n}-grams:")
+        for gram in draw.sample(level, len(level)):
+            lines.append(f"{table[gram][0]}\t{' '.join(gram)}" + f"\t{table[gram][1]}" * (n < order))
+    Path("lm").write_text("\n".join([*lines, "\\end\\"]))
+
+    def log10(gram):
+        return table[gram][0] if gram in table else table.get(gram[:-1], (0, 0))[1] + log10(gram[1:])
+
+    def log_prob(sentence):
+        known = ("<s>", *(word if word in words else "<unk>" for word in sentence), "</s>")
+        return math.log(10) * sum(log10(known[:end][-order:]) for end in range(2, len(known) + 1))
+
+    return log_prob
+
+
+@pytest.mark.parametrize("order", [1, 2, 4])
+def test_an_ngram_model_follows_the_back_off_formula(order):
+    log_prob, words = random_arpa(["a", "<space>", "b"], order), ["a", "<space>", "b", "z"]
+    lm, sentences, frames = search.NGram("lm", vocabulary("a bz")), sequences(range(4), 4), random_log_probs(1, 4, 5)
+    expected = {tuple(labels): log_prob([words[label] for label in labels]) for labels in sentences}
+    assert search.forced_scores(lm, sentences).tolist() == pytest.approx(list(expected.values()), abs=1e-4)
+    (found,) = search.ctc_beam_search(frames, blank=4, beam_size=200, n_best=5, scorer=0.4 * lm).n_best()
+    assert_ranking(found, {y: score + 0.4 * expected[y] for y, score in ctc_scores(frames[0], 4).items()}, 5)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ARPA.encode(),
+        gzip.compress(ARPA.encode(), mtime=0),
+        ARPA.replace("\n", " \r\n").replace("\t", "  ").encode("utf-8-sig"),
+        ARPA.rstrip().encode("utf-16"),
+    ],
+    ids=["plain", "gzip", "windows", "utf-16"],
+)
+def test_an_arpa_file_reads_however_it_was_saved(content):
+    Path("lm").write_bytes(content)
+    scores = search.forced_scores(search.NGram("lm", vocabulary("abc")), [[0, 1], [1], [0, 2]]) / math.log(10)
+    assert scores.tolist() == pytest.approx([-0.1 - 0.4 - 1, -0.5 - 0.7 - 1, -0.1 - 0.2 - 100 - 1])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\\data\\", "", "no ARPA file"),
+        ("\\end\\", "", "lacks the line"),
+        ("-0.4\ta b\n", "", r"promises \{1: 4, 2: 2\} n-grams by order, and has \{1: 4, 2: 1\}"),
+        ("a b", "a c", "line 15: 'c' is not among the 1-grams"),
+        ("a b", "<s> a", "line 15: this n-gram is there twice"),
+        ("-0.7\tb", "-0,7\tb", "line 11: expected a log10 probability"),
+        ("-0.7\tb", "0.2\tb", "line 11: expected a log10 probability"),
+        ("-0.7\tb", "nan\tb", "line 11: expected a log10 probability"),
+        ("</s>", "c", "no 1-gram </s>"),
+        ("ngram 2=2", "ngram two", "line 5: expected ngram 1=<count>"),
+    ],
+)
+def test_a_faulty_arpa_file_is_refused(old, new, message):
+    Path("lm").write_text(ARPA.replace(old, new))
+    with pytest.raises(DataError, match=message):
+        search.forced_scores(search.NGram("lm", vocabulary("ab")), [[]])
+
+
+def test_a_model_of_words_is_not_taken_for_one_of_labels():
+    random_arpa(["one", "two", "three"], 1)
+    with pytest.raises(DataError, match="use Lexicon"):
+        search.forced_scores(search.NGram("lm", vocabulary("onetwhr")), [[]])
+
+
+LEXICONS = {  # the labels, the file, and how labels spell words
+    "letters": ("ab ", "a\nab\nbab\nbb", lambda text: text.removesuffix(" ").split(" ")),
+    "flashlight": ("ab|", "a a |\nab\ta b |\nbb b b |", lambda text: text.removesuffix("|").split("|")),
+    "pieces": (["_a", "b", "_b"], "a _a\nab _a b\nbb _b b", lambda text: text.replace("_", " _").split()),
+}
+
+
+@pytest.mark.parametrize("kind", LEXICONS)
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_lexicon_allows_and_scores_exactly_its_words(kind, with_model):
+    (labels, content, split), log_prob = LEXICONS[kind], random_arpa(["a", "ab", "bab"], 3)
+    Path("words").write_text(content)
+    options = {"arpa": "lm" if with_model else None, "separator": "|" if kind == "flashlight" else None}
+    lexicon = search.Lexicon("words", vocabulary(labels), word_bonus=0.7, **options)
+    allowed = {("_" if kind == "pieces" else "") + line.split()[0] for line in content.splitlines()}
+
+    def expected(ids):
+        words = split("".join(labels[each] for each in ids)) if ids else []
+        by_model = log_prob([word.removeprefix("_") for word in words]) if with_model else 0
+        return by_model + 0.7 * len(words) if allowed.issuperset(words) else -math.inf
+
+    everything, frames = sequences(range(3), 5), random_log_probs(1, 6, 4, sharpness=1)
+    assert search.forced_scores(lexicon, everything).tolist() == pytest.approx([*map(expected, everything)], abs=1e-4)
+    scores = {ids: score + 0.3 * expected(ids) for ids, score in ctc_scores(frames[0], 3).items()}
+    found = search.ctc_beam_search(frames, blank=3, beam_size=300, n_best=8, scorer=0.3 * lexicon)
+    assert_ranking(found.n_best()[0], scores, 8)
+    joint = search.CtcPrefix(frames, blank=3) + 0.3 * lexicon
+    assert_ranking(search.beam_search(joint, max_length=6, beam_size=300, n_best=8).n_best()[0], scores, 8)
+
+
+def test_a_search_that_ends_within_a_word_is_flagged():
+    Path("words").write_text("abb")
+    frames = torch.eye(4)[None, [0, 1]].log()
+    found = search.ctc_beam_search(frames, blank=3, scorer=search.Lexicon("words", vocabulary("ab ")))
+    assert (found.n_best(), found.cut_off.item()) == ([[(-math.inf, [0, 1])]], True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "content", "message"),
+    [
+        ("ab ", "AB\nBA", "Is it in another case"),
+        ("ab ", "a\n\nab a c", "line 3: 'c' is not in the vocabulary"),
+        ("ab", "a\nb\nab", "after 'a', the labels do not tell whether 'ab' goes on"),
+        ("ab ", "a" * 1001, "line 1: .* over 1000 labels"),
+    ],
+)
+def test_a_faulty_lexicon_is_refused(labels, content, message):
+    Path("words").write_text(content)
+    with pytest.raises(DataError, match=message):
+        search.forced_scores(search.Lexicon("words", vocabulary(labels)), [[]])
+
+
+def test_words_that_are_left_out_are_reported(caplog):
+    Path("words").write_text("a\ncab\neh a")
+    search.forced_scores(search.Lexicon("words", vocabulary("ab ")), [[]])
+    assert "cannot spell them. The first is 'cab' in line 2" in caplog.text
+    assert "an earlier one has their labels. The first is 'eh' in line 3" in caplog.text
+
+
+PRIOR = """
+from ritorno import search
+
+def forward_step(*, model, extern_data, **_):
+    rf.log_softmax(model(extern_data["data"]), axis=words).mark_as_output("log_probs")
+"""
+
+
+def test_a_prior_is_the_mean_distribution_of_all_frames(project, cli):
+    project.configure(PRIOR + "allow_random_model_init = True")
+    cli("forward", "config.py")
+    frames = np.exp(np.concatenate([each["log_probs"] for each in project.outputs().values()]))
+    project.configure(PRIOR + "forward_callback = search.PriorEstimator('prior', output='log_probs')")
+    cli("forward", "config.py", "++allow_random_model_init", True)
+    assert search.Prior("prior").log_probs.exp().tolist() == pytest.approx(frames.mean(0).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("content", ["0.25\n0.75", "# ritorno_prior_format 1\n-1.3862944\n-0.2876821\n", "0.25 0.75"])
+def test_a_prior_is_subtracted_from_frames_or_labels(content):
+    Path("prior").write_text(content)
+    prior, frames = search.Prior("prior"), random_log_probs(2, 3, 2)
+    tensor, _ = toys.padded(frames, [3, 3], Dim(2, name="labels"))
+    expected = frames - 0.5 * torch.tensor([0.25, 0.75]).log()
+    assert torch.allclose(prior.subtracted_from(tensor, 0.5).raw_tensor, expected)
+    assert search.forced_scores(-2 * prior, [[0, 1, 0]]).item() == pytest.approx(-2 * math.log(3 / 64))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("1\n2", "sum to 1"), ("", "sum to 1"), ("0.5\nhalf", "line 2"), ("# ritorno_prior_format 2\n1", "newer")],
+)
+def test_a_faulty_prior_is_refused(content, message):
+    Path("prior").write_text(content)
+    with pytest.raises(DataError, match=message):
+        search.forced_scores(search.Prior("prior"), [[]])
