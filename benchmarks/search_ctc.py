@@ -41,10 +41,12 @@ def compare(num_labels, beam):
         ROUNDS,
     )
     (unpruned, _), (ours, found), (theirs, texts) = results.values()
-    same = sum(labels == [*map(symbols.index, text)] for labels, text in zip(found.best(), texts, strict=True))
+    spelled = [[*map(symbols.index, text)] for text in texts]
+    gains = found.scores[:, 0] - search.forced_scores(search.CtcPrefix(log_probs, blank=0, lengths=FRAMES), spelled)
     print(
-        f"{num_labels} labels, beam {beam}: {theirs / ours:.1f}x ({ours:.2f} s against {theirs:.2f} s), "
-        f"{same} of {NUM_SEQS} outputs the same; with no threshold on our side {theirs / unpruned:.1f}x"
+        f"{num_labels} labels, beam {beam}: {theirs / ours:.1f}x ({ours:.2f} s against {theirs:.2f} s), and "
+        f"{theirs / unpruned:.1f}x without our threshold. Of our outputs, {(gains > 1e-3).sum()} are more probable "
+        f"and {(gains < -1e-3).sum()} less."
     )
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from ritorno.search.frames import Lengths, Values, as_frames, within
 from ritorno.search.hypotheses import Hypotheses, require_counts
 from ritorno.search.prefixes import Prefixes, blank_id, compacted
-from ritorno.search.rows import STAY, possible
+from ritorno.search.rows import STAY, at, possible
 from ritorno.search.scorer import Scorer
 from ritorno.system.errors import ConfigError
 
@@ -21,7 +21,8 @@ def ctc_greedy(log_probs: Values, *, blank: int, lengths: Lengths | None = None)
     frames, sizes, blank = ctc_frames(log_probs, lengths, blank)
     path = frames.argmax(-1)
     labels, counts = compacted(path, (path != blank) & (path != path.roll(1, 1)))  # The last frame is a blank.
-    scores = possible(_forced(frames, sizes, blank, labels, counts))[:, None]
+    losses = F.ctc_loss(frames.transpose(0, 1), F.pad(labels, (0, 1)), sizes + 1, counts, blank, reduction="none")
+    scores = possible(-losses)[:, None]
     return Hypotheses(labels[:, None], counts[:, None], scores, torch.zeros_like(scores, dtype=torch.bool))
 
 
@@ -48,7 +49,7 @@ def ctc_beam_search(
     total = in_blank = frames.new_zeros(len(frames), 1)
     in_label = total - torch.inf
     # Without a scorer, a frame's best labels fill the beam. Two more make up for the blank and a repeat.
-    most = None if scorer else beam_size + 2
+    most = frames.shape[2] if scorer else beam_size + 2
     for frame, offered, barred in _offers(frames[:, : int(sizes.max())], blank, most, threshold):
         emits, last = beam.fused(frame[:, None]), beam.last
         repeats = last[..., None] == offered[:, None]  # They need a blank between them.
@@ -68,14 +69,14 @@ def ctc_beam_search(
         stays = (labels == STAY) & (total > -torch.inf)
         in_blank = torch.where(stays, in_blank.gather(1, parents), -torch.inf)
         in_label = torch.where(stays, in_label.gather(1, parents), total)
-    return beam.result(total, n_best, partial(_forced, frames, sizes, blank))
+    return beam.result(total, n_best, partial(_forced, frames, blank))
 
 
-def _offers(frames: torch.Tensor, blank: int, most: int | None, threshold: float) -> Iterator[tuple[torch.Tensor, ...]]:
+def _offers(frames: torch.Tensor, blank: int, most: int, threshold: float) -> Iterator[tuple[torch.Tensor, ...]]:
     """Each frame, the labels [batch, n] to try in it, and a score of -inf for those among them that are barred."""
     least = math.log(threshold) if threshold else -math.inf
-    if most is None:
-        most = max([1, *(frames >= least).count_nonzero(2).amax(0).tolist()])
+    if threshold:
+        most = min(most, max([1, *(frames >= least).count_nonzero(2).amax(0).tolist()]))
     best, labels = frames.topk(min(most, frames.shape[2]))
     barred = torch.where((best < least) | (labels == blank), -torch.inf, 0.0)
     for time, width in enumerate((best >= least).sum(2).amax(0).tolist()):
@@ -93,7 +94,14 @@ def ctc_frames(log_probs: Values, lengths: Lengths | None, blank: int) -> tuple[
     return frames, sizes, blank
 
 
-def _forced(
-    frames: torch.Tensor, sizes: torch.Tensor, blank: int, labels: torch.Tensor, counts: torch.Tensor
-) -> torch.Tensor:
-    return -F.ctc_loss(frames.transpose(0, 1), F.pad(labels, (0, 1)), sizes + 1, counts, blank, reduction="none")
+def _forced(frames: torch.Tensor, blank: int, labels: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """For labels [batch, n, longest]. Unlike torch's CTC loss, it shares the frames among the n, and is vectorised."""
+    labels = F.pad(labels, (0, 1))
+    repeats, flat = labels == labels.roll(1, 2), labels.flatten(1)
+    in_label = frames.new_full(labels.shape, -torch.inf)
+    before_label = F.pad(in_label[..., 1:], (1, 0))
+    for frame in frames.unbind(1):
+        ready = before_label.logaddexp(F.pad(in_label, (1, -1), value=-torch.inf))
+        in_label = in_label.logaddexp(torch.where(repeats, before_label, ready)) + frame.gather(1, flat).view_as(labels)
+        before_label = ready + frame[:, blank, None, None]
+    return at(before_label, counts)

@@ -11,7 +11,7 @@ from ritorno.search.scorer import Scorer, common_size, require_scorer
 from ritorno.system.errors import DimError
 
 Forced = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""From labels [batch, longest] and their lengths to their log probability over all alignments."""
+"""From labels [batch, n, longest] and their lengths to their log probability over all alignments."""
 
 _MIXER = 0x2545F4914F6CDD1D
 
@@ -89,8 +89,7 @@ class Prefixes:
         ranks = possible(scores + end).clamp(min=LAST_RESORT).masked_fill(scores == -torch.inf, -torch.inf)
         ranks, slots = (x[:, :n_best] for x in ranks.sort(dim=1, descending=True, stable=True))
         labels, lengths = self._spelled(slots)
-        exact = torch.stack([forced(*one) for one in zip(labels.unbind(1), lengths.unbind(1), strict=True)], 1)
-        exact = possible(exact + pick(self._scorers_part + end, slots))
+        exact = possible(forced(labels, lengths) + pick(self._scorers_part + end, slots))
         scores = torch.where(ranks > LAST_RESORT, exact, ranks)
         return tidied(top(n_best, Hypotheses(labels, lengths, scores, ranks == LAST_RESORT)))
 

@@ -112,6 +112,9 @@ class _Transducer:
         return possible(logits.log_softmax(-1, dtype=torch.float32))
 
     def forced(self, labels: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        return torch.stack(list(map(self._forced_one, labels.unbind(1), counts.unbind(1))), 1)
+
+    def _forced_one(self, labels: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         """Goes through the lattice a label at a time, and so holds only [batch, frames, vocabulary]."""
         step, arrive, total = self.first_step(), at_start(self.frames[..., 0]), torch.zeros_like(counts).float()
         for place, label in enumerate(F.pad(labels, (0, 1))[..., None].unbind(1)):
