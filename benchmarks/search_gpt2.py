@@ -13,7 +13,7 @@ import ritorno.frontend as rf
 from ritorno import Dim, search, single_step_dim
 from ritorno.frontend.decoder.transformer import TransformerDecoder
 
-NUM_SEQS, BEAM, PROMPT, NEW, ROUNDS = 4, 4, 16, 48, 1
+NUM_SEQS, BEAM, PROMPT, NEW, ROUNDS = 4, 4, 16, 48, 3
 
 
 def best_times(calls, rounds):
@@ -64,8 +64,8 @@ def calls(gpt, prompts, beam, new):
     decoder, first = as_rf(gpt), int(prompts[0, 0])
 
     def step(labels, cache):
-        output = gpt(labels[:, None], past_key_values=cache)
-        return output.logits[:, 0], output.past_key_values
+        logits, cache = gpt(labels[:, None], cache, return_dict=False)
+        return logits[:, 0], cache
 
     def ours(scorer):
         return search.beam_search(scorer, prompt=prompts[:, 1:].tolist(), max_length=new, beam_size=beam).best()

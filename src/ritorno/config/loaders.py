@@ -52,7 +52,7 @@ class DataOptions:
 
 
 def training_loader(data: DataOptions) -> Loader:
-    return _loader(data, _named_dataset(data, "train"), training=True)
+    return build_loader(data, _named_dataset(data, "train"), training=True)
 
 
 def evaluation_loaders(data: DataOptions) -> dict[str, Loader]:
@@ -63,7 +63,7 @@ def evaluation_loaders(data: DataOptions) -> dict[str, Loader]:
                 'eval_datasets has a set called "train", whose scores would be mixed up. Call it "devtrain".'
             )
         evaluation[name] = _build(data, spec, name)
-    return {name: _loader(data, dataset, training=False) for name, dataset in evaluation.items()}
+    return {name: build_loader(data, dataset, training=False) for name, dataset in evaluation.items()}
 
 
 def forward_loader(data: DataOptions) -> Loader:
@@ -82,7 +82,7 @@ def forward_loader(data: DataOptions) -> Loader:
     dataset = dataset.longest_first() if data.sort_dataset else dataset
     if read_chunking(data.chunking, None):
         warn_once("chunking also applies when forwarding, as in RETURNN: each chunk gives an output.")
-    return _loader(data, dataset, training=False, skip_empty=False)
+    return build_loader(data, dataset, training=False, skip_empty=False)
 
 
 def _named_dataset(data: DataOptions, name: str) -> Dataset:
@@ -100,7 +100,7 @@ def _build(data: DataOptions, spec: object, name: str, seq_ordering: str | None 
     return build_dataset(spec, name=name, defaults={option: value for option, value in defaults.items() if value})
 
 
-def _loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_empty: bool = True) -> Loader:
+def build_loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_empty: bool = True) -> Loader:
     options = BatchOptions(
         min_seq_length=data.min_seq_length,
         max_seq_length=data.max_seq_length,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ritorno.config.datasets import build_dataset
-from ritorno.config.loaders import DataOptions, _loader
+from ritorno.config.loaders import DataOptions, build_loader
 from ritorno.config.values import Config
 from ritorno.data.dataset import Dataset
 from ritorno.data.epoch import digest_of
@@ -45,7 +45,7 @@ def search_loader(data: DataOptions, spec: Any) -> Loader:
     if data.torch_batching is not None:  # Buckets would drop what is too long for them.
         is_limited = data.batch_size_dev or data.batch_size or data.max_seqs
         whole = dataclasses.replace(whole, torch_batching=None, max_seqs=data.max_seqs if is_limited else 16)
-    return _loader(whole, dataset, training=False, skip_empty=False)
+    return build_loader(whole, dataset, training=False, skip_empty=False)
 
 
 def search_fingerprint(config: Config, dataset: Dataset, weights: int, inputs: Iterable[Path]) -> str:

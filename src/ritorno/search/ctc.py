@@ -76,7 +76,8 @@ def _offers(frames: torch.Tensor, blank: int, most: int, threshold: float) -> It
     """Each frame, the labels [batch, n] to try in it, and a score of -inf for those among them that are barred."""
     least = math.log(threshold) if threshold else -math.inf
     if threshold:
-        most = min(most, max([1, *(frames >= least).count_nonzero(2).amax(0).tolist()]))
+        counter = torch.int16 if frames.shape[2] < 2**15 else torch.int32  # A sum first converts all of its input.
+        most = min(most, max([1, *(frames >= least).sum(2, dtype=counter).amax(0).tolist()]))
     best, labels = frames.topk(min(most, frames.shape[2]))
     barred = torch.where((best < least) | (labels == blank), -torch.inf, 0.0)
     for time, width in enumerate((best >= least).sum(2).amax(0).tolist()):

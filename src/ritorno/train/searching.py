@@ -152,7 +152,7 @@ class _Speller:
         self._vocab = as_vocabulary(options.search_vocab) or next(filter(None, map(vocab_of, keys)), None)
         self._reference_vocab = vocab_of(self._target) or self._vocab
         if self._vocab is None:
-            warn_once(f"There is no vocabulary for {self._target!r}, so labels stay numbers. Set search_vocab.")
+            warn_once(f"{self._target!r} has no vocabulary, so labels stay numbers. Set search_target or search_vocab.")
 
     def text(self, labels: list[int]) -> str:
         return self._spelled(labels, self._vocab)

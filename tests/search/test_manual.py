@@ -1,0 +1,74 @@
+"""The examples of docs/search.md run, after a config with a model of every kind."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.search.test_language_models import ARPA
+
+PAGE = (Path(__file__).resolve().parents[2] / "docs/search.md").read_text()
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+CONFIG = """
+import torch
+import ritorno.frontend as rf
+from ritorno import Dim, Vocabulary, batch_dim, search
+from ritorno.frontend.decoder.transformer import TransformerDecoder
+
+behavior_version, END, BLANK = 38, 0, 4
+vocab = Vocabulary.create_vocab_from_labels(["$", "a", "b", " "])
+text = {"class": "LmDataset", "corpus_file": "mine.txt", "orth_vocab": vocab, "dtype": "int32"}
+keys = {"data": ("text", "data"), "classes": ("text", "data")}
+train = dev = {"class": "MetaDataset", "datasets": {"text": text}, "data_map": keys}
+time, labels, outputs, width = Dim(None), Dim(4), Dim(5), Dim(8)
+extern_data = {"data": {"dims": [batch_dim, time], "sparse_dim": labels}}
+extern_data["classes"] = {"dims": [batch_dim, Dim(None)], "sparse_dim": labels}
+max_seqs, optimizer, learning_rate, num_epochs = 3, {"class": "adam"}, 0.01, 3
+model, learning_rate_file = "model", "learning_rates"
+
+class Model(rf.Module):
+    def __init__(self):
+        self.embedding, self.ctc = rf.Embedding(labels, width), rf.Linear(width, outputs)
+        self.join = rf.Linear(labels, width)
+        self.decoder = TransformerDecoder(width, labels, width, num_layers=1, num_heads=1)
+        self.lm = self.predictor = TransformerDecoder(None, labels, width, num_layers=1, num_heads=1)
+
+    def encode(self, data):
+        return self.embedding(data), time
+
+    def ctc_log_probs(self, encoded):
+        return rf.log_softmax(self.ctc(encoded), axis=outputs)
+
+    def joiner(self, frames, predictions):
+        return self.ctc(frames + self.join(predictions))
+
+def get_model():
+    return Model()
+
+def train_step(*, model, extern_data):
+    rf.reduce_sum(model.embedding(extern_data["data"]) ** 2, axis=width).mark_as_loss("size")
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, content in ("mine.txt", "a b\nb a b\nab\n"), ("words.txt", "a\nb\n"), ("words.arpa", ARPA):
+        Path(name).write_text(content)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_each_example_decodes(cli, example):
+    Path("config.py").write_text(CONFIG + EXAMPLES[0] + example + "allow_random_model_init = True")
+    if "forward_step" in example:
+        assert "the prior of 10 frames" in cli("forward", "config.py")
+    assert re.search(r"Searched 3 sequences.*WER \d", cli("search", "config.py"), re.DOTALL)
+
+
+def test_the_commands_run(cli):
+    Path("config.py").write_text(CONFIG + EXAMPLES[0])
+    cli("config.py")
+    for line in re.findall(r"^ritorno (search .*)$", PAGE, re.MULTILINE):
+        assert "Searched 3 sequences" in cli(*shlex.split(line, comments=True))
+    assert len(Path("dev.txt").read_text().splitlines()) == 3
