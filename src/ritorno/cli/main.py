@@ -69,7 +69,7 @@ def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.N
     if files[0] in TASKS:
         overrides["task"] = files.pop(0)
         if not files:
-            parser.error("the command needs a config file")
+            parser.error(f"the command needs a config file{', before --input' if arguments.input else ''}")
     elif not Path(files[0]).exists() and (close := closest(files[0], [*TASKS, *TOOLS], 0.75)):
         parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
     for flag, name in ("input", "search_input"), ("output", "search_output_file"):

@@ -59,14 +59,14 @@ def run(config: Config, watch: Watch) -> None:
 def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> Path | None:
     """With `--input`, only an output on the command line counts: the config's is for the results on its own data."""
     is_for_other_data = "search_input" in config.command_line and "search_output_file" not in config.command_line
-    if not options.search_output_file or is_for_other_data:
+    if options.search_output_file in (None, "", "-") or is_for_other_data:
         return None
-    path, references = Path(options.search_output_file).expanduser(), options.search_references
+    path, references = Path(str(options.search_output_file)).expanduser(), options.search_references
     kept = [*inputs, *config.files, *([references] if isinstance(references, str | Path) else [])]
     if path.exists() and not path.is_file():
         raise ConfigError(f"The output {path} is no plain file. Name one, or none for the terminal.")
-    if path.resolve() in [Path(file).resolve() for file in kept]:
-        raise ConfigError(f"The output {path} would replace a file that the search reads. Choose another.")
+    if path.suffix == ".pt" or path.resolve() in [Path(file).resolve() for file in kept]:
+        raise ConfigError(f"The output {path} would replace a checkpoint, or a file that the search reads. Choose another.")
     require_writable(path)
     return path
 
