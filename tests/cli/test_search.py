@@ -94,6 +94,8 @@ def test_hypotheses_come_in_corpus_order_with_their_score(cli):
     assert "Warning" not in printed
     configure('task, search_metric, max_seq_length, chunking = "search", "ser", 2, 2')
     assert "SER 20.00%" in cli("config.py", "++max_seqs", 5)
+    assert cli("config.py", "++log_verbosity", 1).splitlines() == DEV
+    assert cli("config.py", "++log_verbosity", 1, "--output", "out").startswith("SER 20.00%")
 
 
 def test_each_format_is_written_and_can_be_scored(cli):
@@ -106,7 +108,7 @@ def test_each_format_is_written_and_can_be_scored(cli):
     lists = ast.literal_eval(Path("out/n_best").read_text())
     assert all(len(own) == 3 and own == sorted(own, reverse=True) for own in lists.values())
     assert "WER 0.00%" in cli("score", "out/ids", "out/n_best")
-    assert not list(Path("out").glob("*.partial"))
+    assert len(list(Path("out").iterdir())) == 4
 
 
 def test_references_may_come_from_a_file_with_alternatives(cli):
@@ -181,8 +183,40 @@ def test_a_text_file_needs_no_corpus_and_keeps_its_blank_lines(cli):
     Path("mine.txt").write_bytes(b"\xef\xbb\xbfb a\r\n\r\nd c b")
     printed = cli("search", "config.py", "--input", "mine.txt", "--output", "out")
     assert lines_of("out") == ["b a", "", "d c b"]
-    assert "'line-1' has nothing in 'data'" in printed
+    assert "1 of 3 hypotheses are empty. The first is that of 'line-1'" in printed
     assert "WER" not in printed
+
+
+OTHER_DATASETS = {
+    "translation": """
+import pickle
+for side in "source", "target":
+    Path(f"{side}.vocab.pkl").write_bytes(pickle.dumps({word: index for index, word in enumerate("abcd")}))
+    Path(f"{side}.dev").write_text(Path("dev.txt" if side == "source" else "dev.ref").read_text())
+dev = {"class": "TranslationDataset", "path": ".", "file_postfix": "dev", "seq_ordering": "random"}
+""",
+    "concat": "dev = {'class': 'ConcatDataset', 'datasets': [dev]}",
+    "workers": "dev = {'class': 'MultiProcDataset', 'dataset': dev, 'num_workers': 0}",
+    "function": "dev = lambda: {**pairs('dev.txt', 'dev.ref'), 'seq_ordering': 'sorted'}",
+    "other key": """
+dev["data_map"]["source"], dev["seq_order_control_dataset"] = dev["data_map"].pop("data"), "source"
+extern_data["source"], with_data = extern_data.pop("data"), search_step
+def search_step(model, extern_data):
+    return with_data(model=model, extern_data={**extern_data.data, "data": extern_data["source"]})
+""",
+    "stream": "dev = {'class': 'PostprocessingDataset', 'dataset': dev, 'map_seq_stream': lambda x, **_: iter(x)}",
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_DATASETS)
+def test_other_datasets_keep_their_order_and_tell_how_to_read_input(cli, kind):
+    configure("from pathlib import Path\n" + OTHER_DATASETS[kind])
+    assert WER in cli("search", "config.py", "--output", "out")
+    assert lines_of("out") == DEV
+    if kind != "stream":
+        assert cli("search", "config.py", "++log_verbosity", 1, "--input", "dev.ref").splitlines() == lines_of(
+            "dev.ref"
+        )
 
 
 SPEECH = """
@@ -229,6 +263,7 @@ def test_short_empty_and_damaged_audio_gets_an_output(cli):
         ("search_checkpoint, search_checkpoint_score = 'best', 'dev_loss_ct'", [], "Did you mean 'dev_loss_ctc'?"),
         ("search_checkpoint, model = 'best', 'elsewhere'", [], "Train first"),
         ("search_references = 'nothing'", [], "Cannot read nothing"),
+        ("search_references, search_step = {'line-0': 'a'}, print", [], "no reference for 4 ids"),
         ("", ["--input", "nothing"], "The input nothing is not there"),
         ("", ["--input", "dev.txt", "--output", "dev.txt"], "a file that the search reads"),
         ("", ["--output", "run/model.003.pt"], "would replace a checkpoint"),

@@ -109,6 +109,16 @@ def test_min_length_keeps_a_wide_beam_from_ending_at_once(beam_size):
     assert search.beam_search(decoder, max_length=50, beam_size=20).best() == [[]]
 
 
+def test_a_loop_of_certain_labels_does_not_win_by_its_length():
+    def step(labels, state):
+        return torch.tensor([[0, 0.9, 0.1, 0], [0.6, 0.4, 0, 0], [0, 0, 0.999, 0.001], [1, 0, 0, 0]]).log()[
+            labels
+        ], None
+
+    decoder = search.TorchDecoder(step, end=END)
+    assert search.beam_search(decoder, max_length=300, beam_size=3, length_exponent=1).best() == [[1]]
+
+
 def test_only_what_the_limit_has_ended_is_flagged():
     ends_in_time = search.beam_search(scripted([0, 1.0], [0, 1.0], [0.8, 0.2]), max_length=[2, 3])
     assert (ends_in_time.best(), ends_in_time.cut_off.tolist()) == ([[1, 1]] * 2, [[False]] * 2)

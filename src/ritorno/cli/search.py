@@ -1,5 +1,6 @@
 """`ritorno search`"""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -16,30 +17,34 @@ from ritorno.config.values import Config
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
-from ritorno.train.choice import chosen_model
+from ritorno.train.decoding.choice import chosen_model
+from ritorno.train.decoding.journal import journal_of, weights_checksum
+from ritorno.train.decoding.options import SearchOptions
+from ritorno.train.decoding.output import formatted, in_corpus_order, write_lines
+from ritorno.train.decoding.run import Decoded, decode, given_references, score_of
+from ritorno.train.decoding.speller import label_key
 from ritorno.train.feed import declare
-from ritorno.train.journal import journal_of, weights_checksum
 from ritorno.train.options import ModelOptions
 from ritorno.train.progress import Watch
-from ritorno.train.search_options import SearchOptions
-from ritorno.train.search_output import formatted, in_corpus_order, write_lines
-from ritorno.train.searching import Decoded, decode, given_references, score_of
 
 
 def run(config: Config, watch: Watch) -> None:
     model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
-    data_options, spec = read_options(config, DataOptions), options.search_data
+    data_options, spec, began = read_options(config, DataOptions), options.search_data, time.monotonic()
     inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []
-    if inputs:
-        like, target = named_spec(data_options, spec), options.search_target
-        keys = [key for key in declare("extern_data", model_options.extern_data).data if key != target] or [target]
-        spec = input_dataset(like, "data" if "data" in keys else keys[0], inputs)
-        references = options.search_references if "search_references" in config.command_line else None
-        vocab = options.search_vocab or target_vocabulary(like, target if target != "raw" else "classes")
-        options = replace(options, search_vocab=vocab, search_references=references)
     output = _output(config, options, inputs)
-    options = replace(options, search_references=given_references(options))  # A bad file shows before the work.
-    data, began = search_loader(data_options, spec), time.monotonic()
+    if inputs:
+        like, templates = named_spec(data_options, spec), declare("extern_data", model_options.extern_data).data
+        labels = label_key(options.search_target, templates)
+        spec = input_dataset(like, min(templates, key=lambda key: (key == labels, key != "data")), inputs)
+        references = options.search_references if "search_references" in config.command_line else None
+        vocab = options.search_vocab or target_vocabulary(like, labels)
+        options = replace(options, search_vocab=vocab, search_references=references)
+    options = replace(options, search_references=given_references(options))
+    data = search_loader(data_options, spec)
+    if blanks := in_corpus_order({}, data.dataset):  # A tag that has no reference, or cannot be written, shows now.
+        score_of(blanks, options)
+        formatted(blanks, options.search_output_file_format)
     allow_random = config.bool("allow_random_model_init", False)
     model = chosen_model(model_options, build_store(config), options, allow_random=allow_random)
 
@@ -53,7 +58,9 @@ def run(config: Config, watch: Watch) -> None:
             results = in_corpus_order(journal.results, data.dataset)
             write_lines(output, formatted(results, options.search_output_file_format))
     log.info("Searched %d sequences in %.1f s%s", len(results), time.monotonic() - began, f": {output}" * bool(output))
-    _report(results, options)
+    _warn_of_faults(results)
+    if score := score_of(results, options):
+        (print if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
 
 
 def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> Path | None:
@@ -66,20 +73,21 @@ def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> P
     if path.exists() and not path.is_file():
         raise ConfigError(f"The output {path} is no plain file. Name one, or none for the terminal.")
     if path.suffix == ".pt" or path.resolve() in [Path(file).resolve() for file in kept]:
-        raise ConfigError(f"The output {path} would replace a checkpoint, or a file that the search reads. Choose another.")
+        raise ConfigError(
+            f"The output {path} would replace a checkpoint, or a file that the search reads. Choose another."
+        )
     require_writable(path)
     return path
 
 
-def _report(results: Sequence[Decoded], options: SearchOptions) -> None:
+def _warn_of_faults(results: Sequence[Decoded]) -> None:
     faults = {
         "were cut off, and not ended by the model": [each.tag for each in results if each.cut_off],
-        "are impossible by their score, or stand for input that was skipped": [
+        "are empty": [each.tag for each in results if each.scores[0] > -math.inf and not each.texts[0]],
+        "have the score -inf, or stand for input that was skipped": [
             each.tag for each in results if each.scores[0] == -math.inf and not each.cut_off
         ],
     }
     for fault, tags in faults.items():
         if tags:
             log.warning("%d of %d hypotheses %s. The first is that of %r.", len(tags), len(results), fault, tags[0])
-    if score := score_of(results, options):
-        log.info("%s", score)

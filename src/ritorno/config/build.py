@@ -13,6 +13,7 @@ from ritorno.dims.behavior import set_version
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import warn_once
+from ritorno.train.decoding.options import SearchOptions
 from ritorno.train.dev_search import DevSearch
 from ritorno.train.options import (
     CheckpointOptions,
@@ -24,7 +25,6 @@ from ritorno.train.options import (
     UpdateOptions,
 )
 from ritorno.train.rates import Rates
-from ritorno.train.search_options import SearchOptions
 from ritorno.train.store import Store
 from ritorno.train.trainer import Training
 

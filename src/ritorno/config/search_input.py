@@ -15,6 +15,7 @@ from ritorno.data.order import Order
 from ritorno.data.sources.speech import SpeechSource, Utterance
 from ritorno.system.arguments import parameters
 from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.log import warn_once
 from ritorno.text import Vocabulary
 
 _NAME = "--input"
@@ -28,6 +29,8 @@ def input_dataset(spec: Any, key: str, paths: Sequence[Path]) -> Dataset:
             raise DataError(f"The input {path} is {'a folder. Name its files' if path.is_dir() else 'not there'}.")
     kind, options, own_key = _reader_of(spec, key)
     if kind in audio_sources.CLASSES and own_key == "data" and options.get("audio") is not None:
+        if not options["audio"].get("sample_rate"):
+            warn_once("The audio options have no sample_rate, so --input is not resampled to the training's rate.")
         here = Folder(".")
         utterances = [Utterance(name, "", (here, name)) for name in dict.fromkeys(map(str, paths))]
         source = SpeechSource(utterances, audio_sources.read_features(options["audio"]), None, origin=_NAME)

@@ -14,7 +14,7 @@ from ritorno.data.epoch import digest_of
 from ritorno.data.loader import Loader
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import warn_once
-from ritorno.train.search_order import EPOCH, longest_first
+from ritorno.train.decoding.order import EPOCH, longest_first
 
 # A search that is killed for its memory goes on with smaller batches, or on another machine.
 _SAME_RESULTS = {

@@ -12,7 +12,7 @@ from ritorno.config.switches import Switches
 from ritorno.dims import behavior
 from ritorno.system.options import option
 from ritorno.train import options as training
-from ritorno.train.search_options import SearchOptions
+from ritorno.train.decoding.options import SearchOptions
 
 
 @dataclass(frozen=True, kw_only=True)

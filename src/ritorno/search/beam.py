@@ -30,7 +30,7 @@ def beam_search(
     if length_exponent < 0:
         raise ConfigError(f"length_exponent is {length_exponent}, but must be 0 or more.")
     run = Generation(scorer, prompt, min_length, max_length, num_seqs)
-    live = torch.zeros(run.num_seqs, 1, device=run.device)
+    live = torch.zeros(run.num_seqs, 1, dtype=torch.float32, device=run.device)
     found = top(n_best, Hypotheses(run.labels, live.long(), live - torch.inf, live.bool()))
     num_ended = live.long()
     while True:
@@ -50,9 +50,11 @@ def beam_search(
             found = top(n_best, found, Hypotheses(run.labels, length.expand_as(live), scores, cut_off))
             num_ended += ends.sum(1, keepdim=True)
 
-        # A sequence is done for good once its best hope is no better than what it has, whatever the others do.
-        hope = grown[:, :1] / (run.max_length + 1) ** length_exponent
-        is_done = must_end | (hope <= found.scores[:, -1:]) & (num_ended >= beam_size * scorer.can_rise) & ~in_prompt
+        # A sequence is done for good if nothing can get better, or if a beamful has ended and nothing is better now.
+        best, worst = grown[:, :1], found.scores[:, -1:]
+        is_hopeless = (best / (run.max_length + 1) ** length_exponent <= worst) & (not scorer.can_rise)
+        is_beaten = (best / (length + 1) ** length_exponent <= worst) & (num_ended >= beam_size)
+        is_done = must_end | (is_hopeless | is_beaten) & ~in_prompt
         if is_done.all():
             return run.result(found)
         alone = torch.full_like(grown, -torch.inf).index_fill(1, choices.new_zeros(1), 0)

@@ -19,7 +19,7 @@ def forced_scores(
     device = scorer.device or torch.device(rf.get_default_device() or "cpu")
     given, sizes = (x.to(device) for x in as_labels(labels, lengths))
     common_size({"scorer": scorer.num_seqs, "labels": len(given)})
-    state, total = scorer.start(len(given), device), torch.zeros(len(given), device=device)
+    state, total = scorer.start(len(given), device), torch.zeros_like(sizes, dtype=torch.float32)
     for place, label in enumerate(F.pad(given, (0, 1))[..., None].unbind(1)):
         following, end = scorer.scores(state)
         total += torch.where(sizes > place, at(following, label)[:, 0], end[:, 0].masked_fill(sizes < place, 0))

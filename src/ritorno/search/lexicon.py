@@ -99,7 +99,7 @@ class Lexicon(Scorer):
     def _finish(self, place: _Place) -> tuple[torch.Tensor, torch.Tensor]:
         """The score of ending the word here, and the contexts after it."""
         words = self._tree.words[place.nodes]
-        bonus = torch.where(words == _NO_WORD, -torch.inf, float(self._bonus))
+        bonus = torch.where(words == _NO_WORD, -torch.inf, float(self._bonus)).float()
         log_probs, contexts = self._arpa.read(place.contexts, words.clamp(min=0)) if self._arpa else (0, place.contexts)
         return bonus + log_probs, contexts
 

@@ -89,7 +89,8 @@ class RfNetwork(Network):
             )
         self._label_dim = label_dim or _label_dim_of(module)
         given = [leaf for leaf in tree.flatten(context) if isinstance(leaf, Tensor) and leaf.dims]
-        self._batch = batch_time_rest(given[0])[0] if given else None
+        firsts = [batch_time_rest(tensor)[0] for tensor in given]
+        self._batch = max(firsts, key=Dim.is_batch_dim, default=None)
         self.num_seqs = width_of(self._batch) if self._batch else None
         tensor = next(iter(given or (module.parameters() if isinstance(module, rf.Module) else ())), None)
         self.device = None if tensor is None else tensor.raw_tensor.device

@@ -43,7 +43,7 @@ def sample(
         run.device
     )
 
-    scores = torch.zeros(run.num_seqs, num_samples, device=run.device)
+    scores = torch.zeros(run.num_seqs, num_samples, dtype=torch.float32, device=run.device)
     lengths, cut_off, running = scores.long(), scores.bool(), ~scores.bool()
     while True:
         length, (following, end) = run.length, run.scores()

@@ -7,10 +7,10 @@ from dataclasses import replace
 from ritorno.data.loader import Loader
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
+from ritorno.train.decoding.options import SearchOptions
+from ritorno.train.decoding.run import decode, given_references, score_of
 from ritorno.train.model import Model
 from ritorno.train.progress import Watch
-from ritorno.train.search_options import SearchOptions
-from ritorno.train.searching import decode, given_references, score_of
 
 
 class DevSearch:

@@ -12,9 +12,9 @@ from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import log, warn_once
 from ritorno.train import history
 from ritorno.train.checkpoint import Checkpoint, model_path, saved_epochs
+from ritorno.train.decoding.options import SearchOptions
 from ritorno.train.model import Model
 from ritorno.train.options import ModelOptions
-from ritorno.train.search_options import SearchOptions
 from ritorno.train.start import trained_model
 from ritorno.train.store import Store
 from ritorno.train.weights import load_weights

@@ -1,4 +1,4 @@
-"""Run a config's search over a dataset, and turn its labels into text."""
+"""Run a config's search over a dataset, and score what it finds."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -11,24 +11,20 @@ import numpy as np
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch, Cursor
-from ritorno.data.dataset import Dataset
 from ritorno.data.loader import Loader
-from ritorno.dims.dim import as_vocabulary
 from ritorno.search import Hypotheses
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief
-from ritorno.system.log import warn_once
-from ritorno.text import Vocabulary
 from ritorno.text.scoring import Score, score
-from ritorno.text.spelling import spell
 from ritorno.text.transcripts import Transcript, read_transcripts
+from ritorno.train.decoding.options import SearchOptions
+from ritorno.train.decoding.order import EPOCH
+from ritorno.train.decoding.speller import Speller, label_key
 from ritorno.train.feed import Feed, declare
 from ritorno.train.memory import in_parts, is_out_of_memory
 from ritorno.train.model import Model
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.scores import Scores
-from ritorno.train.search_options import SearchOptions
-from ritorno.train.search_order import EPOCH
 
 _WIDTHS = 16, 256, 4096  # enough for convolutions over labels, over frames, and for a window over samples
 
@@ -50,9 +46,9 @@ def decode(
     """One result for each sequence whose position is not `done`."""
     step = with_keywords(options.search_step, "search_step", "model", "extern_data")
     templates, target = declare("extern_data", model.options.extern_data), options.search_target
-    speller = _Speller(data.dataset, templates.data, options)
-    if target not in data.dataset.spec:
-        templates.data.pop(target, None)
+    speller = Speller(data.dataset.spec, templates.data, options)
+    for key in {target, label_key(target, templates.data)} - data.dataset.spec.keys():
+        templates.data.pop(key, None)  # Data to be decoded often has no targets.
     feed = Feed(templates, data.dataset, model.device, with_targets=False)
 
     def run(batch: Batch) -> list[Decoded]:
@@ -77,10 +73,8 @@ def decode(
         closing(data.batches(EPOCH, start)) as batches,
     ):
         for batch in batches:
-            for key in batch.lengths.keys() & templates.data.keys() - {target}:
-                for tag in batch.tags[batch.lengths[key] == 0].tolist():
-                    warn_once(f"The sequence {tag!r} has nothing in {key!r}.")
-            for part in in_parts(run, batch):
+            is_done = all(position in done for position in batch.positions.tolist())
+            for part in () if is_done else in_parts(run, batch):
                 yield from (result for result in part if result.position not in done)
             meter(batch, Scores(), Scores())
 
@@ -124,58 +118,14 @@ def _with_room(search: Callable[[Batch], Hypotheses], batch: Batch) -> Hypothese
     except (RuntimeError, ValueError, IndexError) as error:
         narrowest = min((batch.arrays[key].shape[1] for key in batch.lengths), default=_WIDTHS[-1])
         for width in (width for width in _WIDTHS if width > narrowest and not is_out_of_memory(error)):
-            wider = {key: _widened(batch.arrays[key], width) for key in batch.lengths}
-            with suppress(RuntimeError, ValueError, IndexError):
-                return search(replace(batch, arrays=batch.arrays | wider))
+            with suppress(Exception):  # Then the padding was not the cause. One sequence shows that quickly.
+                search(_widened(batch.take(slice(1)), width))
+                return search(_widened(batch, width))
         raise
 
 
-def _widened(array: np.ndarray, width: int) -> np.ndarray:
-    return np.pad(array, [(0, max(width - size, 0) if axis == 1 else 0) for axis, size in enumerate(array.shape)])
+def _widened(batch: Batch, width: int) -> Batch:
+    def padded(array: np.ndarray) -> np.ndarray:
+        return np.pad(array, [(0, max(width - size, 0) if axis == 1 else 0) for axis, size in enumerate(array.shape)])
 
-
-class _Speller:
-    """From labels to the text that is written and scored."""
-
-    def __init__(self, dataset: Dataset, templates: Mapping[str, Any], options: SearchOptions) -> None:
-        self._target, self._clean = options.search_target, options.search_postprocess or str
-        self._scores_labels = options.search_references is None
-        if self._target not in {"classes", *dataset.spec, *templates}:
-            raise ConfigError(f"search_target is {self._target!r}, but the dataset has {', '.join(dataset.spec)}.")
-
-        def vocab_of(key: str) -> Vocabulary | None:
-            field, labels = dataset.spec.get(key), getattr(templates.get(key), "sparse_dim", None)
-            return (field and field.vocab) or (labels and labels.vocab)
-
-        is_language_model = len(templates) == 1 and self._target not in dataset.spec
-        keys = [self._target, "classes", *(templates if is_language_model else ())]
-        self._vocab = as_vocabulary(options.search_vocab) or next(filter(None, map(vocab_of, keys)), None)
-        self._reference_vocab = vocab_of(self._target) or self._vocab
-        if self._vocab is None:
-            warn_once(f"{self._target!r} has no vocabulary, so labels stay numbers. Set search_target or search_vocab.")
-
-    def text(self, labels: list[int]) -> str:
-        return self._spelled(labels, self._vocab)
-
-    def references(self, batch: Batch) -> Sequence[str | None]:
-        if self._target not in batch.arrays:
-            return [None] * len(batch.tags)
-        rows, vocab = batch.arrays[self._target].tolist(), self._reference_vocab
-        if self._target not in batch.lengths:
-            return [self._clean(row) if isinstance(row, str) else self._spelled([row], vocab) for row in rows]
-        rows = [row[:length] for row, length in zip(rows, batch.lengths[self._target].tolist(), strict=True)]
-        if vocab and self._scores_labels and any(vocab.unknown_label_id in row for row in rows):
-            warn_once(
-                f"Some references have the unknown label {vocab.unknown_label!r}, which flatters the score. "
-                'Score against their text: set search_references, or for audio search_target = "raw".'
-            )
-        return [self._spelled(row, vocab) for row in rows]
-
-    def _spelled(self, labels: list[int], vocab: Vocabulary | None) -> str:
-        if vocab is None:
-            return self._clean(" ".join(map(str, labels)))
-        if max(labels, default=0) >= vocab.num_labels:
-            raise ConfigError(
-                f"The search gave the label {max(labels)}, but {vocab!r} ends before it. Are `blank` and `end` right?"
-            )
-        return self._clean(spell(vocab, labels))
+    return replace(batch, arrays=batch.arrays | {key: padded(batch.arrays[key]) for key in batch.lengths})

@@ -10,9 +10,9 @@ from ritorno.data.dataset import Dataset
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
-from ritorno.train.search_options import OutputFormat
-from ritorno.train.search_order import corpus_order
-from ritorno.train.searching import Decoded
+from ritorno.train.decoding.options import OutputFormat
+from ritorno.train.decoding.order import corpus_order
+from ritorno.train.decoding.run import Decoded
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _IMPOSSIBLE = -1e30  # in place of -inf, which is no Python literal

@@ -8,15 +8,16 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import torch
 
 from ritorno.system.atomic import set_aside
-from ritorno.system.errors import DataError, UserError
-from ritorno.system.lock import InUseError, sole_writer
+from ritorno.system.errors import DataError
+from ritorno.system.lock import lock_path, sole_writer
 from ritorno.system.log import log
+from ritorno.train.decoding.run import Decoded
 from ritorno.train.model import Model
-from ritorno.train.searching import Decoded
 
 FORMAT = 1
 
@@ -33,24 +34,32 @@ class Journal:
             self._read()
 
     def extend(self, results: Iterable[Decoded]) -> None:
-        self._write(None if self._sound_bytes else self._header)
-        for result in results:
-            self._write(result._asdict())
-            self.results[result.position] = result
+        with self._naming_faults():
+            file = self.path.open("ab", buffering=0)
+            file.truncate(self._sound_bytes)  # of what a kill or a full disk has left of a line
+        with file:
+            if not self._sound_bytes:
+                self._write(file, self._header)
+            for result in results:
+                self._write(file, result._asdict())
+                self.results[result.position] = result
 
-    def _write(self, entry: object) -> None:
-        """Over what a kill or a full disk has left of a line."""
-        line = b"" if entry is None else json.dumps(entry).encode() + b"\n"
+    def _write(self, file: IO[bytes], entry: object) -> None:
+        line = json.dumps(entry).encode() + b"\n"
+        with self._naming_faults():
+            while line:
+                line = line[file.write(line) :]
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
         try:
-            with self.path.open("ab") as file:
-                file.truncate(self._sound_bytes)
-                file.write(line)
+            yield
         except OSError as error:
-            raise DataError(f"Cannot write {self.path}: {error.strerror}. The search goes on from there.") from None
-        self._sound_bytes += len(line)
+            raise DataError(f"Cannot use {self.path}: {error.strerror}. Mend that, and the search goes on.") from None
 
     def _read(self) -> None:
-        lines = self.path.read_bytes().split(b"\n")[:-1]
+        with self._naming_faults():
+            lines = self.path.read_bytes().split(b"\n")[:-1]
         header = None
         with suppress(ValueError, IndexError):
             header = json.loads(lines[0])
@@ -72,12 +81,10 @@ class Journal:
 @contextmanager
 def journal_of(output: Path, fingerprint: str) -> Iterator[Journal]:
     """Its file is deleted if the block ends well."""
-    try:
-        with sole_writer(output):
-            yield (journal := Journal(output, fingerprint))
-            journal.path.unlink(missing_ok=True)
-    except InUseError:
-        raise UserError(f"Another search is writing {output}. Wait for it, or choose another output.") from None
+    with sole_writer(output, "search_output_file"):
+        yield (journal := Journal(output, fingerprint))
+        for path in journal.path, lock_path(output):
+            path.unlink(missing_ok=True)
 
 
 def weights_checksum(model: Model) -> int:

@@ -15,7 +15,7 @@ OutputFormat = Literal["txt", "ids", "py", "n_best"]
 class SearchOptions:
     """Search"""
 
-    search_step: Function = option("Returns a batch's hypotheses, as docs/search.md shows. Keywords: `model`, `extern_data`.")
+    search_step: Function = option("Returns a batch's hypotheses (docs/search.md). Keywords: `model`, `extern_data`.")
     search_data: Any = option('A dataset, or `"train"`, `"dev"`, `"eval"` or a name in `eval_datasets`.', "dev")
     search_input: File | Sequence[File] | None = option(
         "Audio files or a text file, read as `search_data` would be, and in its place. `--input` sets it.", None
