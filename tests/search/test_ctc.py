@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import ritorno.frontend as rf
 from ritorno import Dim, search
 from ritorno.system.errors import UserError
 from tests.search import toys
@@ -42,6 +43,19 @@ def test_fusion_with_a_language_model_equals_enumeration(is_rf, blank):
     for own, row, length in zip(found.n_best(), log_probs, LENGTHS, strict=True):
         outputs = {labels: score for labels, score in ctc_scores(row[:length], blank).items() if END not in labels}
         assert_ranking(own, {y: score + 0.6 * by_lm(y) + 0.5 * len(y) for y, score in outputs.items()}, 5)
+
+
+@pytest.mark.parametrize("attention", [rf.RotaryPosCausalSelfAttention, rf.RelPosCausalSelfAttention])
+def test_a_cache_of_ragged_histories_gives_the_forced_score(attention):
+    lm, log_probs, lengths = (
+        toys.transformer(4, layer_opts={"self_att": attention}),
+        random_log_probs(2, 20, 5),
+        [20, 9],
+    )
+    scorer = 0.3 * search.Decoder(lm, end=END)
+    found = search.ctc_beam_search(log_probs, lengths=lengths, blank=4, beam_size=3, scorer=scorer)
+    joint = search.CtcPrefix(log_probs, lengths=lengths, blank=4) + scorer
+    assert torch.allclose(found.scores[:, 0], search.forced_scores(joint, found.best()), atol=1e-4)
 
 
 def plain_prefix_search(log_probs, beam_size, threshold):

@@ -115,6 +115,13 @@ def test_a_faulty_arpa_file_is_refused(old, new, message):
         search.forced_scores(search.NGram("lm", vocabulary("ab")), [[]])
 
 
+def test_a_word_is_found_in_either_unicode_form():
+    Path("lm").write_text(ARPA.replace("\tb", "\te\u0301").replace(" b", " e\u0301"))
+    assert search.forced_scores(search.NGram("lm", vocabulary("a\xe9")), [[1]]).item() == pytest.approx(
+        -2.2 * math.log(10)
+    )
+
+
 def test_a_model_of_words_is_not_taken_for_one_of_labels():
     random_arpa(["one", "two", "three"], 1)
     with pytest.raises(DataError, match="use Lexicon"):

@@ -36,7 +36,8 @@ class Arpa(NamedTuple):
         return Arpa(self.words, self.order, self.trie.to(device), self.log_probs.to(device), self.backoffs.to(device))
 
     def word_id(self, word: str) -> int:
-        return self.words.get(unicodedata.normalize("NFC", word), self.unknown)
+        forms = word, unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word)
+        return next((self.words[form] for form in forms if form in self.words), self.unknown)
 
     @property
     def unknown(self) -> int:
@@ -84,7 +85,7 @@ class _Section:
 
 def read_arpa(path: FilePath) -> Arpa:
     name, words = os.fspath(path), dict[str, int]()
-    sections = _sections(name, numbered_lines(unicodedata.normalize("NFC", read_text(path))), words)
+    sections = _sections(name, numbered_lines(read_text(path)), words)
     for word in _START, _END:
         if word not in words:
             raise DataError(f"{name} has no 1-gram {word}. Estimate the model with sentence boundaries.")
