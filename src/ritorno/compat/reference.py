@@ -14,7 +14,8 @@ _INTRO = """\
 
 These names, the [command line](training.md#the-command-line), the [options](options.md) and the
 [dataset dicts](datasets.md) are public: a program that uses them keeps working in later releases. Of a class, the
-public members are those without a leading `_` that RETURNN's class has too. Anything else may change.
+public members are those without a leading `_` that RETURNN's class has too, or that the manual names. Anything else
+may change.
 
 ## Ritorno's names
 

@@ -38,8 +38,13 @@ class Feed:
         self._device = device
         self._templates: dict[str, Tensor] = {}
         spec = {"seq_idx": Field("int64", ()), **dataset.spec}
+        self._why_absent = {
+            key: "Outside train_step, extern_data leaves out what it declares with available_for_inference=False."
+            for key, template in templates.data.items()
+            if not (with_targets or template.available_for_inference)
+        }
         for key, template in templates.data.items():
-            if key == "seq_tag" or not (with_targets or template.available_for_inference):
+            if key == "seq_tag" or key in self._why_absent:
                 continue
             if key in _KEYS_OF_RETURNNS_LOADER - dataset.spec.keys():
                 raise ConfigError(f"extern_data has {key!r}, which Ritorno does not supply. There is 'seq_idx'.")
@@ -68,6 +73,7 @@ class Feed:
         self._bind_width(self.batch_dim, len(batch.tags))
         bound: dict[Dim, str] = {}
         extern_data = TensorDict()
+        extern_data._why_absent = self._why_absent
         for key, template in self._templates.items():
             array = batch.arrays.get(key, batch.positions)
             self._check_values(key, template, array, batch)
