@@ -29,7 +29,7 @@ def score(tmp_path, monkeypatch, cli):
         HYPOTHESES.encode("utf-16"),
         "\ufeffu3\t\r\n\r\nu1\tthe bat  sat down \r\n u2 u\u0308bers Meer",
         '{"u1": "the bat sat down", "u2": "\\u00fcbers Meer", "u3": ""}',
-        gzip.compress("{\n'u1': 'the bat sat down',\n'u2': 'übers Meer',\n'u3': '',\n}\n".encode()),
+        gzip.compress("{\n'u1': 'the bat sat down',\n'u2': 'übers Meer',\n'u3': '',\n}\n".encode(), mtime=0),
         "# beam 2\n{'u1': [(-9, 'a'), (-1.5, 'the bat sat down')], 'u2': [(nan, ''), (-inf, 'übers Meer')], 'u3': []}",
     ],
 )

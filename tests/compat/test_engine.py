@@ -1,8 +1,11 @@
 import io
+import os
 
 import pytest
 from returnn.config import Config, get_global_config, set_global_config
+from returnn.datasets import init_dataset
 from returnn.torch.engine import Engine
+from returnn.util.file_cache import get_instance
 
 import ritorno.frontend as rf
 from ritorno.system.errors import UserError
@@ -51,3 +54,50 @@ def test_a_global_config_puts_its_switches_in_force():
         True,
         7,
     )
+
+
+def engine_for(settings=""):
+    config = Config()
+    config.load_file(io.StringIO(CONFIG + settings))
+    engine = Engine(config)
+    engine.init_train_from_config()
+    return engine
+
+
+def test_an_engine_does_not_overwrite_what_another_has_trained_meanwhile(project):
+    first, second = engine_for(), engine_for("random_seed = 7")
+    first.train()
+    result = project.result()
+    with pytest.raises(UserError, match="Another job has saved"):
+        second.train()
+    assert project.result() == result
+
+
+def test_forwarding_starts_the_dataset_anew_or_keeps_its_order(project):
+    engine = engine_for()
+    callback, dataset = engine.config.typed_value("Collect")(), init_dataset(engine.config.typed_value("train"))
+
+    def forwarded(**options):
+        engine.forward_with_callback(dataset=dataset, callback=callback, **options)
+        return list(callback.seen)
+
+    dataset.init_seq_order(epoch=3)
+    order = [f"line-{index}" for index in dataset.get_current_seq_order()]
+    assert forwarded(dataset_init_epoch=False) == order
+    dataset.init_seq_order(seq_list=order[:2])
+    assert forwarded(dataset_init_epoch=False) == order[:2]
+    assert sorted(forwarded()) == sorted(order)
+
+
+@pytest.mark.parametrize(("setting", "scales"), [("", True), ("grad_scaler = None", False)])
+def test_none_turns_the_scaler_off(project, setting, scales):
+    engine_for(f"torch_amp, num_epochs = 'float16', 1\n{setting}").train()
+    assert bool(project.checkpoint("model.001.opt.pt")["grad_scaler"]) == scales
+
+
+def test_a_global_config_sets_up_the_file_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    (tmp_path / "file").write_text("x")
+    set_global_config(Config({"file_cache_opts": {"cache_directory": str(tmp_path / "own")}}))
+    set_global_config(None)
+    assert get_instance().get_file(tmp_path / "file").startswith(str(tmp_path / "own"))

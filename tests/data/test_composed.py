@@ -12,7 +12,11 @@ from hypothesis import strategies as st
 
 from ritorno.config.datasets import build_dataset
 from ritorno.data.batching import BatchOptions
+from ritorno.data.combine.mix_streams import Interleaved, Slice
+from ritorno.data.epoch import Stream
 from ritorno.data.loader import Loader
+from ritorno.data.piece import Record
+from ritorno.data.source import Field
 from ritorno.data.sources.hdf import HdfSource
 from ritorno.system.errors import UserError
 from ritorno.system.file_cache import CachedFile, get_instance
@@ -251,3 +255,14 @@ def test_mistakes_are_named_in_one_line(specs, name, options, message):
     with pytest.raises(UserError, match=r"^Dataset 'train\w*'.*$") as error:
         batches(specs[name] | options)
     assert message in str(error.value)
+
+
+def test_a_stream_that_begins_with_a_lost_sequence_can_be_interleaved():
+    class Damaged(Stream):
+        def generate(self):
+            yield Record.stand_in(self.spec, "damaged")
+            yield Record("whole", {"x": np.ones(1, "int32")}, 1.0)
+
+    parts = [Damaged({"x": Field("int32", (None,))}, None) for _ in range(2)]
+    records = Slice(Interleaved(parts, None, 1), 0, 1).records()
+    assert [record.dropped or record.tag for record in records] == ["damaged", "damaged", "whole", "whole"]

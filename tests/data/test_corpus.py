@@ -62,7 +62,7 @@ def test_an_unknown_word_is_an_error_with_its_line_or_is_skipped(tmp_path, caplo
         ("text", b"a\n\nb\n\xe9\n", "line 4: found the byte 0xe9"),
         ("text.gz", b"a\n\nb\n\xe9\n", "line 4: found the byte 0xe9"),
         ("text", "a b\n".encode("utf-16-le"), "zero bytes"),
-        ("text", gzip.compress(b"a b\n" * 100)[:-10], "damaged"),
+        ("text", gzip.compress(b"a b\n" * 100, mtime=0)[:-10], "damaged"),
         ("text", b'<?xml version="1.0"?>\n<corpus name="c">', "no element found: line 2"),
     ],
 )

@@ -11,6 +11,7 @@ from ritorno.data.loader import Loader
 from ritorno.system.errors import DataError, UserError
 from tests.data import corpora
 from tests.data.corpora import batches, plain
+from tests.data.user_code import Listed
 
 
 def add_noise(*, audio, random_state, **_):
@@ -136,3 +137,9 @@ def test_mistakes_in_batching(examples, options, message):
     with pytest.raises(UserError) as error:
         list(training_loader(DataOptions(train=examples["hdf"], max_seqs=2, **options)).batches(1))
     assert message in str(error.value)
+
+
+def test_the_fingerprint_follows_the_size_of_a_users_dataset():
+    loaders = [Loader(build_dataset(Listed(count), name="train"), BatchOptions()) for count in (5, 5, 6)]
+    first, same, other = (loader.fingerprint(1) for loader in loaders)
+    assert first == same != other

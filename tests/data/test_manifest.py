@@ -296,3 +296,19 @@ for source in pickle.load(open("source", "rb")), build_dataset({spec!a}, name="t
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     output = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **locale})
     assert list(map(json.loads, output.splitlines())) == [[4000, list("naïve 猫▁".encode())]] * 2
+
+
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [("start_ms,end_ms", "125,250"), ("Start (s),stop", "0.125,0.25"), ("begin_time,dur_sec", "0.125,0.125")],
+)
+def test_times_may_name_their_unit(names, times):
+    assert read(table(f"id,file,text,{names}\na,a.wav,the,{times}"))[0][2] == A[RATE // 8 : RATE // 4].tolist()
+
+
+def test_a_column_that_looks_like_a_time_is_reported_if_unused(caplog):
+    path = table("id,file,text,start_frame\na,a.wav,the,125")
+    read(path, columns={"start": None})
+    assert not caplog.text
+    assert read(path)[0][2] == A.tolist()
+    assert "'start_frame' is not used" in caplog.text

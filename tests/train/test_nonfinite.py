@@ -137,6 +137,14 @@ def test_the_first_operation_comes_with_its_line_and_the_others_on_request(capsy
     assert capsys.readouterr().out.startswith("aten.zeros.default\naten.log.default\n")
 
 
+def test_the_finding_is_printed_if_the_function_raises_or_runs_backward_itself(capsys):
+    with pytest.raises(ValueError, match="NaN"):
+        ritorno.debug_inf_nan(lambda: int((-torch.ones(())).log()))
+    assert "nan in aten.log" in capsys.readouterr().out
+    zero = torch.zeros((), requires_grad=True)
+    assert "backward pass of SqrtBackward" in search(lambda: zero.sqrt().backward(), with_grad=True)
+
+
 def test_an_infinite_input_is_traced_if_nothing_else_explains_the_result():
     given = torch.tensor([math.inf])
     assert search(lambda: given + 1).startswith("inf in aten.add.Tensor, from an input that held it already")

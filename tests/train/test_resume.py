@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from ritorno.system import slurm
 from ritorno.train import pacer
@@ -146,6 +147,45 @@ def test_changed_data_keeps_the_weights_and_starts_the_epoch_over(project, cli, 
     output = cli("config.py", "++max_seqs", 8 if change == "data" else 5)
     assert "The data or the batching have changed since epoch 2 was interrupted" in output
     assert trained_steps(project) == list(range(14 + (10 if change == "data" else 8)))
+
+
+BY_FUNCTION = """
+size = config.int("size", 4)
+
+def torch_batching(sequences, **_):
+    sequences = list(sequences)
+    return [sequences[first : first + size] for first in range(0, len(sequences), size)]
+"""
+
+
+@pytest.mark.parametrize(("size", "steps"), [(4, 20), (8, 14 + 5)])
+def test_a_batching_function_with_other_numbers_starts_the_epoch_over(project, cli, size, steps):
+    project.configure(INTERRUPTIBLE + BY_FUNCTION)
+    cli("config.py", "++at", 13, code=143)
+    cli("config.py", "++size", size)
+    assert trained_steps(project) == list(range(steps))
+
+
+def test_a_failing_hook_does_not_cost_its_epoch(project, cli):
+    project.configure(f"{INTERRUPTIBLE}\ndef epoch_end(**_):\n    raise ValueError('typo')")
+    cli("config.py", code=1)
+    project.configure(INTERRUPTIBLE)
+    cli("config.py")
+    assert trained_steps(project) == list(range(20))
+
+
+def test_infinite_weights_from_a_checkpoint_are_not_saved_again(project, cli):
+    project.configure("stop_on_nonfinite_train_score = False")
+    cli("config.py")
+    saved = project.checkpoint("model.002.pt")
+    saved["model"] = {name: value.fill_(torch.inf) for name, value in saved["model"].items()}
+    torch.save(saved, "run/model.002.pt")
+    assert "is not finite in epoch 3" in cli("config.py", "++num_epochs", 3, code=1)
+
+
+def test_two_optimizers_are_kept_at_any_save_interval(project, cli):
+    cli("config.py", "++save_interval", 2, "++num_epochs", 6)
+    assert [name for name in project.files() if ".opt." in name] == ["model.004.opt.pt", "model.006.opt.pt"]
 
 
 def test_a_failure_to_read_saves_the_steps_before_it(project, cli, unbroken, monkeypatch):

@@ -75,12 +75,16 @@ import numpy
 default_float_dtype, dev = "float64", None
 train = {"class": "StaticDataset", "data": [{"data": numpy.ones((3, 6), "float32")}]}
 extern_data = {"data": {"dims": [batch_dim, time, width]}}
+def batch_size(**_):
+    note("while loading", str(torch.ones(1).dtype))
+    return 30
 def train_step(*, model, extern_data):
     note("dtypes", extern_data["data"].dtype, rf.zeros([]).dtype, model.output.bias.dtype, str(torch.ones(1).dtype))
     model.output(extern_data["data"]).mark_as_loss("sum")
 """)
     cli("config.py")
     assert ("dtypes", "float64", "float64", "float64", "torch.float64") in project.events()
+    assert ("while loading", "torch.float32") in project.events()
     assert torch.get_default_dtype() == torch.float32
 
 
@@ -105,3 +109,16 @@ def train_step(*, model, extern_data):
     cli("config.py")
     first, second = (epoch.scores["dev_loss_size"] for epoch in project.history().values())
     assert second < first
+
+
+@pytest.mark.parametrize("with_progress", [True, False])
+def test_a_schedule_by_epochs_is_told_of_data_with_an_unknown_length(project, cli, with_progress):
+    project.configure(f"""
+from tests.data.user_code import Flowing
+train, dev = Flowing(with_progress={with_progress}), None
+extern_data = {{"data": {{"dim": 10, "sparse": True}}}}
+dynamic_learning_rate = lambda *, epoch_continuous, **_: 0.01 * epoch_continuous
+def train_step(*, model, **_):
+    model.output.bias.mark_as_loss("bias")
+""")
+    assert ("epoch_continuous stands still" in cli("config.py")) != with_progress

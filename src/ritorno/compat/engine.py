@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ritorno.compat.datasets.built_in import BuiltIn, Pinned
 from ritorno.config.build import apply_behavior, build_store, build_training, read_options
 from ritorno.config.check import check_config
 from ritorno.config.loaders import DataOptions, forward_loader
@@ -22,6 +23,7 @@ from ritorno.train.model import Model
 from ritorno.train.options import ForwardOptions, ModelOptions
 from ritorno.train.progress import Watch
 from ritorno.train.start import trained_model
+from ritorno.train.store import Store
 from ritorno.train.trainer import Trainer
 
 
@@ -32,6 +34,7 @@ class Engine:
         self.config = config or get_global_config() or Config()
         self._trainer: Trainer | None = None
         self._model: Model | None = None
+        self._saved: object = None
         with self._scope():
             check_config(self.config)
             apply_behavior(self.config)
@@ -47,7 +50,7 @@ class Engine:
         with self._scope():
             training = build_training(self.config, **{name: data for name, data in given.items() if data is not None})
             with training.store.locked():
-                self._trainer = Trainer(training)
+                self._trainer, self._saved = Trainer(training), training.store.progress()
         self._model = self._trainer.model
 
     def init_network_from_config(self, config: Config | None = None) -> None:
@@ -61,7 +64,7 @@ class Engine:
         """If it is interrupted, only the files know where: to go on, call `init_train_from_config` again."""
         trainer = self._require_trainer()
         try:
-            with self._running() as watch, trainer.store.locked():
+            with self._running() as watch, self._holding(trainer.store):
                 trainer.run(watch)
         except BaseException:
             self._trainer = None
@@ -69,13 +72,18 @@ class Engine:
 
     def eval_model(self, *, skip_already_evaluated: bool = False) -> None:
         trainer = self._require_trainer()
-        with self._running() as watch, trainer.store.locked():
+        with self._running() as watch, self._holding(trainer.store):
             trainer.evaluate(watch, again=not skip_already_evaluated)
 
     def forward_with_callback(
         self, *, dataset: Any, callback: Any, dataset_init_epoch: bool = True, allow_skipping_seqs: bool = False
     ) -> None:
-        """Without `dataset_init_epoch`, the dataset is not sorted."""
+        """Without `dataset_init_epoch`, the dataset keeps the epoch and the order that `init_seq_order` gave it."""
+        if isinstance(dataset, BuiltIn):
+            if dataset_init_epoch:
+                dataset.init_seq_order(epoch=1)
+            elif native := dataset.native:
+                dataset = Pinned(native, dataset.epoch or 1)
         with self._running() as watch:
             data = read_options(self.config, DataOptions)
             data = dataclasses.replace(
@@ -126,6 +134,15 @@ class Engine:
         if self._trainer is None:
             raise UserError("The Engine is not set up for training. Call init_train_from_config() first.")
         return self._trainer
+
+    @contextmanager
+    def _holding(self, store: Store) -> Iterator[None]:
+        """Between calls the lock is free, so another job may have gone on with the training."""
+        with store.locked():
+            if store.saves and store.progress() != self._saved:
+                raise UserError(f"Another job has saved {store.prefix} meanwhile. Call init_train_from_config() again.")
+            yield
+            self._saved = store.progress()
 
     @contextmanager
     def _scope(self) -> Iterator[None]:

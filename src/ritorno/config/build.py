@@ -57,6 +57,13 @@ def apply_behavior(config: Config) -> None:
         set_version(read_options(config, JobOptions).behavior_version)
 
 
+def _update_options(config: Config) -> UpdateOptions:
+    """Here alone, None does not stand for the default: it turns the scaler off."""
+    options = read_options(config, UpdateOptions)
+    is_off = config.typed_dict.get("grad_scaler", {}) in (None, False)
+    return dataclasses.replace(options, grad_scaler={"enabled": False}) if is_off else options
+
+
 def build_store(config: Config) -> Store:
     options = read_options(config, CheckpointOptions)
     profile = read_options(config, ReportOptions).torch_profile
@@ -70,7 +77,7 @@ def build_training(config: Config, **datasets: Any) -> Training:
     model, options, update = (
         read_options(config, ModelOptions),
         read_options(config, TrainOptions),
-        read_options(config, UpdateOptions),
+        _update_options(config),
     )
     rates, resume, store = _rates(config), read_options(config, ResumeOptions), build_store(config)
     data = dataclasses.replace(read_options(config, DataOptions), **datasets)

@@ -80,6 +80,8 @@ def build_dataset(spec: object, *, name: str, defaults: Mapping[str, Any] = {}, 
 def _build(spec: Any, building: Building) -> Dataset:
     with naming_dataset(building.name):
         spec = resolved(spec, building.depth)
+        if isinstance(spec, Dataset):
+            return spec
         if hasattr(spec, "init_seq_order"):  # An object. One that `init_dataset` has made of a dict knows its Dataset.
             return getattr(spec, "native", None) or UsersDataset(building.name, functools.partial(_ready, spec))
         kind, given = read_class(spec)

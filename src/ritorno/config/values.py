@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from ritorno.config.source import run_file, run_source
 from ritorno.dims.behavior import switches_from
+from ritorno.system import file_cache
 from ritorno.system.errors import ConfigError, brief
 
 MODULE_NAME = "__returnn_config__"  # the name that RETURNN gives, which configs test and pickles refer to
@@ -135,6 +136,8 @@ def get_global_config(
 def set_global_config(config: Config | None) -> None:
     """Like `global_config_ctx`, for good."""
     _global.config = config
+    if config and (settings := config.typed_value("file_cache_opts")):
+        file_cache.configure(settings)
     _global.switches.close()
     _global.switches.enter_context(switches_from(config.typed_dict if config else {}))
 

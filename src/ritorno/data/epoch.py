@@ -122,7 +122,7 @@ class Stream(Epoch):
             progress = done / self.size if self.size and math.isnan(record.progress) else record.progress
             if math.isnan(reached) or progress > reached:  # It never falls.
                 reached = progress
-            yield record._replace(progress=reached)
+            yield record._replace(progress=0.0 if record.dropped and math.isnan(reached) else reached)
 
     def read(self, positions: np.ndarray) -> Piece:
         if self._running is None or positions[0] < self._next:

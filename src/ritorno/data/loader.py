@@ -1,8 +1,11 @@
 """An epoch's batches: open it, read it ahead, sieve, cut and pad."""
 
 import dataclasses
-from collections.abc import Generator, Iterator
+import inspect
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from itertools import chain, islice
+from types import FunctionType
 
 import numpy as np
 
@@ -73,7 +76,20 @@ def _settings(value: object) -> object:
     """Options in a form that stays the same from run to run, and when a release adds others."""
     if dataclasses.is_dataclass(value):
         return {name: _settings(setting) for name, setting in sorted(vars(value).items()) if setting}
-    return getattr(value, "__qualname__", "function") if callable(value) else value
+    return _traits(value) if callable(value) else value
+
+
+def _traits(function: Callable[..., object]) -> object:
+    """A function's name, and the numbers that it works with."""
+    if isinstance(function, partial):
+        name, values = _traits(function.func), [*function.args, *function.keywords.values()]
+    elif isinstance(function, FunctionType):
+        outer, defaults = inspect.getclosurevars(function), inspect.signature(function).parameters.values()
+        name, values = function.__qualname__, [*function.__code__.co_consts, *(each.default for each in defaults)]
+        values += [value for _, value in sorted({**outer.globals, **outer.nonlocals}.items())]
+    else:
+        name, values = getattr(function, "__qualname__", type(function).__qualname__), []
+    return name, [value for value in values if isinstance(value, int | float)]
 
 
 def _undone(epoch: Epoch, ahead: Epoch, start: Cursor, sieve: Sieve) -> Iterator[Piece]:

@@ -29,13 +29,14 @@ class UsersDataset(Dataset):
         arrays = first.data if first else {}
         super().__init__(name, {key: _field(own, key, np.asarray(array)) for key, array in arrays.items()})
         self.is_empty = first is None
+        self._traits = type(own).__name__, first and first.tag, _known_size(own)
         self._block_size = block_size_for(sum(np.asarray(array).nbytes for array in arrays.values()), 1)
         self._tags: Tags | None = None
         self._asked_for: Tags | None = None
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
         wanted = None if chosen is None else (self._asked_for or self.tags(epoch)).take(chosen.indices).tolist()
-        stream = _Replayed(self._own, self.spec, epoch, wanted)
+        stream = _Replayed(self._own, self.spec, epoch, wanted, self._traits)
         stream.block_size = min(stream.block_size, self._block_size)
         return stream
 
@@ -63,9 +64,11 @@ class UsersDataset(Dataset):
 
 
 class _Replayed(Stream):
-    def __init__(self, own: PerProcess[Any], spec: Mapping[str, Field], epoch: int, tags: list[str] | None) -> None:
+    def __init__(
+        self, own: PerProcess[Any], spec: Mapping[str, Field], epoch: int, tags: list[str] | None, traits: object
+    ) -> None:
         super().__init__(spec, None if tags is None else len(tags), seed=epoch)
-        self._own, self._epoch, self._tags = own, epoch, tags
+        self._own, self._epoch, self._tags, self._traits = own, epoch, tags, traits
 
     def generate(self) -> Iterator[Record]:
         own = self._own.value
@@ -80,7 +83,7 @@ class _Replayed(Stream):
         own.finish_epoch()
 
     def digest(self) -> str:
-        return digest_of(type(self._own.value).__name__, self._epoch, self._tags)
+        return digest_of(self._traits, self._epoch, self._tags)
 
 
 def read_records(own: Any, start: int = 0) -> Iterator[Record]:
@@ -94,6 +97,13 @@ def read_records(own: Any, start: int = 0) -> Iterator[Record]:
         data = {key: np.array(own.get_data(index, key)) for key in keys}  # The object may use its arrays again.
         progress = own.get_complete_frac(index, allow_only_lr_suitable=True)
         yield Record(own.get_tag(index), data, math.nan if progress is None else progress)
+
+
+def _known_size(own: Any) -> int | None:
+    try:
+        return int(own.num_seqs)
+    except Exception:  # Users' classes say in many ways that they do not know.
+        return None
 
 
 def _field(own: Any, key: str, array: np.ndarray) -> Field:

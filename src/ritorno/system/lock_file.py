@@ -44,9 +44,11 @@ class LockFile:
 
     def try_lock(self) -> bool:
         """Take the lock if it is free. This never waits."""
-        if file := take_lock(Path(self.lockfile), wait=False):
-            self._file = file
-        return file is not None
+        while not (file := take_lock(Path(self.lockfile), wait=False)):
+            if self.is_locked():  # If not, it was only another's `is_locked` that stood in the way.
+                return False
+        self._file = file
+        return True
 
     def unlock(self) -> None:
         file, self._file = self._file, None

@@ -61,6 +61,11 @@ class Learner:
         """Returns the batch's own scores."""
         if self._options.num_allowed_consec_invalid_gradient_steps and not self._pending:
             self._restore_buffers = self._model.snapshot_buffers()
+        if not batch.progress and self._updater.follows_progress:
+            warn_once(
+                "The training data does not know its length, so epoch_continuous stands still within an epoch. "
+                "Give your dataset num_seqs or its sequences a complete_frac, or schedule by global_train_step."
+            )
         step = _Step(self._model.step, [batch])
         self._pending.append(step)
         self._add_gradient(step)

@@ -36,7 +36,6 @@ class Model:
         self.device = choose_device(options.device)
         self.autocast_dtype = autocast_dtype(options.torch_amp, self.device)
         self.borrowed: set[str] = set()
-        self._unbounded: set[str] = set()
         self._float_dtype = getattr(torch, options.default_float_dtype) if options.default_float_dtype else None
         self._templates = declare("extern_data", options.extern_data)
 
@@ -48,6 +47,7 @@ class Model:
             raise ConfigError(f"get_model returned {brief(self.module)}, but must return an rf.Module or a torch one.")
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
         self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
+        self._unbounded = set(self._nonfinite_weights())
         size = sum(parameter.numel() for parameter in mirror.parameters())
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
@@ -77,8 +77,6 @@ class Model:
             stack.enter_context(rf.set_default_device_ctx(str(self.device)))
             if self._float_dtype:
                 stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
-                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-                torch.set_default_dtype(self._float_dtype)
             yield
 
     def run(self, step_function: Callable[..., Any], feed: Feed, batch: Batch) -> rf.RunCtx:
@@ -87,13 +85,17 @@ class Model:
         for tensor in extern_data.data.values() if self._float_dtype else ():
             if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
                 tensor.raw_tensor = tensor.raw_tensor.to(self._float_dtype)
+        usual_dtype = torch.get_default_dtype()  # the data's functions run in this process too, and keep it
         try:
+            torch.set_default_dtype(self._float_dtype or usual_dtype)
             autocast = torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
             with autocast, noting_unfit(batch.tags):
                 step_function(model=self.module, extern_data=extern_data)
         except Exception as error:
             error.add_note(f"In epoch {self.epoch} at step {rf.get_run_ctx().step}, on {brief(batch.tags.tolist())}.")
             raise
+        finally:
+            torch.set_default_dtype(usual_dtype)
         return rf.get_run_ctx()
 
     def snapshot_buffers(self) -> Callable[[], None]:
@@ -108,8 +110,9 @@ class Model:
         return restore
 
     def allow_present_nonfinite(self) -> None:
-        """What is infinite or NaN before training, such as a mask or a placeholder, is meant to be."""
-        self._unbounded = set(self._nonfinite_weights())
+        """What is loaded as infinite or NaN and is not trained, such as a mask, is meant to be."""
+        parameters = self.torch_module.named_parameters(remove_duplicate=False)
+        self._unbounded |= set(self._nonfinite_weights()) - {name for name, each in parameters if each.requires_grad}
 
     def weights(self) -> dict[str, Any]:
         """What a checkpoint holds."""

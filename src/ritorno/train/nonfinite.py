@@ -51,19 +51,22 @@ def debug_inf_nan(
 
     `with_grad` also runs backward from the loss that `func` returns. The output goes to `file` or standard output.
     """
-    operations: list[str] = []
-    findings = find_nonfinite(func, with_grad=with_grad, operations=operations)
-    shown = findings[:1] if stop_reporting_after_first_inf_nan else findings
-    lines = (operations if report_every_op_call else []) + (list(map(str, shown)) or ["All values are finite."])
-    print(*lines, sep="\n", file=file or sys.stdout)
+    watch = _Watch()
+    findings = watch.findings  # if `func` raises, as it may over a NaN, these tell why
+    try:
+        findings = find_nonfinite(func, with_grad=with_grad, watch=watch)
+    finally:
+        shown = list(map(str, findings[:1] if stop_reporting_after_first_inf_nan else findings))
+        lines = (watch.operations if report_every_op_call else []) + (shown or ["All values are finite."])
+        print(*lines, sep="\n", file=file or sys.stdout)
 
 
-def find_nonfinite(func: Callable[[], Any], *, with_grad: bool, operations: list[str] | None = None) -> list[Finding]:
+def find_nonfinite(func: Callable[[], Any], *, with_grad: bool, watch: "_Watch | None" = None) -> list[Finding]:
     """In the order of running. An inf that is only handed on, as a mask's is, counts if it is all that explains one."""
-    watch = _Watch([] if operations is None else operations)
+    watch = watch or _Watch()
     with torch.autograd.set_detect_anomaly(with_grad, check_nan=False), watch:  # it records each node's source lines
         result = func()
-        if with_grad:
+        if with_grad and result is not None:  # or else `func` has run backward itself
             loss = result.raw_tensor if isinstance(result, Tensor) else result
             loss.backward(torch.ones_like(loss))
     made = [finding for finding in watch.findings if finding.kind == "nan" or not finding.is_handed_on]
@@ -71,14 +74,14 @@ def find_nonfinite(func: Callable[[], Any], *, with_grad: bool, operations: list
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, operations: list[str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.findings: list[Finding] = []
-        self._operations = operations
+        self.operations: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self._operations.append(str(func))
+        self.operations.append(str(func))
         name = func.overloadpacket.__name__.removesuffix("_")
         if func.is_view or _BLAMELESS.fullmatch(name):
             return func(*args, **kwargs)

@@ -110,7 +110,7 @@ class UpdateOptions:
         at_least=0,
     )
     grad_scaler: Mapping[str, Any] | None = option(
-        "Arguments of `torch.amp.GradScaler`, which is on for float16.", None
+        "Arguments of `torch.amp.GradScaler`, which is on for float16. None turns it off.", None
     )
     model_average_decay: float | None = option(
         "Also keep a [moving average](training.md#averaged-weights) of the weights, with a decay such as 0.999.", None

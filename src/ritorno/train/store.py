@@ -87,7 +87,7 @@ class Store:
         if self.prefix and self.saves:
             discard(resume_path(self.prefix))
             if not self.options.apply_cleanup_old_models_to_optim_states:
-                discard(optimizer_path(model_path(self.prefix, epoch - 2)))
+                discard(optimizer_path(model_path(self.prefix, epoch - 2 * self.options.save_interval)))
 
     def save_resume(self, content: Mapping[str, Any]) -> None:
         assert self.prefix is not None

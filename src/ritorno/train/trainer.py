@@ -149,7 +149,11 @@ class Trainer:
         report_unfit(title, count_unfit(place.unfit_targets), learns=True)
         self._record(place, time.monotonic() - began)
         self._place = None
-        self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
+        try:
+            self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
+        except Exception:  # a mistake in the hook must not cost the epoch
+            self._save_resume()
+            raise
 
     def _begin_epoch(self) -> Place:
         """Bring all into the state of the epoch's start, or of the place where it was interrupted."""

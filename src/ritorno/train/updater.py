@@ -1,5 +1,6 @@
 """From losses to new weights: loss scaling, noise, clipping, the step's learning rate, and the moving average."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +33,9 @@ class Updater:
         self._schedule = schedule and with_keywords(schedule, "dynamic_learning_rate", *_MOMENT, "learning_rate")
         self._batches_per_update = (
             with_keywords(batches, "accum_grad_multiple_step", *_MOMENT) if callable(batches) else lambda **_: batches
+        )
+        self.follows_progress = any(
+            callable(each) and "epoch_continuous" in inspect.signature(each).parameters for each in (schedule, batches)
         )
         self._scaler = _grad_scaler(options, model)
         self._norm: torch.Tensor | None = None

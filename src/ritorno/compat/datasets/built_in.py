@@ -58,7 +58,7 @@ class BuiltIn(SeqBySeq):
         if "built_in" not in vars(type(self)):
             return None
         self._follow_attributes()
-        return self._core if self._chosen is None else _Chosen(self._core, self._chosen)
+        return self._core if self._chosen is None else Pinned(self._core, chosen=self._chosen)
 
     def _follow_attributes(self) -> None:
         if changed := {name: value for name, value in self._settable().items() if value != self._built_with[name]}:
@@ -201,15 +201,15 @@ class BuiltIn(SeqBySeq):
         return {tag: index for index, tag in enumerate(self.get_all_tags())}
 
 
-class _Chosen(core.Dataset):
-    """The same sequences in each epoch."""
+class Pinned(core.Dataset):
+    """The same sequences in each epoch: those of one epoch, or chosen ones."""
 
-    def __init__(self, whole: core.Dataset, chosen: Plan) -> None:
+    def __init__(self, whole: core.Dataset, epoch: int | None = None, chosen: Plan | None = None) -> None:
         super().__init__(whole.name, whole.spec, [whole])
-        self._whole, self._chosen = whole, chosen
+        self._whole, self._epoch, self._chosen = whole, epoch, chosen
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
-        return self._whole.open(epoch, self._chosen)
+        return self._whole.open(self._epoch or epoch, self._chosen)
 
 
 def _make_classes() -> dict[str, type]:

@@ -18,10 +18,14 @@ USUAL_NAMES = {
     "file": "file audio_filepath path audio wav filename file_name filepath file_path audio_file audio_path "
     "wav_filename wav_path",
     "text": "text sentence transcript transcription wrd words txt normalized_text",
-    "start": "start offset start_time begin",
-    "end": "end end_time",
-    "duration": "duration dur duration_ms",
+    "start": "start offset start_time begin begin_time onset",
+    "end": "end end_time stop stop_time",
+    "duration": "duration dur",
 }
+_TIMES = "start", "end", "duration"
+_MILLISECONDS = "ms", "msec", "millis", "milliseconds"
+_UNITS = "s", "sec", "secs", "second", "seconds", *_MILLISECONDS
+_LIKE_A_TIME = re.compile(r"(^|_)(start|begin|onset|offset|end|stop)(_|$)")
 
 _NOWHERE = Folder("")
 
@@ -29,6 +33,11 @@ _NOWHERE = Folder("")
 def plain_name(column: str) -> str:
     """What "Audio File", "audio-file" and "audio_file" have in common."""
     return re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+
+
+def _usual_names(role: str) -> list[str]:
+    names = USUAL_NAMES[role].split()
+    return [*names, *(f"{name}_{unit}" for name in names for unit in _UNITS if role in _TIMES)]
 
 
 class Schema:
@@ -41,7 +50,7 @@ class Schema:
             raise ConfigError(f"'columns' has no key {brief(role)}. {did_you_mean(role, USUAL_NAMES)}")
         self.needs_audio, self.needs_text, self._given = needs_audio, needs_text, columns
         taken = {plain_name(column) for column in columns.values() if column}
-        self._names = {role: [n for n in names.split() if n not in taken] for role, names in USUAL_NAMES.items()}
+        self._names = {role: [name for name in _usual_names(role) if name not in taken] for role in USUAL_NAMES}
         self._names.update({role: [plain_name(column)] if column else [] for role, column in columns.items()})
         self._where = {
             column: set(map(str, wanted if isinstance(wanted, list | tuple | set) else [wanted]))
@@ -98,6 +107,12 @@ class Schema:
             if plain_name(column) not in by_name:
                 raise record.error(f"`where` asks for a column {column!r}. {did_you_mean(column, header)}")
             layout[f"where {column}"] = by_name[plain_name(column)]
+        if self.needs_audio and "start" not in layout | dict(self._given):
+            for column in filter(_LIKE_A_TIME.search, by_name.keys() - map(plain_name, layout.values())):
+                warn_once(
+                    f"The column {by_name[column]!r} is not used, so each row is a whole file. "
+                    "If it holds seconds, name it in 'columns', as 'start' or 'end'. If not, set 'start' to None there."
+                )
         if "split" in by_name:
             layout["split"] = by_name["split"]
         self._layouts[header] = layout
@@ -129,4 +144,4 @@ def _string(record: Record, column: str | None) -> str:
 
 def _seconds(record: Record, column: str | None) -> float | None:
     value = record.seconds(column)
-    return value / 1000 if value and column and column.lower().endswith(("_ms", "[ms]", "(ms)", " ms")) else value
+    return value / 1000 if value and column and plain_name(column).rpartition("_")[2] in _MILLISECONDS else value
