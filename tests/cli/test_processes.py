@@ -64,3 +64,9 @@ torch.cuda.is_available = stuck_in_the_driver
 
 def test_a_small_soak(tmp_path):
     assert resume_soak.soak(tmp_path, kills=1, steps=24, workers=0).is_equal
+
+
+def test_a_managed_job_shows_the_whole_traceback_if_asked(project):
+    project.configure("use_train_proc_manager, get_model = True, lambda: 1 / 0")
+    done = subprocess.run([*COMMAND, "--traceback"], capture_output=True, text=True, check=False, timeout=200)
+    assert "Traceback (most recent call last)" in done.stderr

@@ -93,7 +93,7 @@ def test_without_room_the_source_is_read(cache, files, caplog):
     assert cache.get_file(files[3]) == files[3]
     assert f"{files[3]} is read where it is" in caplog.text
     assert "1000 bytes are needed, and only 0 bytes are free" in caplog.text
-    cache.release_files([*held[:2], files[3]])  # "a" was taken twice
+    cache.release_files([*map(Path, held[:2]), files[3]])  # "a" was taken twice
     assert get_instance().get_file(files[3]) != files[3]
     assert cached(cache) == "acd"
 

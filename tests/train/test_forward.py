@@ -104,3 +104,8 @@ def test_the_checkpoint_can_be_chosen(project, cli):
 def test_mistakes_are_named(project, cli, settings, message):
     project.configure(f"allow_random_model_init = True\n{settings}")
     assert message in cli("forward", "config.py", code=1)
+
+
+def test_a_target_that_is_not_for_inference_says_why_it_is_absent(project, cli):
+    project.configure("allow_random_model_init, extern_data['data']['available_for_inference'] = True, False")
+    assert "declares with available_for_inference=False" in cli("forward", "config.py", code=1)

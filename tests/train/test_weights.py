@@ -68,6 +68,19 @@ def test_mistakes_are_named(project, cli, preload, settings, message):
     assert message in cli("config.py", code=1)
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ignore_params": ["bias"]}, "nothing to ignore as ['bias']"),
+        ({"ignore_params_prefixes": ["outputs."]}, "nothing to ignore as ['outputs.']"),
+        ({"pattern": "*"}, "pattern has no effect"),
+    ],
+)
+def test_settings_without_effect_are_reported(cli, preload, settings, message):
+    preload(**settings)
+    assert message in cli("config.py")
+
+
 def test_post_hooks_get_the_loaded_model(project, cli):
     cli("config.py")
     project.configure("load_model_post_hooks = [lambda model: note(model.output.bias.raw_tensor.tolist())]")

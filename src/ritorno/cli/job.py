@@ -22,8 +22,8 @@ from ritorno.system.restarts import join_manager, run_with_restarts
 from ritorno.train.pacer import OUT_OF_TIME
 
 
-def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collection[str]) -> int:
-    """Returns the exit code."""
+def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collection[str], *, traceback: bool) -> int:
+    """Returns the exit code. `traceback` is for the processes that a manager starts."""
     is_managed = join_manager()
     compat.activate()
     if "" not in sys.path and not sys.flags.safe_path:
@@ -37,7 +37,7 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
             raise ConfigError(f"Ritorno does not support the task {job.task!r}. {did_you_mean(job.task, tasks)}")
         if job.use_train_proc_manager and job.task == "train" and not is_managed:
             words = [*files, *(f"++{key}={value}" for key, value in overrides.items())]
-            command = [sys.executable, "-m", "ritorno", *words]
+            command = [sys.executable, "-m", "ritorno", *words, *["--traceback"] * traceback]
             return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME))
         log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
         check_config(config)

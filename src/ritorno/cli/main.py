@@ -83,7 +83,7 @@ def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.N
         with importing_for_good():
             from ritorno.cli.job import run_job
 
-        return run_job(files, overrides, TASKS)
+        return run_job(files, overrides, TASKS, traceback=arguments.traceback)
 
     return work, arguments
 

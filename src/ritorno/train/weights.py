@@ -120,11 +120,17 @@ def _renamed(preload: _Preload, file: Checkpoint, owner: str) -> dict[str, Any]:
     if key not in (None, "model", *file.content):
         raise DataError(f"{owner}: {file.path} has no checkpoint_key {key!r}. {did_you_mean(str(key), file.content)}")
     stored = file.content.get(key, file.content) if key else file.content
+    prefixed = {f"{preload.prefix or ''}{name}": tensor for name, tensor in stored.items()}
+    unmatched = [name for name in preload.ignore_params if name not in prefixed]
+    unmatched += [start for start in preload.ignore_params_prefixes if not any(n.startswith(start) for n in prefixed)]
+    if unmatched:
+        warn_once(f"{owner}: {file.path} has nothing to ignore as {brief(unmatched)}. Names include the prefix.")
+    if preload.pattern is not None:
+        warn_once(f"{owner}: pattern has no effect beside a filename.")
     weights = {
         name: tensor
-        for stored_name, tensor in stored.items()
-        if (name := f"{preload.prefix or ''}{stored_name}") not in preload.ignore_params
-        and not name.startswith(tuple(preload.ignore_params_prefixes))
+        for name, tensor in prefixed.items()
+        if name not in preload.ignore_params and not name.startswith(tuple(preload.ignore_params_prefixes))
     }
     for old in set(preload.var_name_mapping.values()) - weights.keys():
         raise DataError(f"{owner}: {file.path} has no {old!r} for var_name_mapping. {did_you_mean(old, weights)}")

@@ -106,10 +106,10 @@ class FileCache:
         warn_once(f"File cache: {name} is read where it is, since it cannot be copied to {self._root.parent}: {cause}.")
         return name
 
-    def release_files(self, filenames: str | Iterable[str]) -> None:
+    def release_files(self, filenames: str | os.PathLike | Iterable[str | os.PathLike]) -> None:
         """Undo one `get_file` for each of these results of it. The copies stay until their room is wanted."""
-        for name in [filenames] if isinstance(filenames, str) else filenames:
-            self._holds.release(name)
+        for name in [filenames] if isinstance(filenames, str | os.PathLike) else filenames:
+            self._holds.release(os.fspath(name))
 
     def handle_cached_files_in_config(self, config: Any) -> tuple[Any, list[str]]:
         """`config` with the path of a copy for each CachedFile in it, and those paths."""
