@@ -166,6 +166,12 @@ def test_torchs_lstm_keeps_its_rows_on_the_second_axis():
         (lambda lm: search.beam_search(Table(3), max_length=3), r"search\.Decoder"),
         (lambda lm: search.beam_search(lm + Table(9).scorer(), max_length=3), r"\[3, 9\] labels"),
         (lambda lm: search.beam_search(search.TorchDecoder(Table(3), end=5), max_length=3), "end is 5"),
+        (lambda lm: search.beam_search(lm, max_length=math.inf), "finite length"),
+        (
+            lambda lm: search.beam_search(lm + search.CtcPrefix(torch.zeros(1, 2, 4), blank=0), max_length=3),
+            "must be 3",
+        ),
+        (lambda lm: search.forced_scores(lm, [[1, 3]]), "go up to 3, but the scorer has only 3"),
         (lambda lm: search.Decoder(torch.nn.Linear(1, 1), end=0), "TorchDecoder"),
         (lambda lm: search.TorchDecoder(Table(3), end=None), "needs `start`"),
         (lambda lm: search.sample(lm, max_length=3, temperature=0), "temperature > 0"),

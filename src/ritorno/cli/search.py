@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,28 +31,22 @@ from ritorno.train.progress import Watch
 
 def run(config: Config, watch: Watch) -> None:
     model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
-    data_options, spec, began = read_options(config, DataOptions), options.search_data, time.monotonic()
     inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []
     output = _output(config, options, inputs)
     if inputs:
-        like, templates = named_spec(data_options, spec), declare("extern_data", model_options.extern_data).data
-        labels = label_key(options.search_target, templates)
-        spec = input_dataset(like, min(templates, key=lambda key: (key == labels, key != "data")), inputs)
-        references = options.search_references if "search_references" in config.command_line else None
-        vocab = options.search_vocab or target_vocabulary(like, labels)
-        options = replace(options, search_vocab=vocab, search_references=references)
+        options = _for_input(config, options, inputs)
     options = replace(options, search_references=given_references(options))
-    data = search_loader(data_options, spec)
+    data = search_loader(read_options(config, DataOptions), options.search_data)
     if blanks := in_corpus_order({}, data.dataset):  # A tag that has no reference, or cannot be written, shows now.
         score_of(blanks, options)
         formatted(blanks, options.search_output_file_format)
     allow_random = config.bool("allow_random_model_init", False)
     model = chosen_model(model_options, build_store(config), options, allow_random=allow_random)
 
+    began = time.monotonic()
     if output is None:
         results = in_corpus_order({each.position: each for each in decode(model, data, options, watch)}, data.dataset)
-        with suppress(BrokenPipeError):
-            print(*formatted(results, options.search_output_file_format), sep="\n", flush=True)
+        _show("\n".join(formatted(results, options.search_output_file_format)))
     else:
         with journal_of(output, search_fingerprint(config, data.dataset, weights_checksum(model), inputs)) as journal:
             journal.extend(decode(model, data, options, watch, done=set(journal.results)))
@@ -60,7 +55,21 @@ def run(config: Config, watch: Watch) -> None:
     log.info("Searched %d sequences in %.1f s%s", len(results), time.monotonic() - began, f": {output}" * bool(output))
     _warn_of_faults(results)
     if score := score_of(results, options):
-        (print if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
+        (_show if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
+
+
+def _for_input(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> SearchOptions:
+    """The files take the place of `search_data`. The config's own references are not theirs."""
+    like = named_spec(read_options(config, DataOptions), options.search_data)
+    templates = declare("extern_data", read_options(config, ModelOptions).extern_data).data
+    labels = label_key(options.search_target, templates)
+    source = "data" if "data" in templates else next((key for key in templates if key != labels), labels)
+    return replace(
+        options,
+        search_data=input_dataset(like, source, inputs),
+        search_vocab=options.search_vocab or target_vocabulary(like, labels),
+        search_references=options.search_references if "search_references" in config.command_line else None,
+    )
 
 
 def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> Path | None:
@@ -78,6 +87,13 @@ def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> P
         )
     require_writable(path)
     return path
+
+
+def _show(text: str) -> None:
+    """Whatever the log's verbosity, and even if the terminal lacks a character."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with suppress(BrokenPipeError):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _warn_of_faults(results: Sequence[Decoded]) -> None:

@@ -24,22 +24,22 @@ class CtcPrefix(Scorer):
     """The probability that CTC's output goes on with a label, over all alignments. It scores all labels exactly."""
 
     def __init__(self, log_probs: Values, *, blank: int, lengths: Lengths | None = None) -> None:
-        frames, _, self._blank = ctc_frames(log_probs, lengths, blank)
+        frames, _, self.blank = ctc_frames(log_probs, lengths, blank)
         self._by_label = frames.mT
         self._probs = frames.double().exp()
-        self._probs[..., self._blank] = 0
+        self._probs[..., self.blank] = 0
         self.num_seqs, self.device = len(frames), frames.device
 
     def start(self, num_seqs: int, device: torch.device) -> tuple[_Paths, torch.Tensor]:
-        blanks = self._by_label[:, None, self._blank]
-        in_blank, last = linger(at_start(blanks), blanks), torch.full((num_seqs, 1), self._blank, device=device)
+        blanks = self._by_label[:, None, self.blank]
+        in_blank, last = linger(at_start(blanks), blanks), torch.full((num_seqs, 1), self.blank, device=device)
         return self._with_longer(_Paths(in_blank - torch.inf, in_blank, last, in_blank[..., 0]))
 
     def extend(
         self, state: tuple[_Paths, torch.Tensor], parents: torch.Tensor, labels: torch.Tensor
     ) -> tuple[_Paths, torch.Tensor]:
         old, grows, labels = _Paths(*(pick(x, parents) for x in state[0])), labels != STAY, labels.clamp(min=0)
-        emits, blanks = self._frames_of(labels), self._by_label[:, None, self._blank]
+        emits, blanks = self._frames_of(labels), self._by_label[:, None, self.blank]
         ready = either(labels == old.last, old.in_blank, old.in_blank.logaddexp(old.in_label))
         in_label = linger(after_frame(ready[..., :-1] + emits), emits)
         in_blank = linger(after_frame(in_label[..., :-1] + blanks), blanks)
@@ -60,5 +60,5 @@ class CtcPrefix(Scorer):
         peak = ready.amax(-1, keepdim=True).nan_to_num(neginf=0)
         longer = ((ready - peak).exp() @ self._probs).log() + peak
         repeated = (paths.in_blank[..., :-1] + self._frames_of(paths.last)).logsumexp(-1)
-        repeated = torch.where(paths.last == self._blank, at(longer, paths.last), repeated)
+        repeated = torch.where(paths.last == self.blank, at(longer, paths.last), repeated)
         return paths, longer.scatter(2, paths.last[..., None], repeated[..., None])

@@ -8,6 +8,7 @@ from ritorno.search.frames import Lengths, as_labels
 from ritorno.search.generation import Prompt
 from ritorno.search.rows import at
 from ritorno.search.scorer import Scorer, common_size, require_scorer
+from ritorno.system.errors import DimError
 
 
 @torch.no_grad()
@@ -20,9 +21,13 @@ def forced_scores(
     given, sizes = (x.to(device) for x in as_labels(labels, lengths))
     common_size({"scorer": scorer.num_seqs, "labels": len(given)})
     state, total = scorer.start(len(given), device), torch.zeros_like(sizes, dtype=torch.float32)
-    for place, label in enumerate(F.pad(given, (0, 1))[..., None].unbind(1)):
+    largest = int((padded := F.pad(given, (0, 1))).max())
+    for place, label in enumerate(padded[..., None].unbind(1)):
         following, end = scorer.scores(state)
-        total += torch.where(sizes > place, at(following, label)[:, 0], end[:, 0].masked_fill(sizes < place, 0))
+        if 1 < following.shape[2] <= largest:
+            raise DimError(f"The labels go up to {largest}, but the scorer has only {following.shape[2]}.")
+        onward = at(following, label.clamp(max=following.shape[2] - 1))  # A single score stands for all labels.
+        total += torch.where(sizes > place, onward[:, 0], end[:, 0].masked_fill(sizes < place, 0))
         if place < given.shape[1]:
             state = scorer.extend(state, torch.zeros_like(label), label)
     return total / (sizes + 1) ** length_exponent

@@ -30,9 +30,10 @@ def as_lengths(lengths: Lengths) -> torch.Tensor:
     """A scalar or [batch], on the host. Fractions are rounded down."""
     if isinstance(lengths, Dim):
         lengths = lengths.get_size_tensor()
-    raw = torch.as_tensor(lengths.raw_tensor if isinstance(lengths, Tensor) else lengths, device="cpu")
-    if raw.ndim > 1:
-        raise DimError(f"Expected a length, or one for each sequence, but got the shape {list(raw.shape)}.")
+    given = lengths.raw_tensor if isinstance(lengths, Tensor) else lengths
+    raw = torch.as_tensor(torch.nan if given is None else given, device="cpu")
+    if raw.ndim > 1 or not raw.isfinite().all():
+        raise DimError(f"Expected a finite length, or one for each sequence, but got {brief(lengths)}.")
     return raw.long().clamp(min=0)
 
 

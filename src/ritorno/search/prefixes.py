@@ -62,7 +62,7 @@ class Prefixes:
         last axes as one, each hypothesis of the beam would come about a second time. -1 is nowhere.
         """
         width, count = grown.shape[1:]
-        candidates = torch.cat([stayed, stayed[:, :1], grown.flatten(1)], 1)
+        candidates = torch.cat([stayed, stayed[:, :1], grown.flatten(1)], 1)  # with a spare column for -1 to strike
         candidates.scatter_(1, twins + width + 1, -torch.inf)[:, width] = -torch.inf
         scores, choices = candidates.topk(min(size, candidates.shape[1] - 1))
         grew = choices - (width + 1)

@@ -101,6 +101,9 @@ class Sum(Scorer):
     def scores(self, state: list[Any]) -> Scores:
         parts = [(weight, *scorer.scores(own)) for (weight, scorer), own in zip(self.terms, state, strict=True)]
         count = common_labels([following.shape[2] for _, following, _ in parts])
+        for (_, scorer), (_, own, _) in zip(self.terms, parts, strict=True):
+            if own.shape[2] > count and (blank := getattr(scorer, "blank", count)) != count:
+                raise DimError(f"CTC has a label more than the others, so its blank must be {count}, not {blank}.")
         following: Any = sum(weight * following[..., :count] for weight, following, _ in parts)
         end: Any = sum(weight * end for weight, _, end in parts)
         return possible(following), possible(end)
