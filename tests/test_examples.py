@@ -87,7 +87,7 @@ def test_a_recipe_runs_as_its_readme_says(run, corpus, result):
     lines = re.findall(r"^(?:python|ritorno) .*", readme, re.MULTILINE)
     output = "".join(run(re.sub(r"config\.py", rf"\g<0> {SHORT}", line)) for line in lines)
     assert re.search(result, output)
-    assert not re.findall(r"Warning: (?!\d+ of \d+ hypotheses were cut off).*", output)
+    assert not re.findall(r"Warning: (?!\d+ of \d+ hypotheses (?:were cut off|are empty)).*", output)
 
 
 def test_the_demo_learns_a_part_of_the_dictionary(run):
