@@ -44,3 +44,11 @@ def test_draws_do_not_depend_on_the_batch():
         together
         != search.sample(lm, prompt=prompts, max_length=limits, seeds=list(tags), num_samples=3, seed=1).n_best()
     )
+
+
+def test_a_model_without_an_end_fills_each_length():
+    model, endless = Table(4), search.TorchDecoder(Table(4), start=0, end=None)
+    found = search.sample(endless, max_length=[1, 3], num_samples=2, top_k=3)
+    assert found.lengths.tolist() == [[1, 1], [3, 3]]
+    for score, labels in found.n_best()[1]:
+        assert score == pytest.approx(model.score(labels) - model.after(labels)[0].item(), abs=1e-5)

@@ -28,11 +28,12 @@ def attention(
         mask, causal = (_triangle(bias) if causal else mask), False
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     batch = query.shape[:-2]
-    if len(batch) == 2 and keys.shape[:-2] == batch == values.shape[:-2]:
+    is_uniform = keys.shape[:-2] == batch == values.shape[:-2]
+    if len(batch) == 2 and is_uniform:
         return F.scaled_dot_product_attention(query, keys, values, mask, dropout, causal, scale=scale)
 
     # The fast kernels want exactly [batch, heads, positions, features].
-    batch = torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
+    batch = batch if is_uniform else torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
 
     def four_axes(x: torch.Tensor) -> torch.Tensor:
         return x.expand(*batch, -1, -1).reshape(batch[:-1].numel(), batch[-1:].numel(), *x.shape[-2:])

@@ -42,7 +42,7 @@ class Generation:
 
         self.labels = self._prompt[:, None, : int(skipped.min())]
         """[batch, beam, steps], with the prompt."""
-        self._scorer, self._state = scorer, scorer.prompted(self.labels[:, 0])
+        self._scorer, self._state, self._is_full = scorer, scorer.prompted(self.labels[:, 0]), False
 
     @property
     def length(self) -> torch.Tensor:
@@ -53,13 +53,19 @@ class Generation:
         return [row[:length] for row, (length,) in zip(self._prompt.tolist(), self._skipped.tolist(), strict=True)]
 
     def scores(self) -> Scores:
+        if self._is_full:
+            nothing = self.labels.new_zeros(self.labels.shape[:2], dtype=torch.float32)
+            return nothing[..., None], nothing
         return self._scorer.scores(self._state)
 
     def extend(self, parents: torch.Tensor, labels: torch.Tensor) -> None:
         step = min(self.labels.shape[2], self._prompt.shape[1] - 1)
         labels = torch.where(self.length < 0, self._prompt[:, step, None], labels)
-        self._state = self._scorer.extend(self._state, parents, labels)
         self.labels = torch.cat([pick(self.labels, parents), labels[..., None]], 2)
+        # Without an end to score, the last label need not be read.
+        self._is_full = not self._scorer.knows_end and bool((self.length >= self.max_length).all())
+        if not self._is_full:
+            self._state = self._scorer.extend(self._state, parents, labels)
 
     def result(self, found: Hypotheses) -> Hypotheses:
         """Without the prompts."""

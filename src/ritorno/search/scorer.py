@@ -25,7 +25,7 @@ class Scorer(ABC):
     can_rise: bool = False
     """Whether a score can be above 0, so that a hypothesis may gain by growing."""
     knows_end: bool = True
-    """Whether its score for ending means anything."""
+    """If not, its score for ending is 0."""
 
     @abstractmethod
     def start(self, num_seqs: int, device: torch.device) -> Any:

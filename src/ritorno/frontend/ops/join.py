@@ -69,7 +69,12 @@ def cum_concat_step(
     source: Tensor, *, prev_accum: Tensor, axis: Dim, out_spatial_dim: Dim | None = None
 ) -> tuple[Tensor, Dim]:
     """Append the one frame `source` to each sequence of `prev_accum`."""
+    longer, place = out_spatial_dim or axis + 1, axis_of(prev_accum.dims, axis)
+    if longer.dimension and longer.dimension - 1 == axis.dimension and source.dims == replaced(prev_accum.dims, place):
+        # Each layer of a decoder comes here twice a step, and has no padding to close.
+        raw = torch.cat([prev_accum.raw_tensor, source.raw_tensor.unsqueeze(place)], place)
+        return prev_accum.with_raw(raw, replaced(prev_accum.dims, place, longer)), longer
     one = Dim(1, name="step")
     step = source.with_raw(source.raw_tensor.unsqueeze(0), (one, *source.dims))
-    joined, longer = concat((prev_accum, axis), (step, one), allow_broadcast=True, out_dim=out_spatial_dim or axis + 1)
+    joined, longer = concat((prev_accum, axis), (step, one), allow_broadcast=True, out_dim=longer)
     return prev_accum.with_raw(joined.raw_tensor, joined.dims), longer
