@@ -39,7 +39,8 @@ def train_step(**inputs):
 
 def test_for_sisyphus_a_job_that_is_out_of_time_interrupts_its_group(project):
     project.configure("stop_for_resubmission_when_low_time_left = True")
-    worker = [sys.executable, "-c", f"import subprocess; subprocess.run({COMMAND})"]
+    hearing = "signal.signal(signal.SIGINT, signal.SIG_DFL)"  # a shell's background job inherits that it is ignored
+    worker = [sys.executable, "-c", f"import signal, subprocess; {hearing}; subprocess.run({COMMAND})"]
     env = os.environ | {"SLURM_JOB_END_TIME": str(int(time.time()) + 30)}
     # In a session of its own, the group holds these two processes only.
     done = subprocess.run(worker, env=env, start_new_session=True, capture_output=True, check=False, timeout=200)

@@ -107,5 +107,8 @@ def test_mistakes_are_named(project, cli, settings, message):
 
 
 def test_a_target_that_is_not_for_inference_says_why_it_is_absent(project, cli):
-    project.configure("allow_random_model_init, extern_data['data']['available_for_inference'] = True, False")
+    project.configure("""
+allow_random_model_init, extern_data["data"]["available_for_inference"] = True, False
+extern_data["seq_idx"] = {"dims": [batch_dim], "dtype": "int64"}
+""")
     assert "declares with available_for_inference=False" in cli("forward", "config.py", code=1)
