@@ -25,9 +25,9 @@ def change_speed(audio, sample_rate, random_state):
 
 
 def speech(split, **augmentation):
-    audio = {"features": "db_mel_filterbank", "norm_mean": "per_seq", "norm_std_dev": "per_seq", **augmentation}
+    audio = {"sample_rate": 16_000, "features": "db_mel_filterbank", "norm_mean": "per_seq", "norm_std_dev": "per_seq"}
     manifest = {"path": folder / "an4.tsv", "where": {"split": split}}
-    return {"class": "ManifestDataset", **manifest, "audio": audio, "targets": vocab}
+    return {"class": "ManifestDataset", **manifest, "audio": audio | augmentation, "targets": vocab}
 
 
 train = {**speech("train", pre_process=change_speed), "seq_ordering": "laplace:.200", "repeat_epoch": 5}
@@ -70,7 +70,7 @@ def get_model():
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
 cleanup_old_models = {"keep_best_n": 1}
-num_epochs = 20
+num_epochs = 28
 batch_size = 4000
 online_shuffle_batches = 50
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.1}

@@ -25,9 +25,10 @@ def change_speed(audio, sample_rate, random_state):
 
 
 def speech(split, **augmentation):
-    audio = {"features": "db_mel_filterbank", "num_feature_filters": 32, "norm_mean": -50, "norm_std_dev": 35}
+    audio = {"sample_rate": 8000, "features": "db_mel_filterbank", "num_feature_filters": 32}
+    audio |= {"norm_mean": -50, "norm_std_dev": 35, **augmentation}
     manifest = {"path": folder / "digits.tsv", "where": {"split": split}}
-    return {"class": "ManifestDataset", **manifest, "audio": audio | augmentation, "targets": vocab}
+    return {"class": "ManifestDataset", **manifest, "audio": audio, "targets": vocab}
 
 
 train = {**speech("train", pre_process=change_speed), "seq_ordering": "laplace:.500", "repeat_epoch": 3}

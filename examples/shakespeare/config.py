@@ -50,7 +50,7 @@ def get_model():
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
 cleanup_old_models = {"keep_best_n": 1}
-num_epochs = config.int("num_epochs", 6)
+num_epochs = config.int("num_epochs", 4)
 batch_size = 24 * CONTEXT
 torch_amp = "bfloat16"
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.2}
