@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 ROOT = Path(__file__).resolve().parents[1]
-SHORT = "++num_epochs 2 ++torch_amp None"  # bfloat16 is slow on CPUs that lack it
+SHORT = "++num_epochs 2"
 
 
 def write(path, lines):

@@ -69,7 +69,7 @@ def get_model():
 
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
-cleanup_old_models = {"keep_best_n": 1}
+cleanup_old_models = {"keep_best_n": 4}
 num_epochs = 28
 batch_size = 4000
 online_shuffle_batches = 50
@@ -102,6 +102,7 @@ def train_step(*, model, extern_data):
 # Search
 
 search_data = speech(split)
+search_checkpoint = "best:2"
 search_target = "raw"  # the transcriptions themselves, since they have words that the vocabulary lacks
 beam_size = 8
 ctc_weight = 0.7

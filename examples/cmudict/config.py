@@ -74,7 +74,6 @@ cleanup_old_models = {"keep_best_n": 1}
 num_epochs = 6
 max_seqs = 200
 online_shuffle_batches = 100
-torch_amp = "bfloat16"
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.1}
 gradient_clip_global_norm = 1.0
 learning_rate = 4e-3

@@ -6,5 +6,4 @@ width = Dim(96, name="model")
 encoder_layers, decoder_layers = 2, 1
 num_epochs = 2
 learning_rate = 8e-3
-torch_amp = None  # bfloat16 is slow on CPUs that lack it
 beam_size = 2

@@ -52,7 +52,6 @@ learning_rate_file = folder / "learning_rates"
 cleanup_old_models = {"keep_best_n": 1}
 num_epochs = config.int("num_epochs", 4)
 batch_size = 24 * CONTEXT
-torch_amp = "bfloat16"
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.2}
 gradient_clip_global_norm = 1.0
 learning_rate = 6e-3

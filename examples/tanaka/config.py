@@ -68,10 +68,9 @@ def get_model():
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
 cleanup_old_models = {"keep_best_n": 1}
-num_epochs = config.int("num_epochs", 8)
+num_epochs = config.int("num_epochs", 6)
 max_seqs = 150
 online_shuffle_batches = 100
-torch_amp = "bfloat16"
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.1, "max_side": 1000}  # the embeddings are left to AdamW
 gradient_clip_global_norm = 1.0
 learning_rate = 6e-3

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 from ritorno import __version__
+from ritorno.cli import tools
+from ritorno.cli.overrides import split_overrides
 from ritorno.report.console import logging_to_console
 from ritorno.system.allocator import importing_for_good, tune_allocator
 from ritorno.system.errors import ConfigError, closest
@@ -22,8 +25,7 @@ TASKS = {
     "forward": "run a trained model over forward_data, and hand the outputs to forward_callback",
     "search": "decode search_data or --input with a trained model, and score the hypotheses",
 }
-# The others. Each is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`.
-TOOLS = "score", "cache", "doctor"
+TOOLS = [module.name.replace("_", "-") for module in pkgutil.iter_modules(tools.__path__)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +61,7 @@ def _read_tool(words: Sequence[str]) -> tuple[Callable[[], int | None], argparse
 def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
     parser = _job_parser(lists_tools=bool({"-h", "--help"} & set(argv)))
     try:
-        words, overrides = _split_overrides(argv)
+        words, overrides = split_overrides(argv)
     except ConfigError as error:
         parser.error(str(error))
     arguments, unknown = parser.parse_known_intermixed_args(words)
@@ -89,18 +91,18 @@ def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.N
 
 
 def _tool(name: str) -> ModuleType:
-    return importlib.import_module(f"ritorno.cli.{name}")
+    return importlib.import_module(f"{tools.__name__}.{name.replace('-', '_')}")
 
 
 def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
     """The tools are imported only for the help text, so that a job starts without them."""
     tasks = "".join(f"  {name:9}{meaning}\n" for name, meaning in TASKS.items())
-    tools = "".join(f"  {name:9}{_tool(name).SUMMARY}\n" for name in TOOLS if lists_tools)
+    others = "".join(f"  {name:9}{_tool(name).SUMMARY}\n" for name in TOOLS if lists_tools)
     parser = argparse.ArgumentParser(
         prog="ritorno",
         usage="ritorno [COMMAND] CONFIG [++key value ...]",
         description="Train and run sequence models.\n\n"
-        f"commands (by default, the config's `task`):\n{tasks}\ncommands without a config:\n{tools}",
+        f"commands (by default, the config's `task`):\n{tasks}\ncommands without a config:\n{others}",
         epilog="++key value overrides a name in the config, as in: ritorno config.py ++num_epochs 20",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -114,16 +116,3 @@ def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
 def _with_traceback_flag(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="on an error, show Python's whole traceback")
     return parser
-
-
-def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    words, overrides, rest = [], {}, iter(argv)
-    for word in rest:
-        if not word.startswith("++"):
-            words.append(word)
-            continue
-        key, equals, value = word[2:].partition("=")
-        overrides[key] = value if equals else next(rest, "++")
-        if overrides[key].startswith("++") or not key.isidentifier():
-            raise ConfigError(f"{word} needs the form ++key value")
-    return words, overrides
