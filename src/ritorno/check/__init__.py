@@ -1,0 +1,1 @@
+"""`ritorno check`: what a job would run into, found by trying it on a sample of its data."""
