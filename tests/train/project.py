@@ -136,7 +136,7 @@ class Project:
         return torch.load(self.folder / "run" / name, weights_only=True)
 
     def files(self):
-        return sorted(path.name for path in (self.folder / "run").glob("model*"))
+        return sorted(path.name for path in (self.folder / "run").glob("model*.pt*"))
 
     def history(self):
         return history.read(self.folder / "run/learning_rates")

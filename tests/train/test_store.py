@@ -170,10 +170,10 @@ def test_a_save_waits_for_space(project, cli, whole, full_disk):
 
 
 def test_a_disk_that_stays_full_is_named_and_costs_no_earlier_file(project, cli, whole, full_disk):
-    before, full_disk[0] = {path: path.read_bytes() for path in Path("run").glob("*model*")}, 1000
+    before, full_disk[0] = {path: path.read_bytes() for path in Path("run").glob("*model*.pt*")}, 1000
     output = cli("config.py", "++wait_for_disk_minutes", 0.001, code=1)
     assert output.endswith("Cannot write run/model.004.opt.pt: No space left on device. Earlier files are intact.\n")
-    assert {path: path.read_bytes() for path in Path("run").glob("*model*")} == before
+    assert {path: path.read_bytes() for path in Path("run").glob("*model*.pt*")} == before
     full_disk[0] = 0
     cli("config.py")
     assert project.result() == whole

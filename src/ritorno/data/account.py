@@ -38,7 +38,7 @@ class Account:
             self.counts[heapq.heappop(self._ahead)[1]] += 1
         return dict(self.counts)
 
-    def report(self, subject: str, removed: Mapping[str, int]) -> None:
+    def report(self, subject: str, removed: Mapping[str, int]) -> dict[str, object]:
         """`removed` counts what options took out before reading."""
         dropped = {f"by {option}": count for option, count in removed.items()} | self.before(self.num_read)
         num_oversized, total = dropped.pop(OVERSIZED, 0), self.num_read + sum(removed.values())
@@ -53,3 +53,4 @@ class Account:
             log.info("%s: used all %d sequences.", subject, total)
         if num_oversized:
             log.info("%s: %d sequences exceed batch_size, and each got its own batch.", subject, num_oversized)
+        return {"used": total - lost, "dropped": dropped, "oversized": num_oversized}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import chain, islice
 from types import FunctionType
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,8 @@ class Loader:
         self._prefetcher = Prefetcher(num_workers, shipping or Shipping())
         self._opened: dict[int, Epoch] = {}
         """What `fingerprint` has planned for `batches`."""
+        self.account: dict[str, Any] = {}
+        """Where the sequences went, of the last epoch that was read to its end."""
 
     def batches(
         self, epoch: int, start: Cursor | None = None, *, shard: int = 0, num_shards: int = 1
@@ -58,7 +61,7 @@ class Loader:
                 while dealt := list(islice(cuts, num_shards)):
                     if shard < len(dealt):
                         yield Batch.padded(dealt[-1]._replace(pieces=dealt[shard].pieces))
-            account.report(f"Dataset {name!r}, epoch {epoch}", opened.removed)
+            self.account = {"epoch": epoch, **account.report(f"Dataset {name!r}, epoch {epoch}", opened.removed)}
 
     def fingerprint(self, epoch: int) -> str:
         """Changes with the data, order or batching of `epoch`, so that a cursor is not used where it means nothing."""

@@ -1,5 +1,6 @@
 """Error rates, BLEU and chrF. Each is a function of counts that add up over utterances, which a bootstrap draws."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -41,6 +42,7 @@ class Score:
     _formula: Callable[[list[int]], float]
     _details: dict[str, Any]
     _summary: str
+    _texts: Mapping[str, tuple[list[str], str]]
     _edits: Mapping[str, Edits] | None = None
 
     @property
@@ -59,6 +61,12 @@ class Score:
         if self._edits is None:
             raise ConfigError(f"{self.metric} aligns nothing. Alignments and confusions need wer, cer or ser.")
         return {key: edits.alignment() for key, edits in self._edits.items()}
+
+    def worst(self, count: int) -> dict[str, list[tuple[str | None, str | None]]]:
+        """The alignments of the `count` utterances with the most errors. For BLEU and chrF they are of words."""
+        edits = self._edits or _aligned(self._texts, str.split)
+        errors = Counter({key: sum(each.counts()) for key, each in edits.items()})
+        return {key: edits[key].alignment() for key, number in errors.most_common(count) if number}
 
     def as_dict(self) -> dict[str, Any]:
         common = {"metric": self.metric, "score": self.score, **dict.fromkeys(_EDIT_COUNTS)}
@@ -96,9 +104,12 @@ def score(
     return _overlap(pairs, metric, tokenize) if METRICS[metric].higher_is_better else _error_rate(pairs, metric)
 
 
+def _aligned(pairs: Mapping[str, tuple[list[str], str]], units: Callable[[str], Sequence[str]]) -> dict[str, Edits]:
+    return {key: Edits(list(map(units, right)), units(guess)) for key, (right, guess) in pairs.items()}
+
+
 def _error_rate(pairs: Mapping[str, tuple[list[str], str]], metric: str) -> Score:
-    units: Callable[[str], Sequence[str]] = str if metric == "cer" else str.split
-    edits = {key: Edits(list(map(units, right)), units(guess)) for key, (right, guess) in pairs.items()}
+    edits = _aligned(pairs, str if metric == "cer" else str.split)
     counts = np.array([[*each.counts(), len(each.reference)] for each in edits.values()])
     substitutions, deletions, insertions, length = totals = counts.sum(0).tolist()
     errors = counts[:, :3].sum(1)
@@ -109,7 +120,7 @@ def _error_rate(pairs: Mapping[str, tuple[list[str], str]], metric: str) -> Scor
     )
     fraction = [errors > 0, np.ones_like(errors)] if metric == "ser" else [errors, counts[:, 3]]
     details = dict(zip(_EDIT_COUNTS, totals, strict=True), wrong_utterances=wrong)
-    return Score(metric, np.stack(fraction, 1), _percent, details, summary, edits)
+    return Score(metric, np.stack(fraction, 1), _percent, details, summary, pairs, edits)
 
 
 def _percent(fraction: list[int]) -> float:
@@ -130,4 +141,4 @@ def _overlap(pairs: Mapping[str, tuple[list[str], str]], metric: str, tokenize: 
         bleu = compute(counts.sum(0).tolist())
         details |= {"reference_length": bleu.ref_len, "precisions": bleu.precisions, "brevity_penalty": bleu.bp}
         summary = f"precisions {bleu.prec_str}, brevity penalty {bleu.bp:.3f}; {summary}"
-    return Score(metric, counts, lambda totals: compute(totals).score, details, summary)
+    return Score(metric, counts, lambda totals: compute(totals).score, details, summary, pairs)

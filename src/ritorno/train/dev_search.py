@@ -7,6 +7,7 @@ from dataclasses import replace
 from ritorno.data.loader import Loader
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
+from ritorno.text.scoring import Score
 from ritorno.train.decoding.options import SearchOptions
 from ritorno.train.decoding.run import decode, given_references, score_of
 from ritorno.train.model import Model
@@ -18,6 +19,7 @@ class DevSearch:
 
     def __init__(self, options: SearchOptions, loaders: Mapping[str, Loader]) -> None:
         self.loaders, self.metric = loaders, options.search_metric
+        self.latest: dict[str, tuple[int, Score]] = {}
         self._options = replace(options, search_references=given_references(options))
         for name, loader in loaders.items():
             if options.search_references is None and options.search_target not in loader.dataset.spec:
@@ -45,4 +47,5 @@ class DevSearch:
         if (score := score_of(results, self._options)) is None:
             raise ConfigError(f"search_each_epoch needs references, but all in the dataset {name!r} are empty.")
         log.info("Epoch %d %s: %s", model.epoch, label or name, score)
+        self.latest[label or name] = model.epoch, score
         return score.score

@@ -23,7 +23,7 @@ from ritorno.train.model import Model
 from ritorno.train.options import ModelOptions, ResumeOptions, TrainOptions, UpdateOptions
 from ritorno.train.pacer import Pacer
 from ritorno.train.place import Place
-from ritorno.train.progress import Pass, Watch
+from ritorno.train.progress import Pass, Run, Watch
 from ritorno.train.rates import Rates
 from ritorno.train.recovery import recover_history
 from ritorno.train.scores import Scores
@@ -75,10 +75,12 @@ class Trainer:
         self._place = Place.from_saved(place) if place else None
         self._pacer = Pacer(training.resume, model.step, minds_deadline=self.store.saves)
         self._saved = self._moment()
+        loaders, searches = {"train": training.data, **training.evaluation}, training.search and training.search.latest
+        self._run = Run(model, self.updater, self.store, loaders, {} if searches is None else searches)
 
     def run(self, watch: Watch) -> None:
         """Train up to the last epoch. On a signal or near a time limit, it saves and raises `Stopped`."""
-        model, last = self.model, self.store.options.num_epochs
+        model, last, watch = self.model, self.store.options.num_epochs, self._run.shown_to(watch)
         with ExitStack() as stack:
             stack.enter_context(deferring_stop() if self.store.saves else nullcontext())
             for loader in self._training.data, *self._training.evaluation.values():
@@ -140,7 +142,7 @@ class Trainer:
                 watch(Pass(title, model.device, learns=True, done=place.done)) as meter,
                 closing(self._batches(place)) as batches,
             ):
-                for batch in batches:
+                for batch in self._run.timing(batches):
                     meter(batch, learner.learn(batch), learner.scores)
                     if not learner.num_pending:
                         place.cursor, place.done, place.seconds = batch.cursor, batch.progress, time.monotonic() - began
