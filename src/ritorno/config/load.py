@@ -5,11 +5,17 @@ import contextlib
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ritorno.config.table import OPTIONS, takes
 from ritorno.config.values import MODULE_NAME, Config, truth_of
 from ritorno.system.errors import ConfigError, brief
+
+
+class Verbatim(NamedTuple):
+    """An override that is a Python value already."""
+
+    value: object
 
 
 def new_config() -> Config:
@@ -20,7 +26,7 @@ def new_config() -> Config:
     return config
 
 
-def load_config(config: Config, paths: Sequence[str], overrides: Mapping[str, str]) -> None:
+def load_config(config: Config, paths: Sequence[str], overrides: Mapping[str, str | Verbatim]) -> None:
     """Run the files in turn in one namespace.
 
     The overrides are set before, so that `config.value(...)` in a file sees them, and again after, so that they win.
@@ -33,9 +39,13 @@ def load_config(config: Config, paths: Sequence[str], overrides: Mapping[str, st
     _override(config, overrides, like=assigned)
 
 
-def _override(config: Config, overrides: Mapping[str, str], *, like: Mapping[str, Any]) -> None:
+def _override(config: Config, overrides: Mapping[str, str | Verbatim], *, like: Mapping[str, Any]) -> None:
     """`like` holds the values that the files have given."""
     for key, text in overrides.items():
+        if isinstance(text, Verbatim):
+            config.set(key, text.value)
+            config.command_line[key] = config.value(key, "None")
+            continue
         text = text[1:] if text.startswith("+-") else text  # Sisyphus guards a minus sign so
         config.set(key, _value_of(key, text, like.get(key)))
         config.command_line[key] = text
