@@ -10,6 +10,7 @@ from typing import Any
 
 from ritorno.compat.names import FILES, MODULES, SAME_MODULES
 from ritorno.system.errors import UserError, unsupported_name
+from ritorno.system.tensorflow import is_for_tensorflow, needs_tensorflow
 
 
 class UnsupportedImportError(UserError, ImportError):
@@ -37,8 +38,8 @@ class _Finder(MetaPathFinder, Loader):
             # Each is a package, so that `from module import unknown` comes here too.
             return ModuleSpec(fullname, self, is_package=True)
         parent, _, name = fullname.rpartition(".")
-        if fullname == "returnn.tf":
-            raise UnsupportedImportError("returnn.tf is not supported: Ritorno runs PyTorch configs only.")
+        if is_for_tensorflow(fullname):
+            raise UnsupportedImportError(needs_tensorflow(f"imports {fullname}"))
         raise UnsupportedImportError(unsupported_name(parent, name, _homes(parent)))
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

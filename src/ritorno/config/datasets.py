@@ -34,11 +34,12 @@ CLASSES: dict[str, Callable[..., Any]] = {**_SOURCES, **_COMPOSED}
 _WITH_CURRICULUM = {*audio_sources.CLASSES, "ConcatSeqsDataset"}
 
 _UNSUPPORTED_CLASSES = """
-    BlissDataset ChunkShuffleDataset ClusteringDataset ConfusionNetworkDataset Enwik8Corpus ExternSprintDataset
+    BlissDataset ChunkShuffleDataset ClusteringDataset ConfusionNetworkDataset Enwik8Corpus
     MegatronDataset NemoSpeechDataset NltkTimitDataset RawWavDataset SiameseHDFDataset StereoHdfDataset
     TaskEpisodicCopyDataset TaskNumberBaseConvertDataset TaskVariableAssignmentDataset TaskXmlModelingDataset
     TimitDataset TranslationFactorsDataset
 """
+_NEED_RASR = "ExternSprintDataset", "SprintDatasetBase"
 # With the value at which each asks for nothing.
 _UNSUPPORTED_OPTIONS = {
     "window": 1,
@@ -113,6 +114,11 @@ def read_class(spec: object) -> tuple[str | type, dict[str, Any]]:
         raise ConfigError(
             f"'class' must be a name or a subclass of Dataset, not {brief(kind)}. "
             "A MapDatasetBase goes in as {'class': 'MapDatasetWrapper', 'map_dataset': ...}."
+        )
+    if kind in _NEED_RASR:
+        raise ConfigError(
+            f"{kind} needs a RASR process, which Ritorno does not start. Have RASR write its features to caches, "
+            "and read those by a SprintCacheDataset, or dump the dataset with RETURNN and read it as an HDFDataset."
         )
     if kind in _UNSUPPORTED_CLASSES.split():
         raise ConfigError(f"RETURNN's {kind} is not supported. Its data can be dumped there and read as an HDFDataset.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ritorno.config.table import OPTIONS, takes
 from ritorno.config.values import MODULE_NAME, Config, truth_of
 from ritorno.system.errors import ConfigError, brief
+from ritorno.system.tensorflow import is_for_tensorflow, needs_tensorflow
 
 
 class Verbatim(NamedTuple):
@@ -34,7 +35,13 @@ def load_config(config: Config, paths: Sequence[str], overrides: Mapping[str, st
     _override(config, overrides, like={})
     before = dict(config.typed_dict)
     for path in paths:
-        config.load_file(path)
+        try:
+            config.load_file(path)
+        except ModuleNotFoundError as error:
+            if not is_for_tensorflow(error.name or ""):
+                raise
+            failure = ConfigError(needs_tensorflow(f"imports {error.name}"))
+            raise failure.with_traceback(error.__traceback__) from None
     assigned = {key: value for key, value in config.typed_dict.items() if value is not before.get(key)}
     _override(config, overrides, like=assigned)
 

@@ -1,0 +1,54 @@
+"""`returnn.torch.context`: what MiniReturnn's step functions may ask, and where they leave their losses."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ritorno.system.errors import UserError
+
+
+@dataclass
+class Loss:
+    name: str
+    loss: Any
+    scale: float = 1.0
+    inv_norm_factor: Any = None
+
+
+@dataclass(kw_only=True, eq=False)
+class RunCtx:
+    """One lasts as long as its model, and so do the attributes that users hang on it.
+
+    `stage` is "load", "train_step" (also for dev scores) or "forward_step".
+    """
+
+    device: str
+    stage: str
+    engine: Any = None
+    epoch: int = 1
+    global_step: int = 0
+    losses: dict[str, Loss] = field(default_factory=dict)
+
+    def mark_as_loss(self, loss: Any, name: str, scale: float = 1.0, inv_norm_factor: Any = None) -> None:
+        """Add `loss * scale / inv_norm_factor` to the objective. Without a factor, its score is the mean over steps."""
+        if self.stage != "train_step":
+            raise UserError(f"mark_as_loss belongs in train_step, but was called during {self.stage}.")
+        if name in self.losses:
+            raise UserError(f"mark_as_loss got the name {name!r} twice in one step. Give each its own.")
+        self.losses[name] = Loss(name, loss, scale, inv_norm_factor)
+
+
+class _Current:
+    ctx: RunCtx | None = None
+
+
+def get_run_ctx() -> RunCtx:
+    if _Current.ctx is None:
+        raise UserError(
+            "returnn.torch.context has no run context here. There is one from get_model on, in a config whose "
+            "train_step or forward_step takes `data` and `run_ctx`. Other configs use rf.get_run_ctx()."
+        )
+    return _Current.ctx
+
+
+def set_run_ctx(ctx: RunCtx | None) -> None:
+    _Current.ctx = ctx

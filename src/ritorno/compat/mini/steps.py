@@ -1,0 +1,86 @@
+"""MiniReturnn's model, step functions and hooks, behind the signatures that the trainer calls."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+import ritorno.frontend as rf
+from ritorno.compat.mini.context import RunCtx, get_run_ctx, set_run_ctx
+from ritorno.config.values import Config
+from ritorno.dims import TensorDict
+from ritorno.frontend.ops.masking import move
+from ritorno.system.callbacks import with_keywords
+from ritorno.train.callback import ForwardCallbackIface
+
+Function = Callable[..., Any]
+
+
+def model_maker(function: Function, config: Config) -> Function:
+    make = with_keywords(function, "get_model", "epoch", "step")
+
+    def get_model(*, epoch: int, step: int, device: str) -> Any:
+        engine = SimpleNamespace(config=config, _model=None)
+        set_run_ctx(RunCtx(device=device, stage="load", engine=engine, epoch=epoch, global_step=step))
+        engine._model = make(epoch=epoch, step=step)
+        return engine._model
+
+    return get_model
+
+
+def step_function(function: Function, stage: str) -> Function:
+    call = with_keywords(function, stage, "model", "data", "run_ctx")
+
+    def step(*, model: Any, extern_data: TensorDict) -> None:
+        ctx, native = get_run_ctx(), rf.get_run_ctx()
+        ctx.stage, ctx.epoch, ctx.global_step, ctx.losses = stage, native.epoch, native.step, {}
+        call(model=model, data=_plain_data(extern_data), run_ctx=ctx)
+        for name, marked in ctx.losses.items():
+            factor = marked.inv_norm_factor
+            native.mark_as_loss(
+                torch.as_tensor(marked.loss).sum(),
+                name,
+                scale=marked.scale,
+                use_normalized_loss=factor is not None,
+                custom_inv_norm_factor=factor,
+            )
+
+    return step
+
+
+def _plain_data(extern_data: TensorDict) -> dict[str, Any]:
+    """Numbers as torch tensors, with the sizes of each axis beside them, and all else as lists."""
+    data: dict[str, Any] = {}
+    for key, tensor in extern_data.data.items():
+        raw = tensor.raw_tensor
+        if key == "seq_idx" or not isinstance(raw, torch.Tensor):
+            data[key] = raw.tolist()
+            continue
+        data[key], data[f"{key}:size0"] = raw, torch.tensor(len(raw))
+        for axis, dim in enumerate(tensor.dims[1:], 1):
+            sizes = torch.as_tensor(dim.dyn_size if dim.is_dynamic() else dim.dimension)
+            data[f"{key}:size{axis}"] = move(sizes.expand(len(raw)).to(torch.int64, copy=True), raw.device)
+    return data
+
+
+class ForwardHooks(ForwardCallbackIface):
+    """The step writes its own outputs, so only the start and the end are left to call."""
+
+    def __init__(self, config: Config) -> None:
+        self._hooks = {
+            name: with_keywords(hook, name, "run_ctx")
+            for name in ("forward_init_hook", "forward_finish_hook")
+            if (hook := config.typed_value(name))
+        }
+
+    def init(self, *, model: Any) -> None:
+        get_run_ctx().stage = "forward_step"
+        self._call("forward_init_hook")
+
+    def finish(self) -> None:
+        self._call("forward_finish_hook")
+
+    def _call(self, name: str) -> None:
+        if name in self._hooks:
+            self._hooks[name](run_ctx=get_run_ctx())
