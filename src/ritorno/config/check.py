@@ -3,8 +3,9 @@
 import ast
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from ritorno.config.lines import place_of
 from ritorno.config.table import IDLE_VALUES, NO_EFFECT, ON_UNLESS_NONE, OPTIONS, REFUSED
 from ritorno.config.values import Config
 from ritorno.system.errors import ConfigError, brief, closest
@@ -12,32 +13,64 @@ from ritorno.system.log import warn_once
 
 _KNOWN = {*OPTIONS, *REFUSED, *NO_EFFECT}
 _TYPO = 0.88  # the similarity after a slip of a letter or two; a larger change makes a name of its own
+_RATES = "learning_rate", "learning_rates", "dynamic_learning_rate"
+
+
+class Mistake(NamedTuple):
+    """`name` is what the config or the command line sets. A job starts despite those that are not `fatal`."""
+
+    name: str
+    message: str
+    fatal: bool = True
 
 
 def check_config(config: Config) -> None:
-    """A config's globals mix options with the user's own names, so a name that the config reads is never at fault."""
+    """What comes before every job."""
+    refused = []
+    for name, message, fatal in find_mistakes(config):
+        place = "" if name in config.command_line else place_of(config, "", name)
+        (refused.append if fatal else warn_once)(f"{place}: {message}" if place else message)
+    if refused:
+        raise ConfigError("\n".join(refused))
+
+
+def find_mistakes(config: Config) -> Iterator[Mistake]:
+    """It also warns of options without effect.
+
+    A config's globals mix options with the user's own names, so a name that the config reads is never at fault.
+    """
     values, trees = config.typed_dict, config.trees
     used = {name for tree in trees for node in ast.walk(tree) if (name := _name_read_by(node))}
     assigned = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
-    problems = [f"{name} = {brief(values[name])}: {why}." for name, why in REFUSED.items() if _asks(name, values, used)]
+    for name, why in REFUSED.items():
+        if _asks(name, values, used):
+            yield Mistake(name, f"{name} = {brief(values[name])}: {why}.")
     used |= {"epoch"} if values.get("task") == "eval" else set()
     for name in config.command_line.keys() - _KNOWN - used - assigned:
         if meant := closest(name, _KNOWN | assigned, _TYPO):
-            problems.append(f"++{name} is no option, and the config does not use it. Did you mean ++{meant}?")
+            yield Mistake(name, f"++{name} is no option, and the config does not use it. Did you mean ++{meant}?")
         else:
             warn_once(f"++{name} is no option. It has no effect, unless your code reads it from the global config.")
-    if problems:
-        raise ConfigError("\n".join(problems))
 
     _report_idle_overrides(config, trees)
     for why in dict.fromkeys(NO_EFFECT.values()):
         if names := [name for name in NO_EFFECT if NO_EFFECT[name] == why and _asks(name, values, used)]:
             warn_once(f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {why}.")
     for name in sorted(values.keys() - _KNOWN - used - config.command_line.keys()):
-        is_candidate = not name.startswith("_") and not isinstance(values[name], (types.ModuleType, type))
-        if is_candidate and (meant := closest(name, OPTIONS.keys() - values.keys(), _TYPO)):
-            warn_once(f"The config sets {name}, which is no option and is not used. Did you mean {meant}?")
+        if not name.startswith("_") and not isinstance(values[name], (types.ModuleType, type)):
+            yield from _misspelt(name, values)
+
+
+def _misspelt(name: str, values: dict[str, Any]) -> Iterator[Mistake]:
+    trains = (values.get("task") or "train") == "train" and "optimizer" in values
+    lacks_rate = trains and all(values.get(rate) is None for rate in _RATES)
+    meant = "learning_rate" if lacks_rate and name.lower() == "lr" else None
+    if meant := meant or closest(name, OPTIONS.keys() - values.keys(), _TYPO):
+        is_useless = lacks_rate and meant in _RATES
+        result = " Without it, the training would run at the rate 1.0." * is_useless
+        message = f"The config sets {name}, which is no option and is not used. Did you mean {meant}?{result}"
+        yield Mistake(name, message, fatal=is_useless)
 
 
 def _report_idle_overrides(config: Config, trees: Sequence[ast.Module]) -> None:
