@@ -33,6 +33,7 @@ benchmark: $(VENV)/has-dev .returnn/has-$(RETURNN)
 docs: $(VENV)/has-dev
 	$(BIN)/python -m ritorno.config.reference > docs/options.md
 	$(BIN)/python -m ritorno.compat.reference > docs/api.md
+	$(BIN)/python -m ritorno.cli.reference > docs/commands.md
 
 format: $(VENV)/has-dev
 	$(BIN)/ruff check --fix-only .

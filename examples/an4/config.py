@@ -70,7 +70,7 @@ def get_model():
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
 cleanup_old_models = {"keep_best_n": 4}
-num_epochs = 28
+num_epochs = 17
 batch_size = 4000
 online_shuffle_batches = 50
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.1}

@@ -13,7 +13,8 @@ from ritorno.train.progress import Watch
 from ritorno.train.start import trained_model
 
 
-def run(config: Config, watch: Watch) -> None:
+def run(config: Config, watch: Watch) -> dict[str, float]:
+    """Returns the scores of all sets."""
     if config.typed_value("load_epoch") is None and isinstance(config.typed_value("epoch"), int):
         config.set("load_epoch", config.typed_value("epoch"))  # RETURNN's name for it in this task
     model_options, options = read_options(config, ModelOptions), read_options(config, TrainOptions)
@@ -23,7 +24,7 @@ def run(config: Config, watch: Watch) -> None:
     if not loaders:
         raise ConfigError("There is nothing to score: the config has no `dev`, `eval` or `eval_datasets`.")
     model = trained_model(model_options, store, allow_random=config.bool("allow_random_model_init", False))
-    evaluator = Evaluator(model, loaders, options)
+    evaluator, found = Evaluator(model, loaders, options), {}
     for name, loader in loaders.items():
         scores = Epoch(0)
         with closing(loader):
@@ -32,3 +33,5 @@ def run(config: Config, watch: Watch) -> None:
             scores.record_metric(name, search.metric, search.score(model, name, watch))
         if not store.options.load:
             store.add_scores(model.epoch, scores)
+        found |= scores.scores
+    return found

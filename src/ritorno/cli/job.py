@@ -3,8 +3,10 @@
 import importlib
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ritorno import __version__, compat
 from ritorno.config.build import apply_behavior, build_store, read_options
@@ -24,13 +26,8 @@ from ritorno.train.pacer import OUT_OF_TIME
 
 def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collection[str], *, traceback: bool) -> int:
     """Returns the exit code. `traceback` is for the processes that a manager starts."""
-    is_managed = join_manager()
-    compat.activate()
-    if "" not in sys.path and not sys.flags.safe_path:
-        sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds
-    config, folder = new_config(), Path.cwd()
-    with global_config_ctx(config):
-        load_config(config, files, overrides)
+    is_managed, folder = join_manager(), Path.cwd()
+    with loaded_config(files, overrides) as config:
         job, report = read_options(config, JobOptions), read_options(config, ReportOptions)
         configure_log(report)
         if job.task not in tasks and not job.task.startswith("config:"):
@@ -41,8 +38,7 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
             return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME))
         log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
         check_config(config)
-        apply_behavior(config)
-        _set_up_process(config, job)
+        set_up_process(config)
         if job.task in tasks:
             with job_watch(report) as watch:
                 importlib.import_module(f"ritorno.cli.{job.task}").run(config, watch)
@@ -51,7 +47,21 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
     return 0
 
 
-def _set_up_process(config: Config, job: JobOptions) -> None:
+@contextmanager
+def loaded_config(files: Sequence[str], overrides: Mapping[str, Any]) -> Iterator[Config]:
+    """The scope in which the files' config is the global one. The check and the Python interface load it so too."""
+    compat.activate()
+    if "" not in sys.path and not sys.flags.safe_path:
+        sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds
+    config = new_config()
+    with global_config_ctx(config):
+        load_config(config, files, overrides)
+        yield config
+
+
+def set_up_process(config: Config) -> None:
+    apply_behavior(config)
+    job = read_options(config, JobOptions)
     file_cache.configure(job.file_cache_opts or None)
     if job.PYTORCH_CUDA_ALLOC_CONF is not None:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = job.PYTORCH_CUDA_ALLOC_CONF

@@ -102,7 +102,7 @@ def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
         prog="ritorno",
         usage="ritorno [COMMAND] CONFIG [++key value ...]",
         description="Train and run sequence models.\n\n"
-        f"commands (by default, the config's `task`):\n{tasks}\ncommands without a config:\n{others}",
+        f"commands (by default, the config's `task`):\n{tasks}\nother commands:\n{others}",
         epilog="++key value overrides a name in the config, as in: ritorno config.py ++num_epochs 20",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -18,6 +18,7 @@ from ritorno.config.values import Config
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
+from ritorno.text.scoring import Score
 from ritorno.train.decoding.choice import chosen_model
 from ritorno.train.decoding.journal import journal_of, weights_checksum
 from ritorno.train.decoding.options import SearchOptions
@@ -29,7 +30,8 @@ from ritorno.train.options import ModelOptions
 from ritorno.train.progress import Watch
 
 
-def run(config: Config, watch: Watch) -> None:
+def run(config: Config, watch: Watch, *, prints: bool = True) -> tuple[Sequence[Decoded], Score | None]:
+    """Without an output file, the hypotheses go to the terminal if it `prints`."""
     model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
     inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []
     output = _output(config, options, inputs)
@@ -46,7 +48,8 @@ def run(config: Config, watch: Watch) -> None:
     began = time.monotonic()
     if output is None:
         results = in_corpus_order({each.position: each for each in decode(model, data, options, watch)}, data.dataset)
-        _show("\n".join(formatted(results, options.search_output_file_format)))
+        if prints:
+            _show("\n".join(formatted(results, options.search_output_file_format)))
     else:
         with journal_of(output, search_fingerprint(config, data.dataset, weights_checksum(model), inputs)) as journal:
             journal.extend(decode(model, data, options, watch, done=set(journal.results)))
@@ -56,6 +59,7 @@ def run(config: Config, watch: Watch) -> None:
     _warn_of_faults(results)
     if score := score_of(results, options):
         (_show if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
+    return results, score
 
 
 def _for_input(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> SearchOptions:

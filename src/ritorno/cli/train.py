@@ -8,7 +8,8 @@ from ritorno.train.progress import Watch
 from ritorno.train.trainer import Trainer
 
 
-def run(config: Config, watch: Watch) -> None:
+def run(config: Config, watch: Watch) -> dict[int, dict[str, float]]:
+    """Returns each epoch's scores."""
     training = build_training(config)
     try:
         with training.store.locked():
@@ -18,3 +19,4 @@ def run(config: Config, watch: Watch) -> None:
         if stop.code == OUT_OF_TIME and training.resume.stop_for_resubmission_when_low_time_left:
             interrupt_process_group()
         raise
+    return {number: epoch.scores for number, epoch in training.store.history.items() if epoch.scores}

@@ -57,7 +57,7 @@ def apply_behavior(config: Config) -> None:
         set_version(read_options(config, JobOptions).behavior_version)
 
 
-def _update_options(config: Config) -> UpdateOptions:
+def read_update_options(config: Config) -> UpdateOptions:
     """Here alone, None does not stand for the default: it turns the scaler off."""
     options = read_options(config, UpdateOptions)
     is_off = config.typed_dict.get("grad_scaler", {}) in (None, False)
@@ -77,9 +77,9 @@ def build_training(config: Config, **datasets: Any) -> Training:
     model, options, update = (
         read_options(config, ModelOptions),
         read_options(config, TrainOptions),
-        _update_options(config),
+        read_update_options(config),
     )
-    rates, resume, store = _rates(config), read_options(config, ResumeOptions), build_store(config)
+    rates, resume, store = build_rates(config), read_options(config, ResumeOptions), build_store(config)
     data = dataclasses.replace(read_options(config, DataOptions), **datasets)
     evaluation = evaluation_loaders(data)
     return Training(
@@ -105,7 +105,7 @@ def build_dev_search(config: Config, data: DataOptions, dev_sets: Collection[str
     return DevSearch(options, {name: search_loader(data, name) for name in names or ()})
 
 
-def _rates(config: Config) -> Rates:
+def build_rates(config: Config) -> Rates:
     options = read_options(config, RateOptions)
     if all(config.typed_value(name) is None for name in ("learning_rate", "learning_rates", "dynamic_learning_rate")):
         warn_once("The config sets no learning_rate, so it is 1.0, as in RETURNN.")

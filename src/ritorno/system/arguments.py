@@ -12,6 +12,7 @@ from ritorno.system.errors import ConfigError, brief, did_you_mean
 
 T = TypeVar("T")
 
+_MAX_PROBLEMS = 10
 _NOUNS: dict[object, str] = {
     bool: "True or False",
     int: "an integer",
@@ -51,13 +52,15 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def check_options(declared: Mapping[str, inspect.Parameter], options: Mapping[str, Any], owner: str) -> None:
-    """Raise a ConfigError for the first option that is unknown, of the wrong type or missing."""
+    """Raise a ConfigError with a line for each option that is unknown or of the wrong type, or else missing."""
+    problems = []
     for name, value in options.items():
         if name not in declared:
-            raise ConfigError(f"{owner} has no option {brief(name)}. {did_you_mean(str(name), declared)}")
-        hint = declared[name].annotation
-        if not _fits(value, hint):
-            raise ConfigError(f"{owner}'s option {name!r} must be {_describe(hint)}, not {brief(value)}.")
+            problems.append(f"{owner} has no option {brief(name)}. {did_you_mean(str(name), declared)}")
+        elif not _fits(value, hint := declared[name].annotation):
+            problems.append(f"{owner}'s option {name!r} must be {_describe(hint)}, not {brief(value)}.")
+    if problems:
+        raise ConfigError("\n".join(problems[:_MAX_PROBLEMS]))
     for name, parameter in declared.items():
         if parameter.default is parameter.empty and name not in options:
             raise ConfigError(f"{owner} needs the option {name!r}.")

@@ -22,6 +22,7 @@ from ritorno.system.file_cache.entry import FORMAT, Entry, Listing, Version, lis
 from ritorno.system.file_cache.holds import Holds
 from ritorno.system.lock_file import LockFile
 from ritorno.system.log import log, warn_once
+from ritorno.system.read_only import is_read_only
 
 _DAY = 24 * 60 * 60
 _CLEANUP_SECONDS = 600
@@ -96,6 +97,8 @@ class FileCache:
                 return name
         except OSError as error:
             raise MissingSourceError(f"Cannot read {name}: {error.strerror}.") from None
+        if is_read_only():
+            return name
         for _ in range(self._num_tries):
             try:
                 return self._hold(Version.of(source))

@@ -13,6 +13,7 @@ from typing import Any
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.file_cache.cache import FileCache
+from ritorno.system.read_only import is_read_only
 
 _CONFIGURED = "_RITORNO_FILE_CACHE_OPTS"  # In the environment, the config's options reach every worker process.
 _OVERRIDES = "RETURNN_FILE_CACHE_OPTS"
@@ -46,7 +47,7 @@ def cf(filename: str | os.PathLike) -> str:
     """On a cluster's node, a local copy: by the site's cache manager `cf` if there is one. Elsewhere, the file."""
     name = os.fspath(filename)
     on_node = "SLURM_JOB_ID" in os.environ or socket.gethostname().startswith(("cluster-cn-", "cn-"))
-    if not on_node or os.environ.get("DEBUG", "0") not in ("", "0"):
+    if not on_node or is_read_only() or os.environ.get("DEBUG", "0") not in ("", "0"):
         return name
     with suppress(OSError, subprocess.CalledProcessError):
         command = ["cf", str(Path(name).absolute())]

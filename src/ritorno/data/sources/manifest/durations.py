@@ -21,17 +21,22 @@ from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import DataError
 from ritorno.system.lock_file import LockFile
 from ritorno.system.log import log, warn_once
+from ritorno.system.read_only import is_read_only
 
 FORMAT = 1
 
 _NUM_THREADS = 8  # They wait for the file server.
 _FILES_PER_TASK = 256
+_MAX_FILES_IF_NOT_KEPT = 20_000
 
 
 def fill_durations(utterances: Sequence[Utterance], manifest: Path, *, skip_damaged: bool) -> None:
     if not (open_ended := [utterance for utterance in utterances if utterance.duration is None]):
         return
     locations = list(dict.fromkeys(utterance.location for utterance in open_ended))
+    if is_read_only() and len(locations) > _MAX_FILES_IF_NOT_KEPT:
+        warn_once(f"{manifest} lacks {len(locations):,} durations. The check sorts by the texts' lengths instead.")
+        return
     files = AudioFiles(locations)
 
     def seconds_of(row: int) -> float:
@@ -65,6 +70,9 @@ def cache_file(manifest: Path) -> Path:
 def _remembered(manifest: Path) -> Iterator[dict[int, float]]:
     """Seconds by stamp. What is added is kept, even after a failure. Of jobs that start together, one measures."""
     path = cache_file(manifest)
+    if is_read_only():
+        yield _load(path)
+        return
     with ExitStack() as stack:
         with suppress(OSError):  # Without the folder or without locks, each job measures for itself.
             stack.enter_context(LockFile(path.parent, f"{path.stem}.lock"))
