@@ -38,7 +38,7 @@ class JobOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions:
-    """The log"""
+    """The log and the metrics"""
 
     log: str | PathLike[str] | Sequence[str | PathLike[str]] | None = option(
         "Files that the log is also added to.", None
@@ -57,6 +57,18 @@ class ReportOptions:
     )
     torch_profile: bool | Mapping[str, Any] = option(
         "[Profile some steps](failures.md#slow-steps) into `torch_profile.json`, and exit.", False
+    )
+    metrics_file: bool | str | PathLike[str] = option(
+        "Where a training writes its [metrics](reports.md#the-metrics-file). `True` is `<model>.metrics.jsonl`.", True
+    )
+    use_tensorboard: bool = option("A training also writes to [TensorBoard](reports.md#tensorboard).", False)
+    tensorboard_opts: Mapping[str, Any] | None = option(
+        "`log_every_n_train_steps` (100), and arguments of `SummaryWriter`, such as `log_dir`.", None
+    )
+    wandb_opts: Mapping[str, Any] | None = option(
+        "A dict turns [Weights & Biases](reports.md#weights--biases) on for a training. "
+        "It has `log_every_n_train_steps` (100), and arguments of `wandb.init`.",
+        None,
     )
 
 
@@ -106,8 +118,8 @@ REFUSED = _each(
 NO_EFFECT = _each(
     {
         "Ritorno does not have that yet": """
-            debug_shell_before_train_loop gpu_local_cpu_affinity tensorboard_opts torch_cuda_graph torch_optimizer_step
-            use_hot_reloading use_horovod use_tensorboard wandb_opts""",
+            debug_shell_before_train_loop gpu_local_cpu_affinity torch_cuda_graph torch_optimizer_step
+            use_hot_reloading use_horovod""",
         "Ritorno has no need of it": """
             cache_size decouple_constraints need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
             torch_dataloader_shard_workers""",
@@ -125,4 +137,4 @@ NO_EFFECT = _each(
 IDLE_VALUES = {"cache_size": "0", "start_batch": "auto", "window": 1}
 
 # For these, even False or an empty dict asks for something.
-ON_UNLESS_NONE = {"decouple_constraints", "need_data", "torch_cuda_graph", "torch_distributed", "wandb_opts"}
+ON_UNLESS_NONE = {"decouple_constraints", "need_data", "torch_cuda_graph", "torch_distributed"}

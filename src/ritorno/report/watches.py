@@ -12,6 +12,7 @@ from ritorno.report.console import EACH_STEP
 from ritorno.report.memory import log_peak_memory, peak_memory, watching_processes
 from ritorno.report.profile import Profiler
 from ritorno.report.progress import show_progress
+from ritorno.report.recorder import recording
 from ritorno.system.arguments import call_with_options
 from ritorno.system.log import log, warn_once
 from ritorno.system.signals import requests
@@ -32,6 +33,7 @@ def job_watch(options: ReportOptions) -> Iterator[Watch]:
     if options.torch_profile:
         watches.append(Profiler(options.torch_profile if isinstance(options.torch_profile, Mapping) else {}))
     with ExitStack() as stack:
+        watches.append(stack.enter_context(recording(options)))
         if options.watch_memory:
             stack.enter_context(watching_processes())
         if (stall := options.torch_watch_stall) and requests.are_handled:  # or SIGUSR1 would end the process

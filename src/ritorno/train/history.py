@@ -38,6 +38,9 @@ class Epoch:
         gains = {key for key in self.scores if (metric := metric_of(key)) and metric.higher_is_better}
         return {key: -value if key in gains else value for key, value in self.scores.items()}
 
+    def fact(self, name: str) -> Any:
+        return self.values.get(f":meta:{name}")
+
     def has_scores(self, dataset_name: str) -> bool:
         return any(key.startswith(f"{dataset_name}_loss") for key in self.values)
 
@@ -52,6 +55,14 @@ class Epoch:
 def metric_of(key: str) -> Metric | None:
     """What a search's score measures. A loss has no metric, whatever its name."""
     return None if "_loss_" in key else METRICS.get(key.rpartition("_")[2])
+
+
+def dataset_and_name(key: str) -> tuple[str, str]:
+    """Of a score, such as "dev" and "ce". Older files of RETURNN's have "dev_score" and "dev_error_ctc"."""
+    for pattern in "(.+?)_loss_(.+)", "(.+?)_((?:score|error|loss)(?:_.+)?)", "(.+)_(.+)":
+        if match := re.fullmatch(pattern, key, re.DOTALL):
+            return match[1], match[2]
+    return "", key
 
 
 def write(path: Path, epochs: Mapping[int, Epoch]) -> None:

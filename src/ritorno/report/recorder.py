@@ -1,0 +1,194 @@
+"""Watches a training, and writes what it sees to the metrics file and the boards. Neither can end the training."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ritorno.config.table import ReportOptions
+from ritorno.data.batching import Batch
+from ritorno.report.boards import Board, TensorBoard, WeightsAndBiases
+from ritorno.report.metrics import MetricsFile, metrics_path
+from ritorno.report.searches import keep_search
+from ritorno.system.errors import UserError
+from ritorno.system.log import warn_once
+from ritorno.system.signals import Stopped
+from ritorno.train.history import Epoch, dataset_and_name
+from ritorno.train.progress import Meter, Pass, Run, Watch
+from ritorno.train.scores import Scores
+
+
+@contextmanager
+def recording(options: ReportOptions) -> Iterator[Watch]:
+    if options.tensorboard_opts and not options.use_tensorboard:
+        warn_once("tensorboard_opts has no effect without use_tensorboard = True.")
+    outputs: list[_Records | _Boards] = []
+
+    @contextmanager
+    def watch(current: Pass) -> Iterator[Meter]:
+        if (run := current.run) and not outputs and not run.store.options.dry_run:
+            outputs.extend(_opened(run, options))
+        for output in outputs:
+            output.begin(current)
+
+        def meter(batch: Batch, own: Scores, _: Scores) -> None:
+            for output in outputs if current.learns else ():
+                output.add_step(batch, own)
+
+        yield meter
+
+    error: BaseException | None = None
+    try:
+        yield watch
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        for output in outputs:
+            output.close(error)
+
+
+def steps_per_record(step: int) -> int:
+    """It doubles as the steps do, so a hundred million of them make fewer than 8,000 records."""
+    return 10 << (step // 10_000).bit_length()
+
+
+def _opened(run: Run, options: ReportOptions) -> Iterator["_Records | _Boards"]:
+    yield _Boards(run, options)
+    if path := metrics_path(options, run.store.prefix):
+        try:
+            yield _Records(run, MetricsFile(path, run.model.epoch, run.model.step))
+        except (UserError, OSError) as error:
+            warn_once(f"This training writes no metrics. {error}")
+
+
+def _just_ended(run: Run) -> dict[int, Epoch]:
+    """The epoch whose last step is the model's latest, if there is one."""
+    entries = {epoch: run.store.history.get(epoch) for epoch in (run.model.epoch - 1, run.model.epoch)}
+    return {epoch: own for epoch, own in entries.items() if own and own.fact("global_train_step_end") == run.model.step}
+
+
+class _Records:
+    """Steps are summed where their scores are, and read only for a record."""
+
+    def __init__(self, run: Run, file: MetricsFile) -> None:
+        self._run, self._file = run, file
+        self._written = {(own["epoch"], key) for own in file.kept if own["kind"] == "scores" for key in own["scores"]}
+        self._written |= {(own["epoch"], own["dataset"]) for own in file.kept if own["kind"] == "sequences"}
+        self._searched: dict[str, int] = {}
+        self._start_over()
+
+    def begin(self, _: Pass) -> None:
+        self._catch_up()
+        self._start_over()
+
+    def add_step(self, batch: Batch, own: Scores) -> None:
+        model = self._run.model
+        self._scores.add(own)
+        self._steps += 1
+        self._sequences += len(batch.tags)
+        self._last = model.epoch, model.step, batch.progress, self._run.updater.learning_rate, time.perf_counter()
+        if model.step % steps_per_record(model.step) == 0:
+            self._write_steps()
+
+    def close(self, error: BaseException | None) -> None:
+        """After a crash the device may not answer, and the last steps will be trained again."""
+        if error is None or isinstance(error, Stopped):
+            self._catch_up()
+        self._file.flush()
+
+    def _start_over(self) -> None:
+        self._scores, self._steps, self._sequences = Scores(), 0, 0
+        self._began, self._waited = time.perf_counter(), self._run.seconds_waited
+
+    def _write_steps(self) -> None:
+        epoch, step, done, rate, ended = self._last
+        self._file.add(
+            "steps",
+            epoch=epoch,
+            step=step,
+            done=round(done, 6),
+            steps=self._steps,
+            sequences=self._sequences,
+            seconds=round(ended - self._began, 6),
+            seconds_waited=round(self._run.seconds_waited - self._waited, 6),
+            learning_rate=rate,
+            scores=self._scores.read(),
+        )
+        self._start_over()
+
+    def _catch_up(self) -> None:
+        """Write what the last pass has brought."""
+        run, file, step = self._run, self._file, self._run.model.step
+        if self._steps:
+            self._write_steps()
+        for name, loader in run.loaders.items():
+            if loader.account and self._is_new(loader.account["epoch"], name):
+                file.add("sequences", **loader.account, step=step, dataset=name)
+        for epoch, entry in _just_ended(run).items():
+            if scores := {key: value for key, value in entry.scores.items() if self._is_new(epoch, key)}:
+                file.add("scores", epoch=epoch, step=step, learning_rate=entry.learning_rate, scores=scores)
+        for name, (epoch, score) in run.searches.items():
+            if self._searched.get(name) != epoch:
+                self._searched[name] = epoch
+                keep_search(file.path, name, epoch, score)
+        file.flush()
+
+    def _is_new(self, epoch: int, name: str) -> bool:
+        is_new = (epoch, name) not in self._written
+        self._written.add((epoch, name))
+        return is_new
+
+
+class _Boards:
+    """A board that fails is named in a warning, and gets no more."""
+
+    def __init__(self, run: Run, options: ReportOptions) -> None:
+        self._run, self._rate = run, run.updater.learning_rate
+        self._boards: dict[str, Board] = {}
+        if options.use_tensorboard:
+            with self._guarding("tensorboard"):
+                self._boards["tensorboard"] = TensorBoard(run, options.tensorboard_opts or {})
+        if options.wandb_opts is not None:
+            with self._guarding("wandb"):
+                self._boards["wandb"] = WeightsAndBiases(run, options.wandb_opts)
+
+    def begin(self, current: Pass) -> None:
+        """An epoch's scores go out together, when the next one begins: W&B takes no additions from a later job."""
+        if current.learns:
+            self._send_scores()
+            self._rate = self._run.updater.learning_rate
+
+    def add_step(self, _: Batch, own: Scores) -> None:
+        """The model's step and rate are already those of the next batch."""
+        model, rate = self._run.model, self._rate
+        self._rate = self._run.updater.learning_rate
+        for name, board in list(self._boards.items()):
+            if board.interval and (model.step - 1) % board.interval == 0:
+                with self._guarding(name):
+                    board.add_step(own.read() | {"learning_rate": rate}, model.epoch, model.step - 1)
+
+    def close(self, error: BaseException | None) -> None:
+        if error is None:
+            self._send_scores()
+        for name in list(self._boards):
+            with self._guarding(name):
+                self._boards.pop(name).close(failed=error is not None)
+
+    def _send_scores(self) -> None:
+        for epoch, entry in _just_ended(self._run).items():
+            values = {dataset_and_name(key): value for key, value in entry.scores.items()}
+            for name, board in list(self._boards.items()):
+                with self._guarding(name):
+                    for (dataset, score), value in values.items():
+                        board.add_scores(dataset, {score: value}, epoch, self._run.model.step)
+
+    @contextmanager
+    def _guarding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            advice = f" Install it: pip install 'ritorno[{name}]'" * isinstance(error, ImportError)
+            warn_once(f"The training goes on without {name}: {str(error).rstrip('.') or repr(error)}.{advice}")
+            if board := self._boards.pop(name, None):
+                with suppress(Exception):
+                    board.close(failed=True)
