@@ -8,7 +8,7 @@ from ritorno.config.table import ReportOptions
 from ritorno.data.batching import Batch
 from ritorno.report.boards import Board, TensorBoard, WeightsAndBiases
 from ritorno.report.metrics import MetricsFile, metrics_path
-from ritorno.report.searches import keep_search
+from ritorno.report.searches import forget_searches, keep_search
 from ritorno.system.errors import UserError
 from ritorno.system.log import warn_once
 from ritorno.system.signals import Stopped
@@ -56,7 +56,10 @@ def _opened(run: Run, options: ReportOptions) -> Iterator["_Records | _Boards"]:
     yield _Boards(run, options)
     if path := metrics_path(options, run.store.prefix):
         try:
-            yield _Records(run, MetricsFile(path, run.model.epoch, run.model.step))
+            file = MetricsFile(path, run.model.epoch, run.model.step)
+            if not run.model.step:
+                forget_searches(path)  # They are of another training's weights.
+            yield _Records(run, file)
         except (UserError, OSError) as error:
             warn_once(f"This training writes no metrics. {error}")
 

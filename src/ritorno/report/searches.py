@@ -31,6 +31,11 @@ def keep_search(metrics_path: Path, dataset: str, epoch: int, score: Score) -> N
         warn_once(f"{error} A report will lack this search.")
 
 
+def forget_searches(metrics_path: Path) -> None:
+    for path in _folder(metrics_path).glob("*.json"):
+        path.unlink()
+
+
 def read_searches(metrics_path: Path) -> list[Record]:
     found = []
     for path in sorted(_folder(metrics_path).glob("*.json")):

@@ -1,0 +1,81 @@
+"""`ritorno report`"""
+
+import argparse
+import codecs
+import os
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ritorno.cli.overrides import split_overrides
+from ritorno.system.atomic import atomic_write
+from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.log import log, warn_once
+
+if TYPE_CHECKING:
+    from ritorno.report.page.runs import Results
+
+SUMMARY = "write one HTML page with the curves, speed and worst utterances of trainings"
+File = str | os.PathLike[str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="+", metavar="CONFIG", help="a config, a learning-rate file or a metrics file, for each training"
+    )
+    parser.add_argument("--output", default="report.html", metavar="FILE", help="report.html by default")
+    parser.epilog = "++key value overrides a name in all the configs."
+
+
+def run(arguments: argparse.Namespace) -> None:
+    files, overrides = split_overrides(arguments.runs)
+    log.info("Wrote %s", write_report(*files, output=arguments.output, **overrides))
+
+
+def write_report(*runs: File, output: File = "report.html", **overrides: Any) -> Path:
+    """Write the page of `ritorno report`, and return its path. A run is a config, learning-rate or metrics file."""
+    from ritorno.report.page.render import render
+
+    path, files = Path(output).expanduser(), list(dict.fromkeys(Path(run).expanduser() for run in runs))
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"The output {path} must end in .html, so that it replaces no other kind of file.")
+    results = dict(zip(_names(files), (_results(file, overrides) for file in files), strict=True))
+    if not any(own.epochs or own.records or own.searches for own in results.values()):
+        raise DataError(
+            "There is nothing to report yet. If there should be, run this in the folder and with the ++options of "
+            "the training, or name its learning-rate file."
+        )
+    page = render(results)
+    with atomic_write(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+    return path
+
+
+def _results(path: Path, overrides: Mapping[str, Any]) -> "Results":
+    """Both kinds of results begin with a brace, which no config does."""
+    from ritorno.cli.job import loaded_config
+    from ritorno.report.page.runs import Results
+
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096).replace(b"\0", b"").lstrip(codecs.BOM_UTF8 + codecs.BOM_UTF16 + b" \t\r\n")
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {path}: {error.strerror}. Name a config, learning-rate or metrics file."
+        ) from None
+    if start.startswith(b"{") or not start:
+        if overrides:
+            warn_once(f"++{next(iter(overrides))} has no effect on {path}, which is no config.")
+        return Results.of_files(None, path) if start.startswith(b'{"') else Results.of_files(path, None)
+    with loaded_config([str(path)], overrides) as config:
+        return Results.of_config(config)
+
+
+def _names(files: Sequence[Path]) -> list[str]:
+    """Each path's last two parts, or as many as tell them apart. An end that all share, like config.py, is left out."""
+    parts = [file.parts for file in files]
+    while len({own[-1] for own in parts}) == 1 < len(parts) and min(map(len, parts)) > 1:
+        parts = [own[:-1] for own in parts]
+    length = next(length for length in count(2) if len({own[-length:] for own in parts}) == len(parts))
+    return [str(Path(*own[-length:])) for own in parts]
