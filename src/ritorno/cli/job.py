@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ritorno import __version__, compat
+from ritorno.compat.dialects import runnable
 from ritorno.config.build import apply_behavior, build_store, read_options
 from ritorno.config.check import check_config
 from ritorno.config.load import load_config, new_config
@@ -56,7 +57,7 @@ def loaded_config(files: Sequence[str], overrides: Mapping[str, Any]) -> Iterato
     config = new_config()
     with global_config_ctx(config):
         load_config(config, files, overrides)
-        yield config
+        yield runnable(config)
 
 
 def set_up_process(config: Config) -> None:

@@ -14,7 +14,10 @@ from ritorno.config.loaders import DataOptions
 from ritorno.config.search_input import input_dataset, target_vocabulary
 from ritorno.config.searches import named_spec, search_fingerprint, search_loader
 from ritorno.config.source_options import read_paths
+from ritorno.config.table import ReportOptions
 from ritorno.config.values import Config
+from ritorno.report.metrics import metrics_path
+from ritorno.report.searches import keep_search
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
@@ -43,7 +46,8 @@ def run(config: Config, watch: Watch, *, prints: bool = True) -> tuple[Sequence[
         score_of(blanks, options)
         formatted(blanks, options.search_output_file_format)
     allow_random = config.bool("allow_random_model_init", False)
-    model = chosen_model(model_options, build_store(config), options, allow_random=allow_random)
+    store = build_store(config)
+    model = chosen_model(model_options, store, options, allow_random=allow_random)
 
     began = time.monotonic()
     if output is None:
@@ -59,6 +63,10 @@ def run(config: Config, watch: Watch, *, prints: bool = True) -> tuple[Sequence[
     _warn_of_faults(results)
     if score := score_of(results, options):
         (_show if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
+        metrics = metrics_path(read_options(config, ReportOptions), store.prefix)
+        if metrics and metrics.parent.is_dir() and not (store.options.load or store.options.dry_run):
+            name = options.search_data if isinstance(options.search_data, str) else output.stem if output else "search"
+            keep_search(metrics, name, model.epoch, score)
     return results, score
 
 

@@ -9,7 +9,7 @@ import torch
 from ritorno.data.batching import Batch
 from ritorno.data.dataset import Dataset
 from ritorno.data.source import Field
-from ritorno.dims import Dim, Tensor, TensorDict
+from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
 from ritorno.dims.dim import set_lengths
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import move
@@ -38,6 +38,8 @@ class Feed:
         self._device = device
         self._templates: dict[str, Tensor] = {}
         spec = {"seq_idx": Field("int64", ()), **dataset.spec}
+        if not templates.data:
+            templates = TensorDict({key: _as_it_is(key, field) for key, field in spec.items()})
         self._why_absent = {
             key: "Outside train_step, extern_data leaves out what it declares with available_for_inference=False."
             for key, template in templates.data.items()
@@ -111,6 +113,11 @@ class Feed:
                 f"Sequence {str(batch.tags[where[0]])!r} of the {self._dataset} dataset has the label {array[where]} "
                 f"in {key!r}, but extern_data declares {classes} classes, 0 to {classes - 1}. Mend the data or the dim."
             )
+
+
+def _as_it_is(key: str, field: Field) -> Tensor:
+    dims = [Dim(size if axis > 1 else None, name=f"{key}:{axis}") for axis, size in enumerate(field.shape, 1)]
+    return Tensor(key, [batch_dim, *dims], field.dtype)
 
 
 def _check_fit(key: str, template: Tensor, field: Field, dataset: str) -> None:

@@ -20,7 +20,8 @@ class ModelOptions:
 
     get_model: Function = option("Returns the `rf.Module` or `torch.nn.Module`. Keywords: `epoch`, `step`, `device`.")
     extern_data: Mapping[str, Any] | TensorDict = option(
-        'The inputs of a step by data key, each as the arguments of a `Tensor`: `{"data": {"dim": 80}}`.'
+        'The inputs of a step by data key, each as the arguments of a `Tensor`: `{"data": {"dim": 80}}`. '
+        "An empty dict takes every key of the dataset as it is."
     )
     device: str | None = option(
         '`"cpu"`, `"cuda"` (or `"gpu"`) or `"cuda:1"`. By default a GPU if there is one. `PT_DEVICE` overrides it.',
@@ -51,6 +52,9 @@ class CheckpointOptions:
     )
     apply_cleanup_old_models_to_optim_states: bool = option(
         "Keep an optimizer's file for as long as its model's, and not just for two epochs.", False
+    )
+    minireturnn_files: bool = option(
+        "Write optimizer files and the names of training scores as [MiniReturnn](mini-returnn.md) reads them.", False
     )
     wait_for_disk_minutes: float = option("How long a save waits for space on a full disk.", 10.0, at_least=0)
     dry_run: bool = option("Write, move and delete no checkpoint and no learning-rate file.", False)

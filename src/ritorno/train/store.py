@@ -75,6 +75,8 @@ class Store:
         """The model's file comes last: once it is there, the epoch is whole."""
         assert self.prefix is not None
         path = model_path(self.prefix, stamp["epoch"])
+        if self.options.minireturnn_files:  # It loads the whole file as the state dict. The tensors are stored once.
+            optimizer = {**optimizer, **optimizer["optimizer"]}
         self._write(optimizer_path(path), {**optimizer, **stamp, "history": history.to_text(self.history)})
         if average is not None:
             self._write(average_path(path), {"model": average, **stamp})

@@ -78,9 +78,11 @@ class Trainer:
         loaders, searches = {"train": training.data, **training.evaluation}, training.search and training.search.latest
         self._run = Run(model, self.updater, self.store, loaders, {} if searches is None else searches)
 
-    def run(self, watch: Watch) -> None:
+    def run(self, watch: Watch, *, one_epoch: bool = False) -> None:
         """Train up to the last epoch. On a signal or near a time limit, it saves and raises `Stopped`."""
         model, last, watch = self.model, self.store.options.num_epochs, self._run.shown_to(watch)
+        if one_epoch:
+            last = min(last, model.epoch + (not self._resumed))
         with ExitStack() as stack:
             stack.enter_context(deferring_stop() if self.store.saves else nullcontext())
             for loader in self._training.data, *self._training.evaluation.values():
@@ -127,7 +129,8 @@ class Trainer:
         elif epoch and not self._resumed:
             needs_scores = store.cleanup or self._training.rates.follow_scores
             if store.history_path or needs_scores:
-                if not store.history.get(epoch, Epoch(0)).has_scores("train"):
+                entry = store.history.get(epoch, Epoch(0))
+                if not (entry.scores if store.options.minireturnn_files else entry.has_scores("train")):
                     warn_once(f"{store.history_path or 'The checkpoint'} has no scores up to epoch {epoch}.")
                 self.evaluate(watch)
             store.drop_outdated(epoch)
@@ -194,10 +197,11 @@ class Trainer:
         log.info(
             "Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates
         )
-        self.store.history[model.epoch] = entry = Epoch(self.updater.epoch_rate)
+        bare, prefixed = (scores.read(), {}) if self.store.options.minireturnn_files else ({}, scores.read())
+        self.store.history[model.epoch] = entry = Epoch(self.updater.epoch_rate, bare)
         entry.record(
             "train",
-            scores.read(),
+            prefixed,
             effective_learning_rate=place.first_rate,
             epoch_num_train_steps=steps,
             epoch_train_time_secs=round(seconds),
