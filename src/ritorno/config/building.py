@@ -13,6 +13,7 @@ from ritorno.data.tags import Tags
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
+from ritorno.system.ranks import ONLY_RANK, Rank
 
 _IDLE = {"seq_ordering": "default", "partition_epoch": 1, "repeat_epoch": 1}
 
@@ -28,10 +29,19 @@ class Building:
     depth: int = 0
     ordered: bool = True
     """If not, a dataset around it takes the sequences in an order of its own."""
+    rank: Rank = ONLY_RANK
+    """For which of the ranks that each draw data of their own."""
 
     @property
     def options(self) -> dict[str, Any]:
         return {**self.defaults, **self.ordering}
+
+    def for_rank(self, rank: Rank) -> "Building":
+        """The default offset of the seed moves with the rank, by RETURNN's stride."""
+        if rank.index == self.rank.index:
+            return replace(self, rank=rank)
+        offset = (self.defaults.get("random_seed_offset") or 0) + 16127 * (rank.index - self.rank.index)
+        return replace(self, rank=rank, defaults={**self.defaults, "random_seed_offset": offset})
 
     def part(self, spec: object, suffix: str = "", *, ordered: bool = True, **defaults: Any) -> Dataset:
         """A dataset within this one. It inherits the offset of the seed."""
