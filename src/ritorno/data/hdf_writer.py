@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
+from ritorno.data.piece import Record
 from ritorno.data.protocol import read_records
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.text.files import FilePath
@@ -208,16 +209,24 @@ class HDFDatasetWriter(_Writer):
     ) -> None:
         """`end_seq` is the last sequence to store. There is no progress bar."""
         dataset.init_seq_order(epoch)
+        count = None if end_seq == math.inf else int(end_seq) + 1 - start_seq
+        self._add(dataset, islice(read_records(dataset, start_seq), count))
+
+    def _add(self, dataset: Any, records: Iterable[Record]) -> None:
         targets = set(dataset.get_target_list())
         keys = [key for key in dataset.get_data_keys() if key not in ("orth", "raw")]
         inputs = min((key for key in keys if key not in targets), key=lambda key: key != "data", default=None)
         names = {key: _INPUTS if key == inputs else "classes" if key == "data" else key for key in keys}
         if len(set(names.values())) < len(names):
             raise ConfigError("The target 'data' is stored as 'classes', which the dataset has too. Rename one.")
-        for record in islice(
-            read_records(dataset, start_seq), None if end_seq == math.inf else int(end_seq) + 1 - start_seq
-        ):
+        for record in records:
             arrays = {names[key]: np.atleast_1d(record.data[key]) for key in keys}
             for key in [key for key in keys if names[key] not in self._arrays]:
                 self._declare(names[key], arrays[names[key]], dataset.get_data_dim(key), dataset.labels.get(key))
             self._append(record.tag, arrays)
+
+
+def write_hdf(path: FilePath, dataset: Any, records: Iterable[Record]) -> None:
+    """Some records of what `init_dataset` returns."""
+    with HDFDatasetWriter(path) as writer:
+        writer._add(dataset, records)

@@ -9,7 +9,7 @@ import pickle
 import re
 import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -126,6 +126,31 @@ def write(path: Path, content: Mapping[str, Any]) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
+
+
+def mean_of(paths: Sequence[Path], read: Callable[[Path], Checkpoint]) -> Checkpoint:
+    """The mean of the files' weights, read one at a time. What is no float, such as a counter, is the last one's."""
+    last = read(paths[-1])
+    sums = {name: x.double() for name, x in _floats(last.weights).items()} if len(paths) > 1 else {}
+    stamps = []
+    for path in paths[:-1]:
+        other = read(path)
+        floats = _floats(other.weights)
+        shapes = [{(name, x.shape) for name, x in each.items()} for each in (floats, sums)]
+        if odd := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+            raise DataError(f"{path} and {last.path} cannot be averaged: they differ in {brief(odd)}.")
+        for name in sums:
+            sums[name] = sums[name] + floats[name]
+        stamps.append((other.epoch, other.step))
+    means = {name: (total / len(paths)).to(last.weights[name].dtype) for name, total in sums.items()}
+    epochs, steps = map(list, zip(*stamps, (last.epoch, last.step), strict=True))
+    facts = last.content if "model" in last.content else {}
+    merged = {"model": {**last.weights, **means}, "merged_epochs": epochs, "merged_steps": steps}
+    return Checkpoint(last.path, {**facts, **merged})
+
+
+def _floats(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in weights.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
 
 
 def _read_torch(path: Path, allow_pickle: bool) -> Any:
