@@ -358,14 +358,16 @@ def schedules_and_running_means(d):
 def hooks_and_parametrizations(d):
     layer, seen = d.module(rf.Linear(d.F, d.V)), []
     handle = layer.register_forward_hook(lambda module, args, kwargs, result: result * 2)
-    layer.register_forward_hook(lambda module, args, kwargs, result: seen.append(len(args)) or result + 1, prepend=True)
+    first = layer.register_forward_hook(lambda _, args, __, result: seen.append(len(args)) or result + 1, prepend=True)
     hooked = layer(d.x)
     handle.remove()
+    half_hooked = layer(d.x)
+    first.remove()  # RETURNN patches the class for as long as a hook is on, which would break later cases.
     other = d.module(rf.Linear(d.F, d.V))
     rf.weight_noise(rf.register_parametrization(other, "weight", rf.tanh), "bias", std=1.0)
     squashed, flags = other(d.x), [rf.is_parametrized(other, name) for name in (None, "weight", "nothing")]
     rf.weight_dropout(rf.remove_parametrization(other, "weight"), "weight", drop_prob=0.5)
-    return hooked, layer(d.x), seen, squashed, flags, other(d.x)
+    return hooked, half_hooked, seen, squashed, flags, other(d.x)
 
 
 @case
