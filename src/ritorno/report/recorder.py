@@ -11,6 +11,7 @@ from ritorno.report.metrics import MetricsFile, metrics_path
 from ritorno.report.searches import forget_searches, keep_search
 from ritorno.system.errors import UserError
 from ritorno.system.log import warn_once
+from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped
 from ritorno.train.history import Epoch, dataset_and_name
 from ritorno.train.progress import Meter, Pass, Run, Watch
@@ -111,7 +112,7 @@ class _Records:
             step=step,
             done=round(done, 6),
             steps=self._steps,
-            sequences=self._sequences,
+            sequences=self._sequences * own_rank().count,  # The others' batches are taken to be as large.
             seconds=round(ended - self._began, 6),
             seconds_waited=round(self._run.seconds_waited - self._waited, 6),
             learning_rate=rate,

@@ -75,7 +75,7 @@ def _results(path: Path, overrides: Mapping[str, Any]) -> "Results":
 def _names(files: Sequence[Path]) -> list[str]:
     """Each path's last two parts, or as many as tell them apart. An end that all share, like config.py, is left out."""
     parts = [file.parts for file in files]
-    while len({own[-1] for own in parts}) == 1 < len(parts) and min(map(len, parts)) > 1:
+    while len(parts) > 1 and min(map(len, parts)) > 1 and len({own[-1] for own in parts}) == 1:
         parts = [own[:-1] for own in parts]
     length = next(length for length in count(2) if len({own[-length:] for own in parts}) == len(parts))
     return [str(Path(*own[-length:])) for own in parts]
