@@ -101,3 +101,27 @@ def test_a_global_config_sets_up_the_file_cache(tmp_path, monkeypatch):
     set_global_config(Config({"file_cache_opts": {"cache_directory": str(tmp_path / "own")}}))
     set_global_config(None)
     assert get_instance().get_file(tmp_path / "file").startswith(str(tmp_path / "own"))
+
+
+def test_epoch_by_epoch_gives_the_same_training(project):
+    class Counting(Engine):
+        def train_epoch(self):
+            seen.append(self.epoch)
+            super().train_epoch()
+
+    engine, seen = engine_for(), []
+    engine.train()
+    whole = project.result()
+    project.clear()
+    engine = engine_for()
+    engine.set_epoch(2)
+    with pytest.raises(UserError, match="at epoch 0, so epoch 2 cannot come next"):
+        engine.train_epoch()
+    engine.set_epoch(1)
+    engine.init_train_epoch()
+    engine.train_epoch()
+    assert project.files() == ["model.001.opt.pt", "model.001.pt"]
+    engine = Counting(engine.config)
+    engine.init_train_from_config()
+    engine.train()
+    assert (project.result(), seen) == (whole, [2])

@@ -1,6 +1,8 @@
 import importlib
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,3 +63,94 @@ assert "torch" not in sys.modules
 def test_activation_after_the_real_one_was_imported_is_refused(tmp_path):
     (tmp_path / "returnn.py").write_text("")
     assert "RETURNN is already imported" in run("import returnn, ritorno; ritorno.compat.activate()", tmp_path).stderr
+
+
+IN_CHILDREN = """
+import multiprocessing, sys
+sys.path.insert(0, "checkout")
+import returnn.tensor
+from returnn.config import get_global_config
+from returnn.util.basic import BehaviorVersion
+import mine
+
+behavior_version, task, answer = 30, "config:main", 42
+
+
+class Items:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        import returnn.tensor
+        return f"{returnn.tensor.Dim.__module__} {BehaviorVersion.get()} {get_global_config().int('answer', 0)}"
+
+
+def rename(sequence, **_):
+    sequence["seq_tag"].raw_tensor = numpy.array(Items()[0])
+    return sequence
+
+
+def main():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print("pool", pool.apply(mine.home), pool.apply(Items().__getitem__, [0]))
+    loader = torch.utils.data.DataLoader(Items(), None, num_workers=1, multiprocessing_context="spawn")
+    print("loader", *loader)
+    data = {"class": "Task12AXDataset", "num_seqs": 1}
+    data = init_dataset({"class": "PostprocessingDataset", "dataset": data, "map_seq": rename, "num_workers": 1})
+    data.init_seq_order(epoch=1)
+    data.load_seqs(0, 1)
+    print("worker", data.get_tag(0))
+"""
+
+
+def test_children_get_ritorno_though_returnn_is_installed_and_on_the_path(tmp_path):
+    for place in "installed", "checkout":
+        (tmp_path / place / "returnn").mkdir(parents=True)
+        (tmp_path / place / "returnn/__init__.py").write_text(f"raise SystemExit('the {place} RETURNN')")
+    (tmp_path / "mine.py").write_text("from returnn.tensor import Dim\ndef home(): return Dim.__module__")
+    (tmp_path / "config.py").write_text("import numpy, torch\nfrom returnn.datasets import init_dataset" + IN_CHILDREN)
+    path = os.pathsep.join([str(tmp_path / "installed"), str(Path(ritorno.__file__).parents[1])])
+    command, env = [sys.executable, "-m", "ritorno", "config.py"], os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300, check=False)
+    found = "ritorno.dims.dim 30 42"
+    expected = [f"pool ritorno.dims.dim {found}", f"loader {found}", f"worker {found}"]
+    assert done.stdout.splitlines()[1:] == expected, done.stderr
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_scripts_children_have_the_names_before_they_import_it(tmp_path, method):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing\n"
+        "from returnn.util.basic import hms\n"
+        "if __name__ == '__main__':\n"
+        f"    with multiprocessing.get_context({method!r}).Pool(1) as pool:\n"
+        "        print(pool.apply_async(hms, [61]).get(60))\n"
+    )
+    code = "import runpy, ritorno; ritorno.compat.activate(); runpy.run_path('script.py', run_name='__main__')"
+    assert run(code, tmp_path).stdout == "0:01:01\n"
+
+
+@pytest.mark.parametrize(
+    ("config", "sign"),
+    [
+        ("network = {'output': {'class': 'softmax'}}\nuse_tensorflow = True\npretrain = 'default'", "sets `network`"),
+        ("use_tensorflow = True", "sets `use_tensorflow`"),
+        ("def get_network(epoch, **_): pass", "sets `get_network`"),
+        ("backend = 'tensorflow-net-dict'\ndef get_model(**_): pass", "sets backend = 'tensorflow-net-dict'"),
+        ("from returnn.tf.util.data import Dim", "imports returnn.tf"),
+        ("from returnn import TFUtil", "imports returnn.TFUtil"),
+        ("from TFUtil import DimensionTag", "imports TFUtil"),
+        ("import tensorflow as tf", "imports tensorflow"),
+    ],
+)
+def test_a_tensorflow_config_gets_one_message(tmp_path, cli, monkeypatch, config, sign):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    (tmp_path / "config.py").write_text(config)
+    *place, message = cli(tmp_path / "config.py", code=1).splitlines()
+    assert message.startswith(f"Error: This is written for TensorFlow: it {sign}. Ritorno runs PyTorch only.")
+    assert place[1:] == [f"    {config}"] * sign.startswith("imports")
+
+
+def test_a_dataset_that_needs_rasr_says_so(project, cli):
+    project.configure("train = {'class': 'ExternSprintDataset', 'sprintTrainerExecPath': 'nn-trainer'}")
+    assert "ExternSprintDataset needs a RASR process" in cli("config.py", code=1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ritorno.compat.datasets.built_in import BuiltIn, Pinned
+from ritorno.compat.dialects import runnable
 from ritorno.config.build import apply_behavior, build_store, build_training, read_options
 from ritorno.config.check import check_config
 from ritorno.config.loaders import DataOptions, forward_loader
@@ -35,8 +36,9 @@ class Engine:
         self._trainer: Trainer | None = None
         self._model: Model | None = None
         self._saved: object = None
+        self._reached = 0  # the epoch that the training is at, whatever `set_epoch` says
         with self._scope():
-            check_config(self.config)
+            check_config(self._job)
             apply_behavior(self.config)
         if settings := read_options(self.config, JobOptions).file_cache_opts:
             file_cache.configure(settings)
@@ -48,27 +50,38 @@ class Engine:
         self.config = config or self.config
         given = {"train": train_data, "dev": dev_data, "eval": eval_data}
         with self._scope():
-            training = build_training(self.config, **{name: data for name, data in given.items() if data is not None})
+            training = build_training(self._job, **{name: data for name, data in given.items() if data is not None})
             with training.store.locked():
                 self._trainer, self._saved = Trainer(training), training.store.progress()
-        self._model = self._trainer.model
+        self._model, self._reached = self._trainer.model, self._trainer.model.epoch
 
     def init_network_from_config(self, config: Config | None = None) -> None:
         """Make the model, with the weights that forwarding would use, or else with random ones."""
         self.config = config or self.config
         with self._scope():
-            options = read_options(self.config, ModelOptions)
-            self._model = trained_model(options, build_store(self.config), allow_random=True)
+            options = read_options(self._job, ModelOptions)
+            self._model = trained_model(options, build_store(self._job), allow_random=True)
 
     def train(self) -> None:
         """If it is interrupted, only the files know where: to go on, call `init_train_from_config` again."""
-        trainer = self._require_trainer()
-        try:
-            with self._running() as watch, self._holding(trainer.store):
-                trainer.run(watch)
-        except BaseException:
-            self._trainer = None
-            raise
+        if type(self).train_epoch is Engine.train_epoch:
+            self._train(one_epoch=False)
+            return
+        trainer = self._require_trainer()  # A subclass has something to do around each epoch.
+        for epoch in range(self._reached + (not trainer._resumed), trainer.store.options.num_epochs + 1):
+            self.set_epoch(epoch)
+            self.init_train_epoch()
+            self.train_epoch()
+
+    def init_train_epoch(self) -> None:
+        """Only checks the epoch. Its rate and seeds are set as it is trained."""
+        if self._require_trainer().model.epoch not in (self._reached, self._reached + 1):
+            raise UserError(f"The training is at epoch {self._reached}, so epoch {self.epoch} cannot come next.")
+
+    def train_epoch(self) -> None:
+        """Train, save and score the next epoch, or the rest of an interrupted one."""
+        Engine.init_train_epoch(self)
+        self._train(one_epoch=True)
 
     def eval_model(self, *, skip_already_evaluated: bool = False) -> None:
         trainer = self._require_trainer()
@@ -85,14 +98,14 @@ class Engine:
             elif native := dataset.native:
                 dataset = Pinned(native, dataset.epoch or 1)
         with self._running() as watch:
-            data = read_options(self.config, DataOptions)
+            data = read_options(self._job, DataOptions)
             data = dataclasses.replace(
                 data,
                 forward_data=dataset,
                 sort_dataset=data.sort_dataset and dataset_init_epoch,
                 allow_skipping_seqs_in_forward=allow_skipping_seqs,
             )
-            options = read_options(Config({**self.config.typed_dict, "forward_callback": callback}), ForwardOptions)
+            options = read_options(Config({**self._job.typed_dict, "forward_callback": callback}), ForwardOptions)
             forward(self._require_model(), forward_loader(data), options, watch)
 
     def finalize(self, error_occurred: bool = False) -> None:
@@ -124,6 +137,21 @@ class Engine:
     def _orig_model(self) -> Any:
         """What `get_model` returned. RETURNN has no public name for it, so scripts use this one."""
         return self._require_model().module
+
+    @property
+    def _job(self) -> Config:
+        return runnable(self.config)
+
+    def _train(self, *, one_epoch: bool) -> None:
+        trainer = self._require_trainer()
+        trainer.model.epoch = self._reached
+        try:
+            with self._running() as watch, self._holding(trainer.store):
+                trainer.run(watch, one_epoch=one_epoch)
+        except BaseException:
+            self._trainer = None
+            raise
+        self._reached = trainer.model.epoch
 
     def _require_model(self) -> Model:
         if self._model is None:

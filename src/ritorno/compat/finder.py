@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ritorno.compat.names import FILES, MODULES, SAME_MODULES
+from ritorno.compat.spawn import reach_spawned_children
 from ritorno.system.errors import UserError, unsupported_name
 from ritorno.system.tensorflow import is_for_tensorflow, needs_tensorflow
 
@@ -48,7 +49,7 @@ class _Finder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if name not in SAME_MODULES:
-            vars(module)["__all__"] = list(_homes(name))
+            vars(module)["__all__"] = [member for member in _homes(name) if member != "__file__"]
             return
         package = sys.modules[name] = importlib.import_module(SAME_MODULES[name])
         # Its files count as imported at once, since importing `rf.conv` later would replace the function of that name.
@@ -79,3 +80,4 @@ def activate() -> None:
             "Call ritorno.compat.activate() before anything imports returnn."
         )
     sys.meta_path[:] = [_finder, *(finder for finder in sys.meta_path if finder is not _finder)]
+    reach_spawned_children()

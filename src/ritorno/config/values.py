@@ -63,28 +63,37 @@ class Config:
         for key, value in items.items():
             self.set(key, value)
 
-    def typed_value(self, key: str, default: Any = None) -> Any:
-        return self.typed_dict.get(key, default)
+    def typed_value(self, key: str, default: Any = None, index: builtins.int | None = None) -> Any:
+        """`index` chooses an item of a list. Any other value counts as a list of one."""
+        value = self.typed_dict.get(key, default)
+        if index is None:
+            return value
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if not -len(items) <= index < len(items):
+            raise ConfigError(f"{key} is {brief(value)}, which has no item {index}.")
+        return items[index]
 
     opt_typed_value = bool_or_other = typed_value
 
-    def value(self, key: str, default: Any) -> Any:
-        """As text. The items of a list are joined by commas."""
+    def value(self, key: str, default: Any, index: builtins.int | None = None, list_join_str: str = ",") -> Any:
+        """As text. Without `index`, the items of a list are joined."""
         value = self.typed_dict.get(key)
         if value is None:
             return default
+        if index is not None:
+            return str(Config({key: self.list(key)}).typed_value(key, index=index))
         if key in self.command_line:
             return self.command_line[key]
-        return ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+        return list_join_str.join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
 
-    def int(self, key: str, default: Any) -> Any:
-        return self._checked(key, default, (int,), "an integer")
+    def int(self, key: str, default: Any, index: builtins.int = 0) -> Any:
+        return self._checked(key, default, index, (int,), "an integer")
 
-    def float(self, key: str, default: Any) -> Any:
-        return self._checked(key, default, (int, float), "a number")
+    def float(self, key: str, default: Any, index: builtins.int = 0) -> Any:
+        return self._checked(key, default, index, (int, float), "a number")
 
-    def bool(self, key: str, default: Any) -> Any:
-        value = self._checked(key, default, (int,), "True or False")
+    def bool(self, key: str, default: Any, index: builtins.int = 0) -> Any:
+        value = self._checked(key, default, index, (int,), "True or False")
         return None if value is None else bool(value)
 
     def list(self, key: str, default: Any = None) -> Any:
@@ -97,10 +106,10 @@ class Config:
 
     int_list = float_list = list
 
-    def _checked(self, key: str, default: Any, types: tuple[type, ...], noun: str) -> Any:
+    def _checked(self, key: str, default: Any, index: builtins.int, types: tuple[type, ...], noun: str) -> Any:
         if key not in self.typed_dict:
             return default
-        value = self.typed_dict[key]
+        value = self.typed_value(key, index=index)
         value = truth_of(value) if noun.startswith("True") else value
         if value is not None and not isinstance(value, types):
             raise ConfigError(f"{key} must be {noun}, not {brief(value)}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ritorno.compat.legacy.numbers_dict import NumbersDict
 from ritorno.config.datasets import without_idle_options
 from ritorno.config.generated_sources import Dims, read_dims
 from ritorno.config.orders import read_order
@@ -21,20 +22,6 @@ from ritorno.text import Vocabulary
 
 class OptionalNotImplementedError(NotImplementedError):
     """A dataset need not have this method."""
-
-
-class NumbersDict(dict[str, Any]):
-    """A length for each key."""
-
-    def max_value(self) -> Any:
-        return max(self.values())
-
-    def min_value(self) -> Any:
-        return min(self.values())
-
-    @property
-    def dict(self) -> "NumbersDict":
-        return self
 
 
 class DatasetSeq:

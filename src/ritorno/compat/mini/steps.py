@@ -15,6 +15,7 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.train.callback import ForwardCallbackIface
 
 Function = Callable[..., Any]
+HOOKS = "forward_init_hook", "forward_finish_hook"
 
 
 def model_maker(function: Function, config: Config) -> Function:
@@ -69,9 +70,7 @@ class ForwardHooks(ForwardCallbackIface):
 
     def __init__(self, config: Config) -> None:
         self._hooks = {
-            name: with_keywords(hook, name, "run_ctx")
-            for name in ("forward_init_hook", "forward_finish_hook")
-            if (hook := config.typed_value(name))
+            name: with_keywords(hook, name, "run_ctx") for name in HOOKS if (hook := config.typed_value(name))
         }
 
     def init(self, *, model: Any) -> None:

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from ritorno.compat.mini.batches import chunking, without_last_batch
-from ritorno.compat.mini.steps import ForwardHooks, model_maker, step_function
+from ritorno.compat.mini.steps import HOOKS, ForwardHooks, model_maker, step_function
+from ritorno.config.table import OPTIONS
 from ritorno.config.values import Config
 from ritorno.system.arguments import call_with_options, parameters
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, closest
 from ritorno.system.log import warn_once
 
 _STEPS = "train_step", "forward_step"
@@ -37,6 +38,9 @@ class MiniOptions:
     chunking_options: Mapping[str, Any] | None = None
 
 
+_OWN_NAMES = {*parameters(MiniOptions), *HOOKS}
+
+
 def is_mini(config: Config) -> bool:
     """Whether a step function requires `data` or `run_ctx`, which an ordinary one is never given."""
     steps = [inspect.signature(step).parameters for name in _STEPS if callable(step := config.typed_value(name))]
@@ -49,6 +53,9 @@ def translated(config: Config) -> Config:
     for name, why in _NO_EFFECT.items():
         if config.is_true(name):
             warn_once(f"{name} has no effect: {why}.")
+    for name in config.typed_dict.keys() - OPTIONS.keys() - _OWN_NAMES:
+        if meant := closest(name, _OWN_NAMES - config.typed_dict.keys(), 0.88):
+            warn_once(f"The config sets {name}, which is no option. Did you mean {meant}?")
     given = {name: value for name in parameters(MiniOptions) if (value := config.typed_value(name)) is not None}
     own = call_with_options(MiniOptions, given, "The config")
 

@@ -50,5 +50,5 @@ MODULES: dict[str, dict[str, str]] = {
     "returnn.torch.data.tensor_utils": {
         _PIPES: "tensor_dict_numpy_to_torch_ tensor_dict_torch_to_numpy_ tensor_numpy_to_torch_ tensor_torch_to_numpy_"
     },
-    "returnn.util.basic": {_BASE: "NumbersDict OptionalNotImplementedError"},
+    "returnn.util.basic": {_BASE: "OptionalNotImplementedError"},
 }

@@ -1,0 +1,61 @@
+"""The running mean and deviation of frames."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+
+class Stats:
+    """`collect` takes one sequence at a time, with the frames on its first axis."""
+
+    def __init__(self, *, format_str: Callable[[Any], str] | None = None) -> None:
+        self.format_str = format_str or str
+        self.num_seqs = self.total_data_len = 0
+        self.mean: Any = 0.0
+        self.var: Any = 0.0
+        self.min: Any = None
+        self.max: Any = None
+
+    def collect(self, data: Any) -> None:
+        if not len(frames := np.asarray(data)):
+            return
+        self.min = frames.min(0) if self.min is None else np.minimum(self.min, frames.min(0))
+        self.max = frames.max(0) if self.max is None else np.maximum(self.max, frames.max(0))
+        self.num_seqs += 1
+        self.total_data_len += len(frames)
+        share, shift = len(frames) / self.total_data_len, frames.mean(0, np.float64) - self.mean
+        self.var = (1 - share) * (self.var + share * shift**2) + share * frames.var(0, np.float64)
+        self.mean = self.mean + share * shift
+
+    @property
+    def mean_sq(self) -> Any:
+        return self.var + self.mean**2
+
+    def get_mean(self) -> Any:
+        return self.mean
+
+    def get_std_dev(self) -> Any:
+        return np.sqrt(self.var)
+
+    def __str__(self) -> str:
+        figures = "".join(f"{name}={self.format_str(value)}, " for name, value in self._figures().items())
+        return f"Stats({figures}num_seqs={self.num_seqs}, total_data_len={self.total_data_len})"
+
+    def dump(
+        self, output_file_prefix: str | None = None, stream: IO[str] | None = None, stream_prefix: str = ""
+    ) -> None:
+        """Print them. With a prefix, also write PREFIX.mean.txt, .std_dev.txt, .min.txt, .max.txt and .info.txt."""
+        print(f"{stream_prefix}{self}", file=stream)
+        if output_file_prefix:
+            if not self.num_seqs:
+                raise ValueError(f"There are no statistics for {output_file_prefix}: no frame was collected.")
+            for name, value in self._figures().items():
+                np.savetxt(f"{output_file_prefix}.{name}.txt", np.atleast_1d(value))
+            counts = {"num_seqs": self.num_seqs, "total_data_len": self.total_data_len}
+            Path(f"{output_file_prefix}.info.txt").write_text(f"{counts}\n")
+
+    def _figures(self) -> dict[str, Any]:
+        figures = {"mean": self.mean, "std_dev": self.get_std_dev(), "min": self.min, "max": self.max}
+        return figures if self.num_seqs else {}
