@@ -17,7 +17,7 @@ from i6_models.parts.frontend.vgg_act import VGG4LayerActFrontendV1, VGG4LayerAc
 
 dev = {"class": "HDFDataset", "files": ["data.hdf"]}
 train = {**dev, "seq_ordering": "random"}
-max_seqs, num_epochs, learning_rate = 4, 5, 0.01
+max_seqs, num_epochs, learning_rate = 4, 10, 0.01
 model, learning_rate_file = "run/model", "run/learning_rates"
 optimizer = {"class": "adam"}
 
@@ -69,6 +69,7 @@ def train_step(*, model, data, run_ctx, **_):
 """
 
 
+@pytest.mark.filterwarnings("ignore:Skipping type check")
 def test_a_conformer_learns_alike_in_both_dialects(project, cli):
     writer = SimpleHDFWriter("data.hdf", dim=4, ndim=2, extra_type={"classes": (4, 1, "int32")})
     random = np.random.default_rng(1)
