@@ -24,6 +24,7 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief, did_you_mean
 from ritorno.system.file_cache import get_instance
 from ritorno.system.log import warn_once
+from ritorno.system.ranks import ONLY_RANK, Rank
 
 MAX_NESTING = 20
 
@@ -65,7 +66,9 @@ _NO_EFFECT = {
 }
 
 
-def build_dataset(spec: object, *, name: str, defaults: Mapping[str, Any] = {}, may_be_empty: bool = False) -> Dataset:
+def build_dataset(
+    spec: object, *, name: str, defaults: Mapping[str, Any] = {}, may_be_empty: bool = False, rank: Rank = ONLY_RANK
+) -> Dataset:
     """The dataset that a config gives as a dict or an object, or by a function that returns one of those.
 
     `name` goes into messages. `defaults` are options that apply where the dict does not set them.
@@ -74,7 +77,7 @@ def build_dataset(spec: object, *, name: str, defaults: Mapping[str, Any] = {}, 
         if not offset.removeprefix("-").isdecimal():
             raise ConfigError(f"The variable RETURNN_RANDOM_SEED_OFFSET must be an integer, not {brief(offset)}.")
         defaults = {**defaults, "random_seed_offset": int(offset)}
-    dataset = _build(spec, Building(_build, name, defaults))
+    dataset = _build(spec, Building(_build, name, defaults).for_rank(rank))
     return dataset if may_be_empty else require_data(dataset)
 
 

@@ -65,6 +65,8 @@ def _value_of(key: str, text: str, present: Any) -> Any:
         value = ast.literal_eval(text)
     if takes(key, bool) or isinstance(present, bool):
         value = truth_of(value)
+    if takes(key, bool) and isinstance(value, bool):
+        return value
     if key in OPTIONS:
         return text if takes(key, str) and not takes(key, int) and isinstance(value, (int, float)) else value
     if isinstance(value, str) and isinstance(present, (int, float, list, tuple, dict)):
