@@ -4,6 +4,7 @@ import os
 import pytest
 from returnn.config import Config, get_global_config, set_global_config
 from returnn.datasets import init_dataset
+from returnn.torch.distributed import get_ctx
 from returnn.torch.engine import Engine
 from returnn.util.file_cache import get_instance
 
@@ -125,3 +126,12 @@ def test_epoch_by_epoch_gives_the_same_training(project):
     engine.init_train_from_config()
     engine.train()
     assert (project.result(), seen) == (whole, [2])
+
+
+def test_a_config_learns_its_rank_from_the_launcher(monkeypatch):
+    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert get_ctx() is get_ctx(Config()) is None
+    assert get_ctx(Config({"torch_distributed": {}})).reduce_type() == "grad"
+    ctx = get_ctx(Config({"torch_distributed": {"reduce_type": "param", "param_sync_step": 100}}))
+    assert (ctx.rank(), ctx.size(), ctx.local_rank(), ctx.local_size(), ctx.get_param_sync_step()) == (5, 8, 1, 4, 100)

@@ -17,8 +17,8 @@ class _Printer(pprint.PrettyPrinter):
 
 
 def pformat(obj: Any) -> str:
-    """Python source for `obj`, with dicts in their own order."""
-    return _Printer(width=120, sort_dicts=False).pformat(obj)
+    """Python source for `obj`, with dicts in their own order, and a line end."""
+    return _Printer(width=120, sort_dicts=False).pformat(obj) + "\n"
 
 
 def literal_eval(s: str | bytes) -> Any:

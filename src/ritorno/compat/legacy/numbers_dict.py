@@ -98,7 +98,10 @@ class NumbersDict(dict[str, Any]):
         return any(self.values())
 
     def __eq__(self, other: object) -> bool:
-        return other is not None and all(_combined(self, other, operator.eq, None).values())
+        if other is None:
+            return False
+        same = _combined(self, other, lambda a, b: None if a is None or b is None else a == b, None)
+        return all(same[key] for key in same) and all(same.values())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
