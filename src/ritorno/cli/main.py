@@ -54,7 +54,8 @@ def _read_tool(words: Sequence[str]) -> tuple[Callable[[], int | None], argparse
     tool = _tool(words[0])
     parser = _with_traceback_flag(argparse.ArgumentParser(prog=f"ritorno {words[0]}", description=tool.SUMMARY))
     tool.add_arguments(parser)
-    arguments = parser.parse_args(words[1:])
+    # So that ++key value may follow a flag. The words after a user's script are that script's own.
+    arguments = parser.parse_args(words[1:]) if words[0] == "run" else parser.parse_intermixed_args(words[1:])
     return partial(tool.run, arguments), arguments
 
 
@@ -96,8 +97,8 @@ def _tool(name: str) -> ModuleType:
 
 def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
     """The tools are imported only for the help text, so that a job starts without them."""
-    tasks = "".join(f"  {name:9}{meaning}\n" for name, meaning in TASKS.items())
-    others = "".join(f"  {name:9}{_tool(name).SUMMARY}\n" for name in TOOLS if lists_tools)
+    tasks = "".join(f"  {name:14}{meaning}\n" for name, meaning in TASKS.items())
+    others = "".join(f"  {name:14}{_tool(name).SUMMARY}\n" for name in TOOLS if lists_tools)
     parser = argparse.ArgumentParser(
         prog="ritorno",
         usage="ritorno [COMMAND] CONFIG [++key value ...]",
