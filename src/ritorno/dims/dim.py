@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -80,8 +80,8 @@ class Dim:
         sizes: Any = dyn_size_ext
         if dimension is None or isinstance(dimension, int):
             self.dimension = dimension
-        elif isinstance(dimension, numbers.Integral):
-            self.dimension = int(dimension)
+        elif isinstance(dimension, numbers.Integral) or (hasattr(dimension, "is_cpu") and ops.is_tracing()):
+            self.dimension = int(cast(int, dimension))
         elif hasattr(dimension, "dims") and "int" in dimension.dtype:
             self.dimension, sizes = None, dimension
         else:

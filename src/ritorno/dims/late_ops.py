@@ -12,6 +12,11 @@ class _LateOps:
         """Whether `torch.compile` is tracing. Until the frontend has put in torch's answer, it cannot be."""
         return False
 
+    @staticmethod
+    def is_tracing() -> bool:
+        """Whether an export is recording. Sizes are then 0-d tensors, and what the host reads becomes a constant."""
+        return False
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

@@ -71,6 +71,7 @@ vars(_late_ops).update(
     {name: globals()[name] for name in __all__},
     binary=_binary.binary,
     is_compiling=_torch.compiler.is_compiling,
+    is_tracing=_torch.jit.is_tracing,
     length_mask=_masking.mask_from_lengths,
     masked=_masking.masked,
     move=_masking.move,

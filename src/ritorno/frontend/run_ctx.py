@@ -209,7 +209,7 @@ def _usual_order(name: str, tensor: Tensor) -> list[Dim]:
     """Batch, time, feature, if that settles it."""
 
     def rank(dim: Dim) -> int:
-        return 0 if dim.is_batch_dim() else 1 if dim.need_masking() else 2
+        return 0 if dim.is_batch_dim() else 1 if dim.need_masking() else 2 if dim.is_dynamic() else 3
 
     if len({rank(dim) for dim in tensor.dims}) < len(tensor.dims):
         raise DimError(f"The axis order of the output {name!r}, {tensor!r}, is open. Pass it as `dims`.")

@@ -1,5 +1,7 @@
 """Attention on raw tensors of shape [..., positions, features]."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -36,7 +38,7 @@ def attention(
     batch = batch if is_uniform else torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
 
     def four_axes(x: torch.Tensor) -> torch.Tensor:
-        return x.expand(*batch, -1, -1).reshape(batch[:-1].numel(), batch[-1:].numel(), *x.shape[-2:])
+        return x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), math.prod(batch[-1:]), *x.shape[-2:])
 
     mask = None if mask is None else four_axes(mask)
     result = F.scaled_dot_product_attention(

@@ -26,9 +26,9 @@ def mel_filterbank(
     """Sum the frequency bins `in_dim` under triangles that are evenly spaced in mel. `out_dim` comes last."""
     others = x.remaining_dims(in_dim)
     raw = x.copy_compatible_to_dims_raw([*others, in_dim])
-    bins_per_hertz = (fft_length or 2 * (raw.shape[-1] - 1)) / sampling_rate
+    bins_per_hertz = (fft_length or 2 * (width_of(in_dim) - 1)) / sampling_rate
     band = (f_min or 0, f_max or sampling_rate / 2)
-    triangles = _triangles(raw.shape[-1], width_of(out_dim), band, bins_per_hertz, raw.dtype, raw.device)
+    triangles = _triangles(width_of(in_dim), width_of(out_dim), band, bins_per_hertz, raw.dtype, raw.device)
     return wrap(raw @ triangles, (*others, out_dim), out_dim)
 
 

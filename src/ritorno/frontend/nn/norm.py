@@ -1,5 +1,6 @@
 """Normalisation layers."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -158,7 +159,7 @@ class BatchNorm(Module):
         axis, raw = axis_of(source.dims, self.in_dim), source.raw_tensor
         members = self.running_mean, self.running_variance, self.gamma, self.beta
         mean, variance, gamma, beta = (None if member is None else member.raw_tensor for member in members)
-        three_axes = raw.reshape(raw.shape[:axis].numel(), raw.shape[axis], raw.shape[axis + 1 :].numel())
+        three_axes = raw.reshape(math.prod(raw.shape[:axis]), int(raw.shape[axis]), math.prod(raw.shape[axis + 1 :]))
         result = F.batch_norm(three_axes, mean, variance, gamma, beta, by_batch, self.momentum, self.eps)
         return wrap(result.view(raw.shape), source.dims, self.in_dim)
 

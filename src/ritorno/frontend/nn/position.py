@@ -130,7 +130,7 @@ def _distances(queries: Dim, keys: Dim, offset: Tensor | int | None, device: str
             raise UserError("A single step stands at the last key, and takes no query_offset.")
         return combine_bc(range_over_dim(keys, device=device), "-", keys.get_size_tensor(device=device) - 1), keys
     raw = torch.arange(1 - max(width_of(queries), 1), width_of(keys), device=device)
-    dim = unpadded_dim(len(raw), "distance")
+    dim = unpadded_dim(raw.shape[0], "distance")
     return combine_bc(wrap(raw, (dim,)), "-", 0 if offset is None else offset), dim
 
 

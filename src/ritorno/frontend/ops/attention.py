@@ -104,7 +104,7 @@ def attend(
     result = attention(
         by_row(q, (*batch, *rows)),
         k,
-        v if len(columns) == 1 else v.reshape(*v.shape[: rank + 1], column_shape.numel()),
+        v if len(columns) == 1 else v.reshape(*v.shape[: rank + 1], math.prod(column_shape)),
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         mask=mask,
         bias=None if bias is None else by_row(bias.raw_tensor, bias.dims[:-1]),

@@ -1,5 +1,6 @@
 """For kernels that take one batch axis."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -22,4 +23,4 @@ class FlatBatch:
 
     def _flat(self, raw: torch.Tensor) -> torch.Tensor:
         rest = raw.shape[len(self.dims) :]
-        return raw.expand(self.shape + rest).reshape(self.shape.numel(), *rest)
+        return raw.expand(self.shape + rest).reshape(math.prod(self.shape), *rest)

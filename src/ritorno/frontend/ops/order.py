@@ -51,7 +51,7 @@ def top_k(
     values, flat = raw.flatten(-len(axes)).topk(width_of(k_dim), sorted=sorted)
     if isinstance(axis, Dim):
         return with_new_dim(source, values, len(dims) - 1, k_dim), wrap(flat, dims, None, axis), k_dim
-    indices = [wrap(flat // sizes[i + 1 :].numel() % sizes[i], dims, None, dim) for i, dim in enumerate(axes)]
+    indices = [wrap(flat // math.prod(sizes[i + 1 :]) % sizes[i], dims, None, dim) for i, dim in enumerate(axes)]
     return source.with_raw(values, dims), indices, k_dim
 
 
@@ -84,7 +84,7 @@ def search_sorted(
     dims = union(table.dims[:-1], values.dims)
     raw = values.copy_compatible_to_dims_raw(dims, unbroadcast=True)
     outer = raw.shape[: len(table.dims) - 1]
-    flat = raw.reshape(*outer, raw.shape[len(outer) :].numel()).contiguous()
+    flat = raw.reshape(*outer, math.prod(raw.shape[len(outer) :])).contiguous()
     found = torch.searchsorted(table.raw_tensor.contiguous(), flat, side=side).view(raw.shape)
     if axis.need_masking():
         found = found.minimum(axis.get_size_tensor(device=table.device).copy_compatible_to_dims_raw(dims))

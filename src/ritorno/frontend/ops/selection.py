@@ -109,12 +109,14 @@ def _outer_dims(mask: Tensor, dims: Sequence[Dim]) -> list[Dim]:
 
 def _ranks(mask: Tensor, num_outer: int) -> Tensor:
     """For each true element, how many come before it on the axes after the outer ones."""
-    return wrap(mask.raw_tensor.flatten(num_outer).cumsum(-1).view(mask.raw_tensor.shape) - 1, mask.dims)
+    return wrap(
+        mask.raw_tensor.flatten(num_outer).cumsum(-1, dtype=torch.int64).view(mask.raw_tensor.shape) - 1, mask.dims
+    )
 
 
 def _select(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], out_dim: Dim | None) -> tuple[Tensor, Dim]:
     rest = [dim for dim in source.dims if dim not in dims]
-    out_dim = fitting(out_dim, Dim(wrap(torch.full((), len(index)), ()), name="packed"), dims)
+    out_dim = fitting(out_dim, Dim(wrap(torch.full((), index.shape[0]), ()), name="packed"), dims)
     raw = source.copy_compatible_to_dims_raw([*dims, *rest], unbroadcast=True).flatten(0, len(dims) - 1)
     return source.with_raw(raw.index_select(0, move(index, raw.device)), (out_dim, *rest)), out_dim
 
@@ -126,7 +128,7 @@ def _put_back(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], in_dim: 
         raise DimError(f"{len(index)} places are to be filled, but {source!r} has only {len(raw)} along {in_dim!r}.")
     start = raw.new_zeros(()) if backup is None else align(backup.raw_tensor, backup.dims, [*dims, *rest])
     start = start.to(raw).expand(*shape, *raw.shape[1:]).reshape(math.prod(shape), *raw.shape[1:])
-    filled = start.index_copy(0, move(index, raw.device), raw[: len(index)])
+    filled = start.index_copy(0, move(index, raw.device), raw[: index.shape[0]])
     return source.with_raw(filled.unflatten(0, shape), (*dims, *rest))
 
 

@@ -137,8 +137,8 @@ def replace_dim_v2(
     source: Tensor, *, in_dim: Dim, out_dim: Dim, allow_expand: bool = True, allow_shrink: bool = True
 ) -> Tensor:
     """`replace_dim` for an `out_dim` of another size: frames are cut off, or zeros are added."""
-    growth = width_of(chosen(out_dim, in_dim) if out_dim.is_dynamic() and out_dim.dyn_size is None else out_dim)
-    growth -= source.raw_tensor.shape[axis_of(source.dims, in_dim)]
+    width = width_of(chosen(out_dim, in_dim) if out_dim.is_dynamic() and out_dim.dyn_size is None else out_dim)
+    growth = width - source.raw_tensor.shape[axis_of(source.dims, in_dim)]
     if (growth > 0 and not allow_expand) or (growth < 0 and not allow_shrink):
         option = "allow_expand" if growth > 0 else "allow_shrink"
         raise DimError(f"Cannot replace {in_dim!r} by {out_dim!r}, which has another size, since {option} is off.")
@@ -165,7 +165,7 @@ def with_new_dim(source: Tensor, raw: torch.Tensor, axis: int, dim: Dim) -> Tens
 def resized(source: Tensor, in_dim: Dim, out_dim: Dim) -> Tensor:
     """The padded axis `in_dim`, cut or filled up with zeros to be `out_dim`."""
     axis, raw, width = axis_of(source.dims, in_dim), source.raw_tensor, width_of(out_dim)
-    if width > raw.shape[axis]:
+    if torch.jit.is_tracing() or width > raw.shape[axis]:
         raw = F.pad(raw, [0, 0] * (raw.ndim - 1 - axis) + [0, width - raw.shape[axis]])
     return with_new_dim(source, raw.narrow(axis, 0, width), axis, out_dim)
 

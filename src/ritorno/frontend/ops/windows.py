@@ -1,5 +1,6 @@
 """How windows slide along axes, for convolution and pooling."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -109,7 +110,7 @@ def slide(
     """Run a torch kernel, which takes [batch, channels, spatial axes], over `raw` with any number of batch axes."""
     count = len(windows)
     batch, widths = raw.shape[: -count - 1], raw.shape[-count:]
-    raw = raw.reshape(batch.numel(), *raw.shape[-count - 1 :])
+    raw = raw.reshape(math.prod(batch), *raw.shape[-count - 1 :])
     inner, out_widths = [], []
     outer: list[int] = []
     for window, width in zip(windows, widths, strict=True):
