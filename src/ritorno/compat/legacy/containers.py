@@ -59,4 +59,4 @@ class CollectOutputsDict(dict[str, Any]):
         self[key] = self.get(key, default)
         return self.get(key)
 
-    update = MutableMapping.update  # type: ignore[assignment]
+    update = MutableMapping.update

@@ -45,7 +45,7 @@ def init_config(
 
 
 def init_log() -> None:
-    log.init_by_config(_main().config or get_global_config(return_empty_if_none=True))
+    log.init_by_config(_main().config or get_global_config(raise_exception=False) or new_config())
 
 
 def returnn_greeting(config_filename: str | None = None, command_line_options: Sequence[str] | None = None) -> None:

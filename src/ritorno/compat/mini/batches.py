@@ -21,7 +21,7 @@ def chunking(
     sizes, steps, least = {}, {}, {}
     for key, stream in chunk_streams.items():
         sizes[key], steps[key], least[key] = call_with_options(_stream, stream, f"chunking_options[{key!r}]")
-    options = {"chunking": (sizes, steps), "min_chunk_size": least}
+    options: dict[str, Any] = {"chunking": (sizes, steps), "min_chunk_size": least}
     if random_chunk_start and (train := config.typed_value("train")):
         if isinstance(train, Mapping) and config.is_true("batching"):
             train = {"seq_ordering": config.typed_value("batching"), **train}

@@ -98,7 +98,8 @@ def _one_group(*, model: Any) -> list[dict[str, Any]]:
 def _data(config: Config, own: MiniOptions) -> dict[str, Any]:
     # A step writes as it goes: in the dataset's order, and twice if its batch were run again in parts.
     defaults = {"sort_dataset": False, "forward_auto_split_batch_on_oom": False}
-    options = {"extern_data": {}} | {name: config.typed_value(name, value) for name, value in defaults.items()}
+    options = {name: config.typed_value(name, value) for name, value in defaults.items()}
+    options["extern_data"] = {}
     if own.forward is not None:
         options["forward_data"] = own.forward
     elif config.typed_value("task") == "forward" and not config.has("forward_data"):
