@@ -5,7 +5,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -33,6 +33,8 @@ class Field:
     num_classes: int | None = None
     """For sparse data, where it is known."""
     vocab: Vocabulary | None = None
+    frame_rate: float | None = field(default=None, compare=False)
+    """Frames a second, for audio whose options tell it."""
 
     @classmethod
     def of_labels(cls, vocab: Vocabulary, dtype: str) -> "Field":
@@ -86,7 +88,7 @@ class Source(Resident, ABC):
     def only(self, keys: Collection[str]) -> "Source":
         """The same sequences, of which `read` need give no other keys than these."""
         narrow = copy.copy(self)
-        narrow.spec = {key: field for key, field in self.spec.items() if key in keys}
+        narrow.spec = {key: own for key, own in self.spec.items() if key in keys}
         return narrow
 
     def for_epoch(self, epoch: int, seed: int) -> "Source":

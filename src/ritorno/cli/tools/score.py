@@ -3,10 +3,13 @@
 import argparse
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len
 
+from ritorno.cli.sources import positive, refuse_to_replace
+from ritorno.system.atomic import atomic_write
 from ritorno.system.log import log
 from ritorno.text.edits import Pair, confusions
 from ritorno.text.scoring import METRICS, TOKENIZERS, score
@@ -27,21 +30,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="refuse",
         help="a missing hypothesis is refused (the default), counts as empty, or only ids in both files count",
     )
+    add("--spare-hypotheses", action="store_true", help="pass over hypotheses that have no reference")
     add("--tokenize", choices=TOKENIZERS, help="how BLEU splits words; 13a by default")
     add("--interval", action="store_true", help="add a 95%% confidence interval")
-    add("--confusions", type=_count, nargs="?", const=10, metavar="N", help="list the N commonest errors")
+    add("--confusions", type=positive, nargs="?", const=10, metavar="N", help="list the N commonest errors")
     add("--alignments", action="store_true", help="show each utterance's errors")
     add("--json", action="store_true", help="print JSON")
+    add("--output", type=Path, metavar="FILE", help="also write the bare score there, with two decimals")
 
 
 def run(arguments: argparse.Namespace) -> None:
     paths = arguments.references, arguments.hypotheses
     references, hypotheses = read_parallel(*paths) if arguments.no_ids else map(read_transcripts, paths)
+    if arguments.spare_hypotheses:
+        hypotheses = {key: text for key, text in hypotheses.items() if key in references}
     try:
         result = score(references, hypotheses, arguments.metric, missing=arguments.missing, tokenize=arguments.tokenize)
     except MismatchError as error:
         advice = "If the lines do not start with ids, use --no-ids. To score a part of a corpus, see --missing."
         raise MismatchError(f"{error} {advice}") from None
+    if arguments.output:
+        refuse_to_replace(arguments.output, paths)
+        with atomic_write(arguments.output) as file:
+            file.write(f"{result.score:.2f}\n".encode())
     report = result.as_dict()
     if arguments.interval:
         report["interval"] = result.interval()
@@ -79,9 +90,3 @@ def _shown(unit: str | None) -> str:
     if unit is None:
         return "*"
     return unit if unit.isprintable() and unit not in (" ", "*") else repr(unit)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a number from 1 up, not {text!r}")
-    return int(text)

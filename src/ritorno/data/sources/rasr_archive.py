@@ -55,6 +55,13 @@ class Archives:
         self._file_of, self._offsets, self.sizes = np.array(list(entries.values()), np.int64).reshape(-1, 3).T.copy()
 
     def features(self, index: int) -> np.ndarray:
+        return self._frames(index)["values"].astype(np.float32)
+
+    def times(self, index: int) -> np.ndarray:
+        """Where each frame of features starts and ends in its recording, in seconds."""
+        return self._frames(index)["times"]
+
+    def _frames(self, index: int) -> np.ndarray:
         with self._entry(index, b"vector-f32") as reader:
             [count] = reader.numbers("I")
             [width] = reader.numbers("I") if count else [0]
@@ -62,7 +69,7 @@ class Archives:
             frames = np.frombuffer(reader.content, frame, count, reader.offset - 4 * bool(count))
             if (frames["width"] != width).any():
                 raise ValueError("its frames differ in size")
-            return frames["values"].astype(np.float32)
+            return frames
 
     def alignment(self, index: int) -> np.ndarray:
         """For each frame, the allophone's index plus its state times 2**26."""

@@ -69,7 +69,9 @@ class SpeechSource(Source):
         size = 0.0
         if audio:
             channels = (audio.num_channels,) if audio.num_channels else ()
-            spec["data"] = Field("float32", (None, *channels, audio.get_feature_dimension()))
+            rate = audio.sample_rate if audio.features == "raw" else 1 / audio.step_len
+            rate = None if rate is None or callable(audio.features) else rate / (audio.join_frames or 1)
+            spec["data"] = Field("float32", (None, *channels, audio.get_feature_dimension()), frame_rate=rate)
             seconds = np.nan_to_num(durations, nan=_TYPICAL_SECONDS).sum()
             size = seconds * 4 * (audio.sample_rate or 16_000) * (audio.num_channels or 1)
         if targets:

@@ -2,16 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-import torch
-
-from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.errors import ConfigError, DataError, did_you_mean
 from ritorno.system.log import log, warn_once
 from ritorno.train import history
-from ritorno.train.checkpoint import Checkpoint, model_path, saved_epochs
+from ritorno.train.checkpoint import mean_of, model_path, saved_epochs
 from ritorno.train.decoding.options import SearchOptions
 from ritorno.train.model import Model
 from ritorno.train.options import ModelOptions
@@ -28,7 +24,7 @@ def chosen_model(options: ModelOptions, store: Store, search: SearchOptions, *, 
     if is_named or search.search_checkpoint is None or not (store.prefix and saved_epochs(store.prefix)):
         return trained_model(options, store, allow_random=allow_random)
     epochs = _epochs(search, store)
-    weights = _mean(store, [model_path(store.prefix, epoch) for epoch in epochs])
+    weights = mean_of([model_path(store.prefix, epoch) for epoch in epochs], store.read)
     model = Model(options, epoch=epochs[-1], step=weights.step)
     load_weights(model, weights, store.options, "inference")
     if len(epochs) > 1:
@@ -72,21 +68,3 @@ def _best_first(saved: Sequence[int], store: Store, search: SearchOptions) -> li
         raise DataError(f"In {store.history_path}, {name} is NaN for all saved epochs. Set search_checkpoint_score.")
     log.info("The best %s is %.4g, in epoch %d", name, entries[ranking[0]].scores[name], ranking[0])
     return ranking
-
-
-def _mean(store: Store, paths: Sequence[Path]) -> Checkpoint:
-    """Reads one file at a time. What is no float, such as a counter, is the last one's."""
-    last = store.read(paths[-1])
-    sums = {name: x.double() for name, x in _floats(last.weights).items()} if len(paths) > 1 else {}
-    for path in paths[:-1]:
-        other = _floats(store.read(path).weights)
-        if odd := [name for name in sums if name not in other or other[name].shape != sums[name].shape]:
-            raise DataError(f"{path} and {last.path} cannot be averaged: they differ in {brief(odd)}.")
-        for name in sums:
-            sums[name] = sums[name] + other[name]
-    means = {name: (total / len(paths)).to(last.weights[name].dtype) for name, total in sums.items()}
-    return Checkpoint(last.path, {**last.content, "model": {**last.weights, **means}})
-
-
-def _floats(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return {name: x for name, x in weights.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}

@@ -1,0 +1,77 @@
+"""`ritorno returnn-root`"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ritorno.system.atomic import atomic_write
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import log
+
+SUMMARY = "write a folder that stands in for a RETURNN checkout, for Sisyphus and old scripts"
+
+_MARK = "# Written by `ritorno returnn-root`."
+
+# Stored folders import these names, so they stay where they are.
+_IMPORT = """\
+import sys
+
+try:
+    from {module} import {name}
+except ModuleNotFoundError as error:
+    problem = f"This folder stands in for RETURNN, but {{sys.executable}} lacks {{error.name}}."
+    raise ImportError(f"{{problem}} Install Ritorno for it, or use " + {python!r}) from None
+"""
+_SCRIPT = """\
+#!/usr/bin/env python3
+{mark}
+from pathlib import Path
+{imports}
+if __name__ == "__main__":
+    sys.exit(run_script({name!r}, Path(__file__).resolve().parents[{depth}]))
+"""
+_PACKAGE = """\
+{mark} It hands the name `returnn` over to Ritorno.
+{imports}
+if __name__ == "returnn":
+    del sys.modules["returnn"]
+    activate()
+    import returnn
+"""
+_DEFAULTS = f"""\
+{_MARK} rnn.py runs this before a job's own config, which can set other values.
+
+# Near Slurm's time limit, save and go on until Slurm ends the job, as Sisyphus expects of RETURNN.
+# Ritorno's own default is to exit with 75, which Sisyphus would take for a failure.
+stop_for_resubmission_when_low_time_left = False
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder, or one that this has written")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ritorno.cli.scripts import DEFAULTS, SCRIPTS
+
+    def imports(module: str, name: str) -> str:
+        return _IMPORT.format(module=module, name=name, python=sys.executable)
+
+    root, entry = arguments.folder, imports("ritorno.cli.scripts", "run_script")
+    package = _PACKAGE.format(mark=_MARK, imports=imports("ritorno.compat", "activate"))
+    scripts = {
+        name: _SCRIPT.format(mark=_MARK, imports=entry, name=name, depth=name.count("/"))
+        for name in ("rnn.py", *SCRIPTS)
+    }
+    # Recipes also link the checkout itself into their path, under the name `returnn`.
+    files = {**scripts, "returnn/__init__.py": package, "__init__.py": package}
+    is_ours = (root / "rnn.py").is_file() and _MARK.encode() in (root / "rnn.py").read_bytes()
+    if root.exists() and not is_ours and (not root.is_dir() or any(root.iterdir())):
+        raise ConfigError(f"{root} holds other files, and is left as it is. Name a new folder.")
+    for name, text in (files if (root / DEFAULTS).exists() else {**files, DEFAULTS: _DEFAULTS}).items():
+        with atomic_write(root / name) as file:
+            file.write(text.encode())
+        if name in scripts:
+            mode = (root / name).stat().st_mode
+            (root / name).chmod(mode | (mode & 0o444) >> 2)
+    log.info("In Sisyphus, set\n  returnn_root: %s\n  returnn_python_exe: %s", root.resolve(), sys.executable)

@@ -1,0 +1,82 @@
+"""Bliss, the XML format in which RASR describes a speech corpus."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ritorno.system.errors import DataError, brief
+from ritorno.text.files import read_bytes
+
+MAX_NESTING = 50
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    """Those of its corpus, subcorpora, recording and itself, with slashes between them."""
+    audio: Path
+    start: Decimal
+    end: Decimal
+    """Infinite for a segment that lasts as long as its recording."""
+    text: str
+    speaker: str | None
+
+
+def read_bliss(path: Path) -> list[Segment]:
+    root = _parse(path)
+    return list(_segments(root, _attribute(root, "name", str(path)), path, 0))
+
+
+def _parse(path: Path) -> ElementTree.Element:
+    try:
+        root = ElementTree.fromstring(read_bytes(path).lstrip(b" \t\r\n"))
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise DataError(f"{path} is no well-formed XML: {error}.") from None
+    if root.tag != "corpus":
+        raise DataError(f"{path} is no Bliss corpus: it starts with {brief(root.tag)}, and not with 'corpus'.")
+    return root
+
+
+def _segments(parent: ElementTree.Element, name: str, path: Path, depth: int) -> Iterator[Segment]:
+    if depth > MAX_NESTING:
+        raise DataError(f"{path} is nested more than {MAX_NESTING} deep. Does it include itself?")
+    for number, child in enumerate(parent, 1):  # As in RETURNN, what has no name is called by its place.
+        own = f"{name}/{child.get('name', number)}"
+        place = f"{path}, {own}"
+        if child.tag == "include":
+            other = path.parent / _attribute(child, "file", place)
+            yield from _segments(_parse(other), name, other, depth + 1)
+        elif child.tag in ("subcorpus", "recording"):
+            yield from _segments(child, own, path, depth + 1)
+        elif child.tag == "segment":
+            audio = Path(_attribute(parent, "audio", place))
+            start, end = _seconds(child, "start", "0", place), _seconds(child, "end", "inf", place)
+            if not 0 <= start < end:
+                raise DataError(f"{place}: the segment starts at {start} and ends at {end}. Mend its times.")
+            orth, speaker = child.find("orth"), child.find("speaker")
+            yield Segment(
+                own,
+                Path(os.path.normpath(audio.absolute() if audio.exists() else path.absolute().parent / audio)),
+                start,
+                end,
+                "" if orth is None else " ".join("".join(orth.itertext()).split()),
+                None if speaker is None else speaker.get("name"),
+            )
+
+
+def _attribute(element: ElementTree.Element, name: str, place: str) -> str:
+    if name not in element.attrib:
+        raise DataError(f"{place}: the {element.tag} needs the attribute {name!r}.")
+    return element.attrib[name]
+
+
+def _seconds(segment: ElementTree.Element, name: str, default: str, place: str) -> Decimal:
+    try:
+        if not (seconds := Decimal(segment.get(name, default))).is_nan():
+            return seconds
+    except InvalidOperation:
+        pass
+    raise DataError(f"{place}: {name} is {brief(segment.get(name))}, but must be seconds, such as 1.25.")

@@ -1,0 +1,129 @@
+"""From a torch module to an ONNX file, by torch's tracing exporter.
+
+`torch.export` cannot follow packed sequences, and users' models were written for the tracer, which RETURNN uses.
+The tracer takes whatever Python reads of a tensor for a constant, so a graph is only as good as its check.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+OPSET = 17
+
+
+def trace_to_onnx(module: torch.nn.Module, arguments: tuple[Any, ...], **options: Any) -> None:
+    """Called like `torch.onnx.export`."""
+    torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints the whole graph
+    torch.onnx.export(module, arguments, dynamo=False, opset_version=OPSET, **options)
+
+
+class Exportable(torch.overrides.TorchFunctionMode):
+    """Within this, the calls that the exporter or onnxruntime lack or get wrong are made of others."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _SUBSTITUTES.get(func, func)(*args, **kwargs or {})
+
+
+def _floor_divide(a: Any, b: Any) -> torch.Tensor:
+    """The exporter's rounds towards zero, which is wrong for the lengths after a stride: `-(-length // 2)`."""
+    return torch.div(a, b, rounding_mode="floor")
+
+
+def _rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> torch.Tensor:
+    squares = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
+    normed = x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return normed if weight is None else normed * weight
+
+
+def _unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    """The exporter's has one slice for each window of the traced input."""
+    axis = dimension % x.ndim
+    places = torch.arange(0, x.shape[axis] - size + 1, step)[:, None] + torch.arange(size)
+    windows = x[(slice(None),) * axis + (places,)]
+    return windows.permute([other for other in range(windows.ndim) if other != axis + 1] + [axis + 1])
+
+
+class _Spectra:
+    """Stands in for a Fourier transform's result, since the exporter has no complex numbers."""
+
+    def __init__(self, real: torch.Tensor, imag: torch.Tensor) -> None:
+        self.real, self.imag = real, imag
+        self.dtype, self.device, self.shape, self.ndim = torch.complex64, real.device, real.shape, real.ndim
+
+    @property
+    def mT(self) -> "_Spectra":
+        return _Spectra(self.real.mT, self.imag.mT)
+
+    def __getitem__(self, index: Any) -> "_Spectra":
+        return _Spectra(self.real[index], self.imag[index])
+
+    def abs(self) -> torch.Tensor:
+        return (self.real * self.real + self.imag * self.imag).sqrt()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:
+        if func is not torch.abs:
+            raise TypeError(f"ONNX has no complex numbers, which {func.__name__} is given. Take abs() of them first")
+        return args[0].abs()
+
+
+def _rfft(x: torch.Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> _Spectra:
+    """As two matrix products, with the transform of each unit vector."""
+    basis = np.fft.rfft(np.eye(int(x.shape[dim])), n, norm=cast(Any, norm))
+    return _Spectra(
+        *((x.transpose(dim, -1) @ x.new_tensor(part)).transpose(dim, -1) for part in (basis.real, basis.imag))
+    )
+
+
+def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    """The exporter's fixes the other axes at their traced sizes."""
+    axis = dim % x.ndim
+    return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def _take_along_dim(x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
+    others = torch.zeros_like(x.narrow(dim, 0, 1) + indices.narrow(dim, 0, 1), dtype=indices.dtype)
+    return (x + others).gather(dim, indices + others)
+
+
+def _logaddexp(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.where(a == b, a + math.log(2), torch.maximum(a, b) + F.softplus(-(a - b).abs()))
+
+
+def _where(condition: torch.Tensor, *choices: Any) -> Any:
+    if choices and torch.result_type(*choices) == torch.bool:
+        return condition & choices[0] | ~condition & choices[1]
+    return torch.where(condition, *choices)
+
+
+def _without_bools(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer takes no True or False as a fill value."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(args[-1], bool):
+            return function(*args, **kwargs)
+        dtype = args[0].dtype if isinstance(args[0], torch.Tensor) else torch.bool
+        return function(*args[:-1], int(args[-1]), **{**kwargs, "dtype": kwargs.get("dtype") or dtype})
+
+    return call
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.floor_divide, torch.Tensor.floor_divide, torch.Tensor.__floordiv__], _floor_divide),
+    **{function: _without_bools(function) for function in (torch.full, torch.full_like, torch.Tensor.new_full)},
+    F.rms_norm: _rms_norm,
+    torch.fft.rfft: _rfft,
+    torch.isneginf: lambda x: x == -math.inf,
+    torch.expm1: lambda x: x.exp() - 1,
+    torch.logaddexp: _logaddexp,
+    torch.where: _where,
+    **dict.fromkeys([torch.take_along_dim, torch.Tensor.take_along_dim], _take_along_dim),
+    **dict.fromkeys([torch.unflatten, torch.Tensor.unflatten], _unflatten),
+    torch.Tensor.unfold: _unfold,
+    cast(Any, torch.Tensor.mT).__get__: functools.partial(torch.transpose, dim0=-2, dim1=-1),
+}

@@ -1,0 +1,170 @@
+"""`ritorno export`. The graphs are run here once more, on real data, and held to what `forward` gives."""
+
+import numpy as np
+import pytest
+import torch
+
+runtime = pytest.importorskip("onnxruntime")
+
+BASE = """
+from returnn.frontend.decoder.transformer import TransformerDecoder
+from returnn.frontend.encoder.conformer import ConformerConvSubsample, ConformerEncoder
+from returnn.frontend.encoder.transformer import TransformerEncoder
+from returnn.tensor import Tensor
+
+allow_random_model_init = True
+wide = Dim(8, name="wide")
+"""
+
+CONFORMER = """
+class Net(rf.Module):
+    def __init__(self):
+        self.embed = rf.Embedding(words, width)
+        front = ConformerConvSubsample(width, out_dims=[2, 2], filter_sizes=[3, 3], strides=[2, 1], pool_sizes=[(1, 2)])
+        self.encoder = ConformerEncoder(width, wide, num_layers=1, num_heads=2, input_layer=front, conv_kernel_size=4)
+
+def forward_step(*, model, extern_data):
+    encoded, frames = model.encoder(model.embed(extern_data["data"]), in_spatial_dim=time)
+    encoded.mark_as_output("scores", shape=[batch_dim, frames, wide])
+"""
+
+TRANSFORMER = """
+class Net(rf.Module):
+    def __init__(self):
+        self.encoder = TransformerEncoder(words, wide, num_layers=1, num_heads=2)
+        self.decoder = TransformerDecoder(wide, words, wide, num_layers=1, num_heads=2, norm=rf.RMSNorm)
+
+def forward_step(*, model, extern_data):
+    memory = model.decoder.transform_encoder(model.encoder(extern_data["data"], spatial_dim=time), axis=time)
+    inputs, (steps,) = rf.pad(extern_data["data"], axes=[time], padding=[(1, 0)])
+    state = model.decoder.default_initial_state(batch_dims=[batch_dim])
+    logits, _ = model.decoder(inputs, spatial_dim=steps, state=state, encoder=memory)
+    logits.mark_as_output("scores", shape=[batch_dim, steps, words])
+"""
+
+LSTM = """
+class Net(rf.Module):
+    def __init__(self):
+        self.embed, self.lstm, self.norm = rf.Embedding(words, width), rf.LSTM(width, wide), rf.BatchNorm(wide)
+
+def forward_step(*, model, extern_data):
+    backwards = rf.reverse_sequence(model.embed(extern_data["data"]), axis=time)
+    start = model.lstm.default_initial_state(batch_dims=[batch_dim])
+    outputs, last = model.lstm(backwards, spatial_dim=time, state=start)
+    model.norm(outputs + last.c).mark_as_output("scores", shape=[batch_dim, time, wide])
+"""
+
+PACKED_TORCH_LSTM = """
+frames = Dim(Tensor("frames", [batch_dim], "int32"), name="frames")
+model_outputs = {"scores": {"dims": [batch_dim, frames, wide], "dtype": "float32"}}
+
+def get_model():
+    return torch.nn.ModuleList([torch.nn.Embedding(5, 6), torch.nn.LSTM(6, 4, bidirectional=True, batch_first=True)])
+
+def forward_step(*, model, extern_data):
+    x, rnn = model[0](extern_data["data"].raw_tensor), torch.nn.utils.rnn
+    packed = rnn.pack_padded_sequence(x, time.dyn_size_ext.raw_tensor, batch_first=True, enforce_sorted=False)
+    outputs, _ = rnn.pad_packed_sequence(model[1](packed)[0], batch_first=True)
+    frames.dyn_size_ext.raw_tensor = (time.dyn_size_ext.raw_tensor + 1) // 2
+    rf.get_run_ctx().mark_as_output(outputs[:, ::2], "scores")
+"""
+
+
+def interface(path):
+    session = runtime.InferenceSession(str(path))
+    return [{value.name: value.shape for value in values} for values in (session.get_inputs(), session.get_outputs())]
+
+
+@pytest.mark.parametrize("model", [CONFORMER, TRANSFORMER, LSTM, PACKED_TORCH_LSTM], ids=range(4))
+def test_a_graph_gives_what_forwarding_gives(project, cli, model):
+    project.configure(BASE + model)
+    assert "onnxruntime differs by" in cli("export", "config.py", "--output", "net.onnx", "--length", 30)
+    cli("forward", "config.py")
+    lines = [["abcde".index(word) for word in line.split()] for line in (project.folder / "dev.txt").open()]
+    lengths = np.array(list(map(len, lines)), np.int32)
+    labels = np.array([line + [4] * (lengths.max() - len(line)) for line in lines], np.int32)
+    session = runtime.InferenceSession("net.onnx")
+    scores, frames = session.run(["scores", "scores:size1"], {"data": labels, "data:size1": lengths})
+    for index in range(len(lines)):
+        expected = project.outputs()[f"line-{index}"]["scores"]
+        np.testing.assert_allclose(scores[index, : frames[index]], expected, atol=1e-4)
+
+
+def test_features_are_made_from_samples_within_the_graph(project, cli):
+    project.configure(
+        BASE
+        + """
+extern_data = {"audio": {"dims": [batch_dim, time, Dim(1)], "feature_dim_axis": 2}}
+extern_data["words"] = {"shape": [None], "available_for_inference": False}
+
+def forward_step(*, model, extern_data):
+    mel, frames = rf.audio.log_mel_filterbank_from_raw(extern_data["audio"], in_spatial_dim=time, out_dim=wide)
+    mel.mark_as_output("mel")
+    samples = rf.squeeze(extern_data["audio"], extern_data["audio"].dims[2])
+    spectra, _, _ = rf.stft(samples, in_spatial_dim=time, frame_step=80, frame_length=64)
+    rf.abs(spectra).mark_as_output("magnitudes")
+"""
+    )
+    cli("export", "config.py", "--output", "net.onnx")
+    inputs, outputs = interface("net.onnx")
+    assert inputs == {"audio": ["batch", "time", 1], "audio:size1": ["batch"]}
+    assert list(outputs) == ["mel", "mel:size1", "magnitudes", "magnitudes:size1"]
+
+
+def test_lengths_that_all_sequences_share_are_no_inputs_or_outputs(project, cli):
+    project.configure(BASE + 'time.dyn_size_ext = Tensor("time", [], "int32")')
+    cli("export", "config.py", "--output", "net.onnx")
+    inputs, outputs = interface("net.onnx")
+    assert (list(inputs), list(outputs)) == (["data"], ["scores", "best"])
+
+
+def test_given_names_set_the_order_and_must_fit(project, cli):
+    project.configure(BASE + LSTM)
+    names = "--input-names", "data:size1,data:size0,data", "--output-names", "scores:size1,scores"
+    assert "no input data:size0" in cli("export", "config.py", "--output", "net.onnx", *names)
+    assert list(map(list, interface("net.onnx"))) == [["data:size1", "data"], ["scores:size1", "scores"]]
+    assert "the model has data,data:size1" in cli("export", "config.py", "--output=x", "--input-names=data", code=1)
+
+
+@pytest.mark.parametrize(
+    ("statement", "complaint"),
+    [
+        ("raw = raw / len(raw)", "'scores' differs by"),
+        ("raw = torch.stack([raw[:, t] for t in range(int(raw.shape[1]))], 1)", "The graph is wrong for data [1, 100]"),
+        ("scores.dims[1].dyn_size = scores.dims[1].dyn_size.clamp(max=int(raw.shape[1]) - 1)", "The graph is wrong"),
+        ("raw = raw.cummax(1)[0]", "cannot be exported: Exporting the operator 'aten::cummax'"),
+    ],
+)
+def test_a_wrong_graph_is_refused_and_the_old_file_stays(project, cli, statement, complaint):
+    project.configure(
+        BASE
+        + f"""
+def forward_step(*, model, extern_data):
+    scores, _ = rf.replace_dim(model.embed(extern_data["data"]), in_dim=time)
+    raw = scores.raw_tensor
+    {statement}
+    scores.raw_tensor = raw
+    scores.mark_as_output("scores")
+"""
+    )
+    (project.folder / "net.onnx").write_text("old")
+    message = cli("export", "config.py", "--output", "net.onnx", code=1)
+    assert complaint in message and len(message.splitlines()) < 5
+    assert [path.read_text() for path in project.folder.glob("*net.onnx*")] == ["old"]
+
+
+def test_the_configs_own_exporter_is_called_and_checked(project, cli):
+    own = "def export(*args, **options):\n    note(options['input_names'])\n"
+    project.configure(BASE + own + "    torch.onnx.export(*args, **options, dynamo=False)\n")
+    assert "onnxruntime differs by" in cli("export", "config.py", "--output", "net.onnx")
+    assert project.events() == [(["data", "data:size1"],)]
+
+
+def test_safetensors_hold_the_checkpoints_weights_and_load_again(project, cli):
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    assert "no checkpoint" in cli("export", "config.py", "--output", "net.safetensors", code=1)
+    cli("config.py")
+    cli("export", "config.py", "--output", "net.safetensors", "++load_epoch", 1)
+    torch.testing.assert_close(load_file("net.safetensors"), dict(project.checkpoint("model.001.pt")["model"]))
+    cli("forward", "config.py", "++load", "net.safetensors")
+    assert "like a checkpoint" in cli("export", "config.py", "--output", "run/model.001.pt", code=1)
