@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from ritorno.cli.main import main
+
 runtime = pytest.importorskip("onnxruntime")
 
 BASE = """
@@ -70,12 +72,29 @@ def forward_step(*, model, extern_data):
 """
 
 
+TORCH_TRANSFORMER = """
+model_outputs = {"scores": {"dims": [batch_dim, time, width], "dtype": "float32"}}
+
+def get_model():
+    return torch.nn.ModuleList([torch.nn.Embedding(5, 6), torch.nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)])
+
+def forward_step(*, model, extern_data):
+    x = model[0](extern_data["data"].raw_tensor)
+    padding = torch.arange(x.shape[1]) >= time.dyn_size_ext.raw_tensor[:, None]
+    rf.get_run_ctx().mark_as_output(model[1](x, src_key_padding_mask=padding), "scores")
+"""
+
+# Before version 24, the padding of a strided convolution depends on the batch's width.
+OLD_CONFORMER = CONFORMER + "behavior_version, batch_size, sort_dataset = 21, 1000, False"
+MODELS = CONFORMER, OLD_CONFORMER, TRANSFORMER, LSTM, PACKED_TORCH_LSTM, TORCH_TRANSFORMER
+
+
 def interface(path):
     session = runtime.InferenceSession(str(path))
     return [{value.name: value.shape for value in values} for values in (session.get_inputs(), session.get_outputs())]
 
 
-@pytest.mark.parametrize("model", [CONFORMER, TRANSFORMER, LSTM, PACKED_TORCH_LSTM], ids=range(4))
+@pytest.mark.parametrize("model", MODELS, ids=range(len(MODELS)))
 def test_a_graph_gives_what_forwarding_gives(project, cli, model):
     project.configure(BASE + model)
     assert "onnxruntime differs by" in cli("export", "config.py", "--output", "net.onnx", "--length", 30)
@@ -151,6 +170,26 @@ def forward_step(*, model, extern_data):
     message = cli("export", "config.py", "--output", "net.onnx", code=1)
     assert complaint in message and len(message.splitlines()) < 5
     assert [path.read_text() for path in project.folder.glob("*net.onnx*")] == ["old"]
+
+
+def test_a_failure_is_short_on_the_real_terminal_too(project, capfd):
+    step = "def forward_step(*, model, extern_data):\n    x = model(extern_data['data'])\n"
+    project.configure(f"{BASE}{step}    x.raw_tensor = x.raw_tensor.cummax(1)[0]\n    x.mark_as_output('scores')")
+    assert main(["export", "config.py", "--output", "net.onnx"]) == 1
+    assert len("".join(capfd.readouterr()).splitlines()) < 8
+
+
+@pytest.mark.parametrize(
+    ("step", "complaint"),
+    [
+        ("(*, model, extern_data): model(extern_data['data']).mark_as_output('data')", "of an input and of an output"),
+        ("(*, model, extern_data): pass", "marked no output"),
+        ("(*, model, data, run_ctx): pass\ndel train_step", "MiniReturnn's dialect"),
+    ],
+)
+def test_a_step_that_makes_no_graph_is_named(project, cli, step, complaint):
+    project.configure(f"{BASE}def forward_step{step}")
+    assert complaint in cli("export", "config.py", "--output", "net.onnx", code=1)
 
 
 def test_the_configs_own_exporter_is_called_and_checked(project, cli):

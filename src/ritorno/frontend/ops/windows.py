@@ -113,14 +113,15 @@ def slide(
     raw = raw.reshape(math.prod(batch), *raw.shape[-count - 1 :])
     inner, out_widths = [], []
     outer: list[int] = []
+    is_traced = torch.jit.is_tracing()  # The amounts can depend on the width, and a graph's kernels take fixed ones.
     for window, width in zip(windows, widths, strict=True):
         before, after = window.amounts(width)
-        shared = max(min(before, after, window.size // 2), 0)  # the kernel adds this much without a copy
+        shared = 0 if is_traced else max(min(before, after, window.size // 2), 0)  # the kernel adds it without a copy
         missing = max(window.reach + 1 - (before + width + after), int(width == 0))  # it refuses too short an input
         inner.append(shared)
         outer = [before - shared, after - shared + missing, *outer]
         out_widths.append(slice(0 if missing else None))
-    if any(outer):
+    if is_traced or any(outer):
         raw = F.pad(raw, outer, value=fill)
     result = kernel(raw, [window.stride for window in windows], inner, [window.dilation for window in windows])
     result = result[(..., *out_widths)]

@@ -1,6 +1,5 @@
 """A step as an ONNX graph, which is checked in onnxruntime on shapes that were not traced."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from ritorno.system.errors import ConfigError, UserError
 from ritorno.system.extras import import_extra
 from ritorno.system.log import log, warn_once
 from ritorno.train.export.step import Raws, Step
-from ritorno.train.export.tracing import trace_to_onnx
+from ritorno.train.export.tracing import quiet_exporter, trace_to_onnx
 
 TOLERANCE = 1e-3  # of an output's largest magnitude, or of 1
 # The number of sequences, and the longest one's share of the full length. The first is traced, and the others checked.
@@ -49,12 +48,14 @@ def export_onnx(
     import_extra("onnx", "The export to ONNX", extra="onnx")
     traced, *others = (step.example(count, share, length) for count, share in _BATCHES)
     inputs, outputs = _in_order("input", traced, input_names), _in_order("output", _run(step, traced), output_names)
+    if both := [name for name in outputs if name in inputs]:
+        raise ConfigError(f"{both[0]!r} is the name of an input and of an output. ONNX needs another for the output.")
     options = {"input_names": inputs, "output_names": outputs, "dynamic_axes": step.dynamic_axes(), "verbose": False}
     draft = path.with_name(f".{path.name}.part")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with quiet_exporter():
                 arguments: tuple[Raws, Raws] = {name: traced[name] for name in inputs}, {}
                 (exporter or trace_to_onnx)(_Ordered(step, outputs).eval(), arguments, f=str(draft), **options)
             runtime.set_default_logger_severity(4)  # it would also print each error that it raises

@@ -33,6 +33,11 @@ class Step(torch.nn.Module):
         self.outputs = TensorDict()
         for key in [key for key, x in self.inputs.data.items() if x.dtype == "string"]:
             del self.inputs.data[key]  # such as seq_tag
+        if not self.inputs.data:
+            raise ConfigError(
+                "A graph's inputs are the numeric keys of extern_data that are available_for_inference, and there are "
+                "none. In MiniReturnn's dialect, which has no extern_data, only safetensors can be exported."
+            )
 
     def forward(self, raws: Raws) -> Raws:
         with Exportable() if torch.jit.is_tracing() else nullcontext():

@@ -6,8 +6,11 @@ The tracer takes whatever Python reads of a tensor for a constant, so a graph is
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,8 +21,14 @@ OPSET = 17
 
 def trace_to_onnx(module: torch.nn.Module, arguments: tuple[Any, ...], **options: Any) -> None:
     """Called like `torch.onnx.export`."""
-    torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints the whole graph
     torch.onnx.export(module, arguments, dynamo=False, opset_version=OPSET, **options)
+
+
+@contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """It warns of each size that is compared, and prints the whole graph on a failure, whatever `verbose` says."""
+    with warnings.catch_warnings(action="ignore"), mock.patch.object(torch._C, "_jit_onnx_log", create=True):
+        yield
 
 
 class Exportable(torch.overrides.TorchFunctionMode):
@@ -86,6 +95,11 @@ def _unflatten(x: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
     return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
 
+def _multi_head_attention(query: Any, key: Any, value: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Where keys and values are one object, it calls `unflatten`, and no substitute reaches inside it."""
+    return F.multi_head_attention_forward(query, key, value.clone(), *args, **kwargs)
+
+
 def _take_along_dim(x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
     others = torch.zeros_like(x.narrow(dim, 0, 1) + indices.narrow(dim, 0, 1), dtype=indices.dtype)
     return (x + others).gather(dim, indices + others)
@@ -116,6 +130,7 @@ def _without_bools(function: Callable[..., Any]) -> Callable[..., Any]:
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.floor_divide, torch.Tensor.floor_divide, torch.Tensor.__floordiv__], _floor_divide),
     **{function: _without_bools(function) for function in (torch.full, torch.full_like, torch.Tensor.new_full)},
+    F.multi_head_attention_forward: _multi_head_attention,
     F.rms_norm: _rms_norm,
     torch.fft.rfft: _rfft,
     torch.isneginf: lambda x: x == -math.inf,
