@@ -85,7 +85,7 @@ def forward_step(*, model, extern_data):
 """
 
 # Before version 24, the padding of a strided convolution depends on the batch's width.
-OLD_CONFORMER = CONFORMER + "behavior_version, batch_size, sort_dataset = 21, 1000, False"
+OLD_CONFORMER = CONFORMER + "rf_use_consistent_same_padding, batch_size = False, 1000"
 MODELS = CONFORMER, OLD_CONFORMER, TRANSFORMER, LSTM, PACKED_TORCH_LSTM, TORCH_TRANSFORMER
 
 
