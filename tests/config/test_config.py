@@ -67,7 +67,10 @@ def test_refusals(load, source, overrides, message):
         ("learning_rat = 0.1", "sets learning_rat, which is no option and is not used. Did you mean learning_rate?"),
         ("laod = 'x'", "Did you mean load?"),
         ("def epoch_ends(**_): pass", "Did you mean epoch_end?"),
-        ("use_hot_reloading = gpu_local_cpu_affinity = True", "gpu_local_cpu_affinity, use_hot_reloading have no effect"),
+        (
+            "use_hot_reloading = gpu_local_cpu_affinity = True",
+            "gpu_local_cpu_affinity, use_hot_reloading have no effect",
+        ),
         ("need_data = False", "need_data has no effect: Ritorno has no need of it"),
     ],
 )

@@ -12,17 +12,15 @@ PERMUTATIONS = (
 lengths = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(np.array)
 
 
-def indices(keys, epoch=1, shard=0, num_shards=1, **options):
-    return plan(len(keys), lambda: keys, Order(**options), epoch, shard=shard, num_shards=num_shards).indices.tolist()
+def indices(keys, epoch=1, **options):
+    return plan(len(keys), lambda: keys, Order(**options), epoch).indices.tolist()
 
 
 @pytest.mark.parametrize("ordering", PERMUTATIONS.split())
-@given(keys=lengths, parts=st.integers(1, 4), shards=st.integers(1, 3))
-def test_sub_epochs_and_shards_share_out_the_full_epoch(ordering, keys, parts, shards):
+@given(keys=lengths, parts=st.integers(1, 4))
+def test_sub_epochs_share_out_the_full_epoch(ordering, keys, parts):
     shares = [
-        indices(keys, parts + epoch, shard, shards, seq_ordering=ordering, partition_epoch=parts)
-        for epoch in range(1, parts + 1)
-        for shard in range(shards)
+        indices(keys, parts + epoch, seq_ordering=ordering, partition_epoch=parts) for epoch in range(1, parts + 1)
     ]
     full = indices(keys, 2, seq_ordering=ordering)
     assert [index for share in shares for index in share] == full

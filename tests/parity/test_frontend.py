@@ -4,6 +4,7 @@ import os
 
 import pytest
 import returnn.frontend as rf
+import torch
 
 from tests.frontend.cases import ALL_SETTINGS, MODULE_SETTINGS
 from tests.frontend.harness import assert_same, case, observe
@@ -17,8 +18,14 @@ def test_case(ritorno, returnn, function, version, train):
 @pytest.mark.parametrize(("function", "version", "train"), MODULE_SETTINGS)
 def test_module_under_autocast(ritorno, returnn, function, version, train):
     """bfloat16 has 8 bits, and fused ops round less often than RETURNN's."""
-    sides = (side.call(observe, function, version, train, autocast=True) for side in (ritorno, returnn))
-    assert_same(*sides, tolerance=0.06)
+    ours = ritorno.call(observe, function, version, train, autocast=True)
+    assert_same(ours, returnn.call(observe_without_onednn, function, version, train, autocast=True), tolerance=0.06)
+
+
+def observe_without_onednn(*args, **kwargs):
+    """On a CPU without bfloat16, oneDNN refuses RETURNN's LSTM."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        return observe(*args, **kwargs)
 
 
 @case(register=False)

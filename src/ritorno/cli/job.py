@@ -1,14 +1,18 @@
 """What comes before every job: read the config, check it, and set the process up."""
 
+import dataclasses
 import importlib
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ritorno import __version__, compat
+from ritorno.cli.overrides import job_arguments
+from ritorno.cli.ranks import as_rank, rank_of_job
 from ritorno.compat.dialects import runnable
 from ritorno.config.build import apply_behavior, build_store, read_options
 from ritorno.config.check import check_config
@@ -16,6 +20,7 @@ from ritorno.config.load import load_config, new_config
 from ritorno.config.table import JobOptions, ReportOptions
 from ritorno.config.values import Config, global_config_ctx
 from ritorno.report.console import configure_log
+from ritorno.report.ranks import log_files_of, quiet_console, watch_of_rank
 from ritorno.report.watches import job_watch
 from ritorno.system import file_cache
 from ritorno.system.callbacks import with_keywords
@@ -30,21 +35,25 @@ def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collectio
     is_managed, folder = join_manager(), Path.cwd()
     with loaded_config(files, overrides) as config:
         job, report = read_options(config, JobOptions), read_options(config, ReportOptions)
-        configure_log(report)
+        rank = rank_of_job(config)
+        quiet_console(rank)
+        configure_log(dataclasses.replace(report, log=log_files_of(rank, report.log)))
         if job.task not in tasks and not job.task.startswith("config:"):
             raise ConfigError(f"Ritorno does not support the task {job.task!r}. {did_you_mean(job.task, tasks)}")
-        if job.use_train_proc_manager and job.task == "train" and not is_managed:
-            words = [*files, *(f"++{key}={value}" for key, value in overrides.items())]
-            command = [sys.executable, "-m", "ritorno", *words, *["--traceback"] * traceback]
+        if job.use_train_proc_manager and rank.count > 1:
+            warn_once("use_train_proc_manager has no effect on several ranks. Give torchrun --max-restarts.")
+        elif job.use_train_proc_manager and job.task == "train" and not is_managed:
+            command = [sys.executable, "-m", "ritorno", *job_arguments(files, overrides, traceback=traceback)]
             return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME))
         log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
-        check_config(config)
-        set_up_process(config)
-        if job.task in tasks:
-            with job_watch(report) as watch:
-                importlib.import_module(f"ritorno.cli.{job.task}").run(config, watch)
-        else:
-            _call(config, job.task.removeprefix("config:"))
+        with as_rank(rank, config, full_traceback=traceback):
+            check_config(config)
+            set_up_process(config)
+            if job.task in tasks:
+                with watch_of_rank(partial(job_watch, report)) as watch:
+                    importlib.import_module(f"ritorno.cli.{job.task}").run(config, watch)
+            else:
+                _call(config, job.task.removeprefix("config:"))
     return 0
 
 

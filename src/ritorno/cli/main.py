@@ -11,7 +11,7 @@ from types import ModuleType
 
 from ritorno import __version__
 from ritorno.cli import tools
-from ritorno.cli.overrides import split_overrides
+from ritorno.cli.overrides import job_arguments, split_overrides
 from ritorno.report.console import logging_to_console
 from ritorno.system.allocator import importing_for_good, tune_allocator
 from ritorno.system.errors import ConfigError, closest
@@ -37,9 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return work() or 0
         except KeyboardInterrupt as interrupt:
             stop = interrupt if isinstance(interrupt, Stopped) else Stopped("SIGINT", 130)
-            log.error(
-                "Interrupted by %s. A training or search goes on from its last save, with the same command.", stop
-            )
+            log.error("%s", stop.advice)
             return stop.code
         except Exception as error:
             if arguments.traceback:
@@ -81,7 +79,14 @@ def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.N
                 parser.error(f"--{flag} is for the command search")
             overrides[name] = repr(value)
 
+    if arguments.ranks < 1:
+        parser.error(f"--ranks is {arguments.ranks}, but must be 1 or more")
+
     def work() -> int:
+        if arguments.ranks > 1:
+            from ritorno.cli.launch import launch
+
+            return launch(arguments.ranks, job_arguments(files, overrides, traceback=arguments.traceback))
         tune_allocator()
         with importing_for_good():
             from ritorno.cli.job import run_job
@@ -110,6 +115,7 @@ def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
     parser.add_argument("config", nargs="+", metavar="CONFIG", help="a Python file of any name; several run in turn")
     parser.add_argument("--input", nargs="+", metavar="FILE", help="search: audio files or a text file to decode")
     parser.add_argument("--output", metavar="FILE", help="search: where the hypotheses go")
+    parser.add_argument("--ranks", type=int, default=1, metavar="N", help="run as N processes, one for each GPU")
     parser.add_argument("-V", "--version", action="version", version=f"ritorno {__version__}")
     return _with_traceback_flag(parser)
 

@@ -1,6 +1,6 @@
 """`++key value` on the command line."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ritorno.system.errors import ConfigError
 
@@ -17,3 +17,8 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         if overrides[key].startswith("++") or not key.isidentifier():
             raise ConfigError(f"{word} needs the form ++key value")
     return words, overrides
+
+
+def job_arguments(files: Sequence[str], overrides: Mapping[str, str], *, traceback: bool) -> list[str]:
+    """What starts the same job in another process."""
+    return [*files, *(f"++{key}={value}" for key, value in overrides.items()), *["--traceback"] * traceback]

@@ -21,6 +21,7 @@ from ritorno.report.searches import keep_search
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
+from ritorno.system.ranks import own_rank
 from ritorno.text.scoring import Score
 from ritorno.train.decoding.choice import chosen_model
 from ritorno.train.decoding.journal import journal_of, weights_checksum
@@ -30,6 +31,7 @@ from ritorno.train.decoding.run import Decoded, decode, given_references, score_
 from ritorno.train.decoding.speller import label_key
 from ritorno.train.feed import declare
 from ritorno.train.options import ModelOptions
+from ritorno.train.parallel.group import broadcast
 from ritorno.train.progress import Watch
 
 
@@ -50,13 +52,15 @@ def run(config: Config, watch: Watch, *, prints: bool = True) -> tuple[Sequence[
     model = chosen_model(model_options, store, options, allow_random=allow_random)
 
     began = time.monotonic()
+    if own_rank().index:  # Rank 0 keeps the journal, and reports.
+        return list(decode(model, data, options, watch, done=broadcast(None) if output else ())), None
     if output is None:
         results = in_corpus_order({each.position: each for each in decode(model, data, options, watch)}, data.dataset)
         if prints:
             _show("\n".join(formatted(results, options.search_output_file_format)))
     else:
         with journal_of(output, search_fingerprint(config, data.dataset, weights_checksum(model), inputs)) as journal:
-            journal.extend(decode(model, data, options, watch, done=set(journal.results)))
+            journal.extend(decode(model, data, options, watch, done=broadcast(set(journal.results))))
             results = in_corpus_order(journal.results, data.dataset)
             write_lines(output, formatted(results, options.search_output_file_format))
     log.info("Searched %d sequences in %.1f s%s", len(results), time.monotonic() - began, f": {output}" * bool(output))

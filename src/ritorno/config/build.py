@@ -24,6 +24,7 @@ from ritorno.train.options import (
     TrainOptions,
     UpdateOptions,
 )
+from ritorno.train.parallel.options import ParallelOptions
 from ritorno.train.rates import Rates
 from ritorno.train.store import Store
 from ritorno.train.trainer import Training
@@ -81,7 +82,7 @@ def build_training(config: Config, **datasets: Any) -> Training:
     )
     rates, resume, store = build_rates(config), read_options(config, ResumeOptions), build_store(config)
     data = dataclasses.replace(read_options(config, DataOptions), **datasets)
-    evaluation = evaluation_loaders(data)
+    evaluation, parallel = evaluation_loaders(data), ParallelOptions.read(model.torch_distributed or {})
     return Training(
         model=model,
         update=update,
@@ -89,7 +90,8 @@ def build_training(config: Config, **datasets: Any) -> Training:
         options=options,
         resume=resume,
         store=store,
-        data=training_loader(data),
+        data=training_loader(data, parallel),
+        parallel=parallel,
         evaluation=evaluation,
         search=build_dev_search(config, data, evaluation),
     )

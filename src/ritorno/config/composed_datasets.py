@@ -18,6 +18,7 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.file_cache import CachedFile
 from ritorno.system.log import warn_once
+from ritorno.system.ranks import ONLY_RANK
 from ritorno.text.files import FilePath, read_text, unreadable
 from ritorno.text.literals import parse_literal
 
@@ -145,19 +146,22 @@ def distribute_files(
     get_sub_epoch_dataset: Callable[..., Any],
     use_worker_proc: bool = True,
     preload_next_n_sub_epochs: int | None = None,
-    distrib_shard_files: bool = False,  # One process has all shards.
+    distrib_shard_files: bool = False,
     sharding_fix: bool = True,
 ) -> Dataset:
     if building.defaults.get("seq_ordering") == "sorted":  # As for any dev set, but files cannot be sorted.
         building = replace(building, defaults={**building.defaults, "seq_ordering": None})
+    shard = building.rank if distrib_shard_files else ONLY_RANK
+    building = building.for_rank(ONLY_RANK) if distrib_shard_files else building  # All need one order of the files.
     order, listed = building.order(None), _file_list(files() if callable(files) else files)
     if order.seq_ordering not in ("default", "random") or order.repeat_epoch > 1:
         raise ConfigError(
             "Its seq_ordering orders the files, and must be 'default' or 'random'. "
             "Give other orderings, and repeat_epoch, to the dataset of get_sub_epoch_dataset."
         )
-    if len(listed) < order.partition_epoch:
-        raise ConfigError(f"partition_epoch is {order.partition_epoch}, but there are only {len(listed)} files.")
+    if len(listed) < order.partition_epoch * shard.count:
+        parts = f"{order.partition_epoch}{f' on each of {shard.count} ranks' * (shard.count > 1)}"
+        raise ConfigError(f"partition_epoch is {parts}, but there are only {len(listed)} files.")
 
     def build(chosen: list[Any]) -> Dataset:
         spec = get_sub_epoch_dataset(chosen)
@@ -167,7 +171,7 @@ def distribute_files(
 
     sizes = [sum(_size_of(path) for _, path in _leaves(entry)) for entry in listed]
     ahead = int(use_worker_proc) if preload_next_n_sub_epochs is None else max(preload_next_n_sub_epochs, 0)
-    return DistributedFiles(building.name, listed, sizes, build, order, ahead)
+    return DistributedFiles(building.name, listed, sizes, build, order, ahead, shard)
 
 
 def _file_list(files: Any) -> Sequence[Any]:

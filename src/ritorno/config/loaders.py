@@ -9,11 +9,14 @@ from ritorno.config.batch_options import read_batching, read_chunking, read_shuf
 from ritorno.config.datasets import build_dataset
 from ritorno.config.shipping import job_shipping
 from ritorno.data.batching import BatchOptions, Limit, bound
+from ritorno.data.combine.shard import Shard
 from ritorno.data.dataset import Dataset
 from ritorno.data.loader import Loader
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
 from ritorno.system.options import option
+from ritorno.system.ranks import ONLY_RANK, Rank, own_rank
+from ritorno.train.parallel.options import ParallelOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +54,11 @@ class DataOptions:
     allow_skipping_seqs_in_forward: bool = option("Let the length limits drop sequences when forwarding.", False)
 
 
-def training_loader(data: DataOptions) -> Loader:
-    return build_loader(data, _named_dataset(data, "train"), training=True)
+def training_loader(data: DataOptions, parallel: ParallelOptions | None = None) -> Loader:
+    rank = ONLY_RANK if parallel is None or parallel.shard_data else own_rank()
+    if parallel and parallel.dataset_distribution == "shard" and rank.count > 1:
+        return build_loader(data, Shard(_named_dataset(data, "train"), rank.index, rank.count), training=True)
+    return build_loader(data, _named_dataset(data, "train", rank), training=True)
 
 
 def evaluation_loaders(data: DataOptions) -> dict[str, Loader]:
@@ -85,19 +91,23 @@ def forward_loader(data: DataOptions) -> Loader:
     return build_loader(data, dataset, training=False, skip_empty=False)
 
 
-def _named_dataset(data: DataOptions, name: str) -> Dataset:
+def _named_dataset(data: DataOptions, name: str, rank: Rank = ONLY_RANK) -> Dataset:
     if not getattr(data, name):
         raise ConfigError(f'The config needs `{name}`: a dataset, such as {{"class": "HDFDataset", "files": [...]}}.')
     ordering = data.batching if name == "train" else "sorted"
     if name == "train" and ordering and callable(data.train):
         warn_once("batching has no effect where `train` is a function, as in RETURNN. Set seq_ordering in its dict.")
         ordering = None
-    return _build(data, getattr(data, name), name, seq_ordering=ordering)
+    return _build(data, getattr(data, name), name, ordering, rank)
 
 
-def _build(data: DataOptions, spec: object, name: str, seq_ordering: str | None = None) -> Dataset:
+def _build(
+    data: DataOptions, spec: object, name: str, seq_ordering: str | None = None, rank: Rank = ONLY_RANK
+) -> Dataset:
     defaults = {"seq_ordering": seq_ordering, "random_seed_offset": data.dataset_random_seed_offset}
-    return build_dataset(spec, name=name, defaults={option: value for option, value in defaults.items() if value})
+    return build_dataset(
+        spec, name=name, defaults={option: value for option, value in defaults.items() if value}, rank=rank
+    )
 
 
 def build_loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_empty: bool = True) -> Loader:

@@ -110,7 +110,7 @@ REFUSED = _each(
         "a training goes on at its last saved step by itself": "start_batch",
         "Ritorno does not support it yet": """
             context_window packed_batch_cost packed_batch_cost_dev packed_batch_cost_train packed_batch_size
-            packed_batch_size_dev packed_batch_size_train packed_tensors shuffle_frames_of_nseqs torch_distributed
+            packed_batch_size_dev packed_batch_size_train packed_tensors shuffle_frames_of_nseqs
             use_dummy_datasets window""",
     }
 )
@@ -119,7 +119,7 @@ NO_EFFECT = _each(
     {
         "Ritorno does not have that yet": """
             debug_shell_before_train_loop gpu_local_cpu_affinity torch_cuda_graph torch_optimizer_step
-            use_hot_reloading use_horovod""",
+            use_hot_reloading""",
         "Ritorno has no need of it": """
             cache_size decouple_constraints need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
             torch_dataloader_shard_workers""",
@@ -137,4 +137,4 @@ NO_EFFECT = _each(
 IDLE_VALUES = {"cache_size": "0", "start_batch": "auto", "window": 1}
 
 # For these, even False or an empty dict asks for something.
-ON_UNLESS_NONE = {"decouple_constraints", "need_data", "torch_cuda_graph", "torch_distributed"}
+ON_UNLESS_NONE = {"decouple_constraints", "need_data", "torch_cuda_graph"}

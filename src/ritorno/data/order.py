@@ -130,9 +130,9 @@ class Order:
         """The number of the pass over the data that `epoch` is a part of."""
         return (epoch - 1) // self.partition_epoch + 1
 
-    def share(self, indices: np.ndarray, part: int, num_shards: int = 1) -> np.ndarray:
-        """One sub-epoch's and shard's part of a full epoch's indices."""
-        each, extra = divmod(len(indices), self.partition_epoch * num_shards)
+    def share(self, indices: np.ndarray, part: int) -> np.ndarray:
+        """One sub-epoch's part of a full epoch's indices."""
+        each, extra = divmod(len(indices), self.partition_epoch)
         start = part * each + min(part, extra)
         return np.tile(indices[start : start + each + (part < extra)], self.repeat_epoch)
 
@@ -148,8 +148,8 @@ class Plan:
         return (self.first_seed + positions) % 2**32
 
 
-def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int, *, shard: int = 0, num_shards: int = 1) -> Plan:
-    """The sequences of `epoch`, which counts sub-epochs from 1, for one of `num_shards` readers."""
+def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int) -> Plan:
+    """The sequences of `epoch`, which counts sub-epochs from 1."""
     chosen = order.seq_ordering
     ordering = Ordering.parse(chosen(epoch=epoch) if callable(chosen) else chosen)
     seed = order.seed(epoch, ordering.epochs)
@@ -158,8 +158,8 @@ def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int, *, shard: int
     if order.groups is not None:
         indices = indices[np.sort(np.unique(order.groups[indices], return_index=True)[1])]
         left_out["unique_seq_tags"] = size - len(indices) - left_out["seq_ordering"]
-    part = (epoch - 1) % order.partition_epoch * num_shards + shard
-    indices = order.share(indices, part, num_shards)
+    part = (epoch - 1) % order.partition_epoch
+    indices = order.share(indices, part)
 
     counts = {"": len(indices)}
     if order.allowed is not None:

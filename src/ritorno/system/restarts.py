@@ -16,6 +16,11 @@ _MANAGER = "RITORNO_MANAGER_PID"
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
+def as_manager() -> dict[str, str]:
+    """What the environment of this process's children needs for `join_manager`."""
+    return {_MANAGER: str(os.getpid())}
+
+
 def join_manager() -> bool:
     """Whether this process is such a child. On Linux it then dies with its manager, and leaves no orphan at work."""
     if os.environ.pop(_MANAGER, None) != str(os.getppid()):
@@ -44,7 +49,7 @@ def run_with_restarts(
 
 
 def _run(command: Sequence[str], folder: Path) -> int:
-    with subprocess.Popen(command, cwd=folder, env={**os.environ, _MANAGER: str(os.getpid())}) as job:
+    with subprocess.Popen(command, cwd=folder, env=os.environ | as_manager()) as job:
         is_told = False
         while job.poll() is None:
             with suppress(subprocess.TimeoutExpired):

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2
 _STDERR = 2
-_ECHO_SECONDS = 0.1  # launchers such as `timeout` signal a process and then its group, which is one request
 
 
 class Stopped(KeyboardInterrupt):
@@ -20,6 +19,10 @@ class Stopped(KeyboardInterrupt):
         super().__init__(cause)
         self.code = code
 
+    @property
+    def advice(self) -> str:
+        return f"Interrupted by {self}. A training or search goes on from its last save, with the same command."
+
 
 class _Requests:
     """What signals have asked for."""
@@ -28,6 +31,7 @@ class _Requests:
     save = False
     are_handled = False
     are_deferred = False
+    echo_seconds = 0.1  # launchers such as `timeout` signal a process and then its group, which is one request
 
 
 requests = _Requests()
@@ -68,9 +72,10 @@ def deferring_stop() -> Iterator[None]:
 
 
 def interrupt_process_group() -> None:
-    """Send SIGINT to the processes that were started along with this one."""
+    """Send SIGINT to the processes that were started along with this one, or with its torchrun."""
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.killpg(0, signal.SIGINT)
+    group = os.getpgid(os.getppid()) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    os.killpg(0 if group == 1 else group, signal.SIGINT)  # An orphan's parent is init, and 1 would mean everybody.
     signal.signal(signal.SIGINT, before)
 
 
@@ -93,7 +98,7 @@ def _exit_on_second_signal(descriptor: int) -> None:
                 first = time.monotonic()
                 if requests.are_deferred:
                     _say("Stopping after this update. A second signal stops at once.")
-            elif time.monotonic() - first > _ECHO_SECONDS:
+            elif time.monotonic() - first > requests.echo_seconds:
                 _say("Stopped at once by a second signal. The saved files are intact.")
                 os._exit(128 + number[0])
 

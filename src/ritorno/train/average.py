@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ritorno.system.errors import ConfigError
+from ritorno.train.parallel.shards import cut_like
 
 
 class Average:
@@ -36,14 +37,15 @@ class Average:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Within this, the model has the averaged weights."""
-        own = {name: self._parameters[name].data for name in self._means}
+        weights = [self._parameters[name].detach() for name in self._means]
+        own = [weight.clone() for weight in weights]
         try:
-            for name, mean in self._means.items():
-                self._parameters[name].data = mean.to(own[name].dtype)
+            for weight, mean in zip(weights, self._means.values(), strict=True):
+                weight.copy_(mean)  # in place, since FSDP holds on to the storage
             yield
         finally:
-            for name, data in own.items():
-                self._parameters[name].data = data
+            for weight, values in zip(weights, own, strict=True):
+                weight.copy_(values)
 
     def state(self) -> dict[str, Any]:
         return {"num_updates": self._num_updates, "means": self._means}
@@ -51,7 +53,7 @@ class Average:
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._num_updates = state["num_updates"]
         self._means = {
-            name: mean.to(self._parameters[name].device)
+            name: cut_like(mean.to(self._parameters[name].device), self._parameters[name])
             for name, mean in state["means"].items()
             if name in self._parameters
         }

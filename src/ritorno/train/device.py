@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ritorno.system.errors import ConfigError, did_you_mean
-from ritorno.system.log import log
+from ritorno.system.log import log, warn_once
+from ritorno.system.ranks import own_rank
 from ritorno.system.watcher import timeout
 
 _PROBE_SECONDS = 30
@@ -26,6 +27,13 @@ def choose_device(wanted: str | None) -> torch.device:
     if kind == "cpu" or (wanted is None and not count):
         log.info("Device: cpu, %d threads", torch.get_num_threads())
         return torch.device("cpu")
+    if (rank := own_rank()).count > 1 and count:
+        if index:
+            warn_once(f"Of device = {wanted!r}, the number has no effect: each rank takes a GPU of its own.")
+        # Slurm may show each task its own GPU alone, which torchrun never does.
+        index = "0" if count == 1 and rank.launcher != "torchrun" else str(rank.local_index)
+        if int(index) >= count:
+            raise ConfigError(f"This machine runs more ranks than it has GPUs ({count}). Start one rank for each.")
     if int(index or 0) >= count:
         cause = f"torch sees {count} GPUs" if count else why_no_gpu()
         raise ConfigError(f"device is {wanted!r}, but {cause}. Try ++device cpu, or run: ritorno doctor")

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 
 import ritorno.frontend as rf
-from ritorno.data.batching import Batch
+from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.log import log
+from ritorno.system.ranks import own_rank
 from ritorno.train.memory import in_parts
 from ritorno.train.model import Model
 from ritorno.train.options import TrainOptions
+from ritorno.train.parallel.turns import split_pass
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.scores import Scores
 from ritorno.train.unfit import count_unfit, report_unfit
@@ -45,7 +47,7 @@ class Evaluator:
     def score(
         self, name: str, watch: Watch, *, label: str | None = None, pause: Callable[[], None] = lambda: None
     ) -> Scores:
-        """One pass over the set `name`, which the log calls `label`. `pause` is called before each batch."""
+        """One pass over the set `name`, which the log calls `label`. `pause` is called between batches."""
         model, scores, title = self._model, Scores(), f"Epoch {self._model.epoch} {label or name}"
 
         def run(batch: Batch) -> Scores:
@@ -53,20 +55,25 @@ class Evaluator:
             losses = model.run(self._train_step, self._feeds[name], batch).losses
             return Scores.of(losses, with_exp=self._options.calculate_exp_loss)
 
+        def run_in_parts(batch: Batch, number: int) -> Scores:
+            model.reseed(name, model.epoch, number)
+            own = Scores()
+            for part in in_parts(run, batch):
+                own.add(part)
+            return own if own_rank().count == 1 else Scores(own.state())  # A GPU's tensors cannot travel.
+
         with model.mode(training=False):
             self._hooks.call("epoch_start", name, model.step)
             with (
                 watch(Pass(title, model.device)) as meter,
-                closing(self._loaders[name].batches(model.epoch)) as batches,
+                closing(split_pass(self._loaders[name], Cursor(model.epoch), run_in_parts)) as results,
             ):
-                for number, batch in enumerate(batches):
-                    pause()
-                    model.reseed(name, model.epoch, number)
-                    own = Scores()
-                    for part in in_parts(run, batch):
-                        own.add(part)
+                pause()
+                for own, batch in results:
                     scores.add(own)
-                    meter(batch, own, scores)
+                    if batch:
+                        meter(batch, own, scores)
+                    pause()
         log.info("%s: %s", title, scores)
         report_unfit(title, count_unfit(), learns=False)
         self._hooks.call("epoch_end", name, model.step)

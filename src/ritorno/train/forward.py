@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import ritorno.frontend as rf
-from ritorno.data.batching import Batch
+from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.dims.dim import bound
@@ -17,43 +17,66 @@ from ritorno.dims.tensor import wrap
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DimError, brief
 from ritorno.system.log import log
+from ritorno.system.ranks import own_rank
+from ritorno.train.callback import ForwardCallbackIface
 from ritorno.train.feed import declare
 from ritorno.train.memory import in_parts
 from ritorno.train.model import Model
 from ritorno.train.options import ForwardOptions
+from ritorno.train.parallel.group import gather_on_first
+from ritorno.train.parallel.turns import split_pass
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.scores import Scores
+
+
+class _Values(NamedTuple):
+    """An output without its dims, whose identity would not survive the way to another rank."""
+
+    arrays: np.ndarray
+    sizes: dict[int, tuple[list[int], np.ndarray]]
+    """For each dynamic axis of a sequence: the axes that its lengths are over, and those."""
 
 
 def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -> None:
     forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
     expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
     feed = model.feed(data.dataset, with_targets=False)
-    begin, process_seq, finish = _callback_methods(options.forward_callback)
+    # The callback usually writes files, so rank 0 alone has it, and is sent the outputs of the others.
+    begin, process_seq, finish = _callback_methods(
+        ForwardCallbackIface if own_rank().index else options.forward_callback
+    )
+    templates: dict[str, Tensor] = {}
 
-    def run(batch: Batch) -> list[tuple[str, TensorDict]]:
+    def run(batch: Batch) -> tuple[list[str], dict[str, _Values]]:
         if expected is not None:
             expected.reset_content()
         rf.init_forward_step_run_ctx(expected_outputs=expected, step=max(model.step - 1, 0), epoch=model.epoch)
         ctx = model.run(forward_step, feed, batch)
         ctx.check_outputs_complete()
-        outputs = ctx.outputs.data
-        split = {name: _unbatch(name, output, feed.batch_dim, len(batch.tags)) for name, output in outputs.items()}
-        return [
-            (tag, TensorDict({name: tensors[index] for name, tensors in split.items()}))
-            for index, tag in enumerate(batch.tags.tolist())
-        ]
+        outputs, size = ctx.outputs.data, len(batch.tags)
+        templates.update({name: output.copy_template() for name, output in outputs.items()})
+        return batch.tags.tolist(), {name: _values(name, each, feed.batch_dim, size) for name, each in outputs.items()}
+
+    def run_in_parts(batch: Batch, _: int) -> list[tuple[list[str], dict[str, _Values]]]:
+        return list(in_parts(run, batch)) if options.forward_auto_split_batch_on_oom else [run(batch)]
 
     count, began, no_scores = 0, time.monotonic(), Scores()
     with model.mode(training=False), closing(data):
         begin(model=model.module)
-        with watch(Pass("Forward", model.device)) as meter, closing(data.batches(model.epoch)) as batches:
-            for batch in batches:
-                for part in in_parts(run, batch) if options.forward_auto_split_batch_on_oom else [run(batch)]:
-                    for tag, outputs in part:
-                        process_seq(seq_tag=tag, outputs=outputs)
-                count += len(batch.tags)
-                meter(batch, no_scores, no_scores)
+        with (
+            watch(Pass("Forward", model.device)) as meter,
+            closing(split_pass(data, Cursor(model.epoch), run_in_parts, gather_on_first)) as results,
+        ):
+            for parts, batch in results:
+                for tags, outputs in parts:
+                    split = {
+                        name: _unbatch(name, each, templates[name], feed.batch_dim) for name, each in outputs.items()
+                    }
+                    for index, tag in enumerate(tags):
+                        process_seq(seq_tag=tag, outputs=TensorDict({name: split[name][index] for name in split}))
+                    count += len(tags)
+                if batch:
+                    meter(batch, no_scores, no_scores)
         log.info("Forwarded %d sequences in %.1f s", count, time.monotonic() - began)
         finish()
 
@@ -69,20 +92,30 @@ def _callback_methods(spec: Any) -> tuple[Callable[..., Any], ...]:
     )
 
 
-def _unbatch(name: str, output: Tensor, batch_dim: Dim, count: int) -> list[Tensor]:
-    """Each sequence in NumPy, without padding. Its dynamic dims are new, so the next batch leaves them alone."""
+def _values(name: str, output: Tensor, batch_dim: Dim, count: int) -> _Values:
     if batch_dim not in output.dims:
         raise DimError(f"The output {name!r} is {output!r}, but needs the batch dim to be split by sequence.")
     dims, arrays = _by_sequence(output, batch_dim, count)
-    sizes = {dim: _by_sequence(bound(dim)[0], batch_dim, count) for dim in dims if dim.is_dynamic()}
+    sizes = {axis: _by_sequence(bound(dim)[0], batch_dim, count) for axis, dim in enumerate(dims) if dim.is_dynamic()}
+    return _Values(arrays, {axis: (list(map(dims.index, over)), lengths) for axis, (over, lengths) in sizes.items()})
+
+
+def _unbatch(name: str, values: _Values, template: Tensor, batch_dim: Dim) -> list[Tensor]:
+    """Each sequence in NumPy, without padding. Its dynamic dims are new, so the next batch leaves them alone."""
+    shape = values.arrays.shape[1:]
+    dims = [dim for dim in template.dims if dim != batch_dim]
+    dims = [
+        dim if dim.dimension in (None, size) else Dim(size, name=dim.name)
+        for dim, size in zip(dims, shape, strict=True)
+    ]
     tensors = []
-    for index in range(count):
-        fresh: dict[Dim, Dim] = {}
-        for dim, (size_dims, lengths) in sorted(sizes.items(), key=lambda item: len(item[1][0])):
-            own_dims = tuple(fresh.get(other, other) for other in size_dims)
-            fresh[dim] = Dim(wrap(_trimmed(lengths[index, ...], own_dims), own_dims), name=dim.name, kind=dim.kind)
-        own_dims = tuple(fresh.get(dim, dim) for dim in dims)
-        tensor = output.with_raw(_trimmed(arrays[index, ...], own_dims), own_dims)
+    for index in range(len(values.arrays)):
+        fresh = list(dims)
+        for axis, (over, lengths) in sorted(values.sizes.items(), key=lambda item: len(item[1][0])):
+            own_dims = tuple(fresh[other] for other in over)
+            own_lengths = wrap(_trimmed(lengths[index, ...], own_dims), own_dims)
+            fresh[axis] = Dim(own_lengths, name=dims[axis].name, kind=dims[axis].kind)
+        tensor = template.with_raw(_trimmed(values.arrays[index, ...], tuple(fresh)), tuple(fresh))
         tensor.name = name
         tensors.append(tensor)
     return tensors

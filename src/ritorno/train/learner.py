@@ -14,17 +14,27 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch
+from ritorno.kernels import ranks
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import UserError, brief
 from ritorno.system.log import log, warn_once
+from ritorno.system.ranks import own_rank
 from ritorno.train.feed import Feed
 from ritorno.train.memory import halves, is_out_of_memory
 from ritorno.train.model import Model
 from ritorno.train.options import TrainOptions
+from ritorno.train.parallel.group import is_lost_peer
+from ritorno.train.parallel.team import Team
+from ritorno.train.parallel.turns import Turn
 from ritorno.train.replay import replay
 from ritorno.train.scores import Scores
 from ritorno.train.updater import Updater
 
+_NO_CAUSE = "Run again, the step has finite values only. A sum may overflow: try a lower learning_rate."
+_NO_SPLITS = (
+    "Ranks that talk within a step cannot split a batch. Lower batch_size, or use reduce_type 'grad_explicit' "
+    "without synchronised batch norm."
+)
 _HOW_TO_SKIP = "To skip such updates, set num_allowed_consec_invalid_gradient_steps"
 
 
@@ -33,6 +43,8 @@ class _Step:
     """`parts` is the batch, or the pieces that it had to be cut into."""
 
     number: int
+    turn: Turn
+    ends_update: bool
     parts: list[Batch]
     scores: Scores = field(default_factory=Scores)
 
@@ -44,8 +56,12 @@ class _Step:
 class Learner:
     """`scores` covers the updates that were made. `num_skipped` counts the non-finite ones since the last of those."""
 
-    def __init__(self, model: Model, updater: Updater, feed: Feed, options: TrainOptions) -> None:
+    def __init__(
+        self, model: Model, updater: Updater, feed: Feed, options: TrainOptions, team: Team | None = None
+    ) -> None:
         self.scores, self.num_skipped = Scores(), 0
+        self._team = team or Team(model)
+        self._unpooled: list[Scores] = []
         self._model, self._updater, self._feed, self._options = model, updater, feed, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self._pending: list[_Step] = []
@@ -57,8 +73,8 @@ class Learner:
         """How many batches have a gradient that no update has used yet."""
         return len(self._pending)
 
-    def learn(self, batch: Batch) -> Scores:
-        """Returns the batch's own scores."""
+    def learn(self, batch: Batch, fed: tuple[bool, ...] = (True,)) -> Scores:
+        """Returns the batch's own scores. `fed` tells which ranks have a batch of their own."""
         if self._options.num_allowed_consec_invalid_gradient_steps and not self._pending:
             self._restore_buffers = self._model.snapshot_buffers()
         if not batch.progress and self._updater.follows_progress:
@@ -66,15 +82,12 @@ class Learner:
                 "The training data does not know its length, so epoch_continuous stands still within an epoch. "
                 "Give your dataset num_seqs or its sequences a complete_frac, or schedule by global_train_step."
             )
-        step = _Step(self._model.step, [batch])
+        ends_update = len(self._pending) + 1 >= self._updater.batches_per_update(batch.progress)
+        step = _Step(self._model.step, Turn(batch, fed), ends_update, [batch])
         self._pending.append(step)
         self._add_gradient(step)
-        if len(self._pending) >= self._updater.batches_per_update(batch.progress):
-            step.scores.add(self._updater.prepare())
-            if self._accept(with_gradient=True):
-                self._updater.apply()
-            else:
-                self._updater.skip()
+        if ends_update:
+            self._update()
         self._model.step += 1
         self._updater.set_rate(batch.progress)
         return step.scores
@@ -87,8 +100,31 @@ class Learner:
             )
         if self._pending:
             self._accept(with_gradient=False)
+        self._pool_scores()
         self._updater.drop_gradients()
         self.num_skipped = 0
+        self._team.end_epoch(self._updater)
+
+    def _update(self) -> None:
+        if self._team.combine([step.turn for step in self._pending]):
+            if own_rank().count > 1:  # Equal weights stay equal only under equal noise.
+                self._model.reseed("update", self._model.step, self._team.has_own_weights and own_rank().index)
+            self._pending[-1].scores.add(self._updater.prepare())
+            if self._accept(with_gradient=True):
+                self._updater.apply()
+            else:
+                self._updater.skip()
+        else:
+            self._pending = []
+            self._updater.drop_gradients()
+        self._team.updated(self._updater)
+        if self._team.meets:
+            self._pool_scores()
+
+    def _pool_scores(self) -> None:
+        for scores in self._team.pool(self._unpooled):
+            self.scores.add(scores)
+        self._unpooled = []
 
     def _add_gradient(self, step: _Step) -> None:
         """Memory may run out when a gradient is half added. Then the update's whole gradient is made anew."""
@@ -103,6 +139,8 @@ class Learner:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
+                if not self._team.repeats_steps:
+                    raise UserError(f"Memory ran out at {step}. {_NO_SPLITS} The cause: {str(error)[:300]}") from None
                 cause = str(error)
             assert self._running is not None
             culprit, index = self._running
@@ -113,15 +151,22 @@ class Learner:
     def _backward(self, step: _Step) -> None:
         counts = self._count(step) if len(step.parts) > 1 else {}
         step.scores = Scores()
-        for index in range(len(step.parts)):
+
+        def objective(index: int) -> torch.Tensor:
             ctx = self._run(step, index)
+            if not step.turn.is_own:
+                return ctx.total_loss().raw_tensor * 0
             step.scores.add(Scores.of(ctx.losses, with_exp=self._options.calculate_exp_loss))
             for name in counts.keys() & ctx.losses.keys():
                 ctx.losses[name].count = counts[name]
+            return ctx.total_loss().raw_tensor
+
+        for index in range(len(step.parts)):
+            loss = self._team.forward(partial(objective, index), ends_update=step.ends_update)
             try:
-                self._updater.backward(ctx.total_loss().raw_tensor)
+                self._updater.backward(loss)
             except RuntimeError as error:  # with none of the user's frames, it would pass for a bug of ours
-                if is_out_of_memory(error):
+                if is_out_of_memory(error) or is_lost_peer(error):
                     raise
                 failure = UserError(f"The backward pass failed in epoch {self._model.epoch} at {step}: {error}")
                 raise failure.with_traceback(error.__traceback__) from None
@@ -143,7 +188,9 @@ class Learner:
 
     def _run(self, step: _Step, index: int) -> rf.RunCtx:
         self._running = step, index
-        self._model.reseed("train", self._model.epoch, step.number, index)
+        rank = own_rank().index
+        self._model.reseed("train", self._model.epoch, step.number, index, *[rank] * bool(rank))
+        ranks.set_idle(not step.turn.is_own)
         rf.init_train_step_run_ctx(train_flag=True, step=step.number, epoch=self._model.epoch)
         return self._model.run(self._train_step, self._feed, step.parts[index])
 
@@ -161,13 +208,13 @@ class Learner:
         is_strict = self._options.stop_on_nonfinite_train_score
         allowed = self._options.num_allowed_consec_invalid_gradient_steps
         checks_gradient = with_gradient and (allowed is not None or (is_strict and not self._updater.scales_loss))
-        if is_strict and (broken := [step for step in steps if not step.scores.are_finite()]):
-            problem = f"The loss is not finite ({broken[0].scores})"
+        broken = [step for step in steps if not step.scores.are_finite()] if is_strict else []
+        if is_strict and (heard := list(filter(None, self._team.hear(str(broken[0].scores) if broken else None)))):
+            problem = f"The loss is not finite ({heard[0]})"
         elif checks_gradient and not math.isfinite(self._updater.gradient_norm()):
             problem, broken = "The gradient is not finite", steps
         else:
-            for step in steps:
-                self.scores.add(step.scores)
+            self._unpooled += [step.scores for step in steps]
             self.num_skipped = 0
             return True
 
@@ -175,23 +222,26 @@ class Learner:
         self.num_skipped += 1
         problem += f" in epoch {self._model.epoch}"
         if self.num_skipped <= (allowed or 0):
-            where = " or ".join(map(str, broken[:3]))
+            where = " or ".join([name for names in self._team.hear(list(map(str, broken))) for name in names][:3])
             log.warning(
                 "%s at %s. The update is skipped (%d of %d in a row).", problem, where, self.num_skipped, allowed
             )
             return False
-        step, cause = self._explain(broken)
+        findings = [finding for finding in self._team.hear(self._explain(broken) if broken else None) if finding]
+        step, cause = next((finding for finding in findings if finding[1]), findings[0])
+        cause = cause or (_NO_CAUSE if self._team.runs_alone else "Without fsdp, the step is run again for its cause.")
         advice = f"That is {self.num_skipped} such updates in a row" if allowed else _HOW_TO_SKIP
         raise UserError(f"{problem} at {step}.\n{cause}\nThe weights were not changed by it. {advice}.")
 
-    def _explain(self, steps: list[_Step]) -> tuple[_Step, str]:
+    def _explain(self, steps: list[_Step]) -> tuple[str, str | None]:
         """The step that is at fault, and what it shows when it is run again with the same random numbers."""
         self._updater.drop_gradients()
-        for step in steps:
-            for index, part in enumerate(step.parts):
-                if cause := replay(partial(self._objective, step, index), part, self._model):
-                    return step, cause
-        return steps[-1], "Run again, the step has finite values only. A sum may overflow: try a lower learning_rate."
+        with ranks.alone():
+            for step in steps if self._team.runs_alone else ():
+                for index, part in enumerate(step.parts):
+                    if cause := replay(partial(self._objective, step, index), part, self._model):
+                        return str(step), cause
+        return str(steps[-1]), None
 
     def _objective(self, step: _Step, index: int) -> torch.Tensor:
         return self._run(step, index).total_loss().raw_tensor

@@ -21,6 +21,7 @@ from ritorno.train.device import autocast_dtype, choose_device
 from ritorno.train.feed import Feed, declare
 from ritorno.train.memory import garbage_collect
 from ritorno.train.options import ModelOptions
+from ritorno.train.parallel.shards import local
 from ritorno.train.unfit import noting_unfit
 
 
@@ -130,6 +131,6 @@ class Model:
         for name, value in self.torch_module.state_dict(keep_vars=True).items():
             is_plain = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_sparse
             if is_plain and value.is_floating_point() and value.element_size() > 1:  # float8 has no sum
-                tensor = value.detach()
+                tensor = local(value.detach())
                 if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # the sum is quick, but may overflow
                     yield name

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ritorno.train.parallel.shards import cut_like, whole
+
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ADAM_STEP_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate serves both
 
@@ -51,17 +53,18 @@ class Muon(torch.optim.Optimizer):
 
     def _muon_step(self, matrices: list[torch.Tensor], group: dict[str, Any]) -> None:
         """They have one shape, so that they are orthogonalised as a batch."""
-        directions = matrices[0].new_empty((len(matrices), *matrices[0].shape), dtype=_fast_dtype(matrices[0]))
+        first = matrices[0]
+        directions = torch.empty((len(matrices), *first.shape), dtype=_fast_dtype(first), device=first.device)
         for weight, direction in zip(matrices, directions, strict=True):
             gradient, state = weight.grad, self.state[weight]
             assert gradient is not None
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(weight)
             momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-            direction.copy_(gradient.lerp(momentum, group["momentum"]))  # Nesterov's look ahead
-        rate = group["lr"] * _ADAM_STEP_SIZE * math.sqrt(max(matrices[0].shape))
+            direction.copy_(whole(gradient.lerp(momentum, group["momentum"])))  # Nesterov's look ahead
+        rate = group["lr"] * _ADAM_STEP_SIZE * math.sqrt(max(first.shape))
         for weight, update in zip(matrices, _orthogonalised(directions), strict=True):
-            weight.add_(update, alpha=-rate)
+            weight.add_(cut_like(update, weight), alpha=-rate)
 
     def _adam_step(self, weight: torch.Tensor, group: dict[str, Any]) -> None:
         gradient, state, (beta1, beta2) = weight.grad, self.state[weight], group["betas"]

@@ -15,6 +15,7 @@ from ritorno.system.log import warn_once
 from ritorno.train.checkpoint import Checkpoint
 from ritorno.train.lean import lean
 from ritorno.train.lion import Lion
+from ritorno.train.parallel.shards import cut_like, is_shard
 
 _OPTIMIZERS = {
     name.lower(): cls
@@ -52,7 +53,9 @@ class Optimizer:
         arguments = _arguments(self._spec, cls.__name__, accepted)
         groups = _groups(self._spec, cls, arguments, module)
         self._configured |= {*arguments, *(key for group in groups for key in group)}
-        if "fused" in accepted and _can_fuse(module, arguments):
+        can_shard = issubclass(cls, torch.optim.Adam | torch.optim.AdamW)  # torch's other fused kernels refuse shards
+        is_sharded = any(map(is_shard, module.parameters()))
+        if "fused" in accepted and _can_fuse(module, arguments) and (can_shard or not is_sharded):
             arguments["fused"] = True
         if cls.__module__.startswith("torch.optim") and not arguments.get("differentiable"):
             cls = lean(cls)
@@ -101,7 +104,11 @@ class Optimizer:
                 for group, old in zip(groups, saved["param_groups"], strict=True)
             ]
         states = {index: saved["state"].get(saved_index.get(name)) for index, name in enumerate(self._names)}
-        states = {index: state for index, state in states.items() if state is not None}
+        states = {
+            index: {key: cut_like(value, self.parameters[index]) for key, value in state.items()}
+            for index, state in states.items()
+            if state is not None
+        }
         self.torch_optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
         # torch has cast all state to its parameter's dtype, which rounds what was kept in float32 beside bfloat16.
         for index, state in states.items():

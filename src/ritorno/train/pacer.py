@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ritorno.system import slurm
 from ritorno.system.signals import Stopped, requests
 from ritorno.train.options import ResumeOptions
+from ritorno.train.parallel.group import gather
 
 OUT_OF_TIME = 75
 """The exit code near Slurm's time limit. It is EX_TEMPFAIL of sysexits.h, which means "try again"."""
@@ -27,17 +28,26 @@ class Pacer:
 
     def stop_if_asked(self) -> None:
         """Raises `Stopped` after a signal and near the time limit. Call it wherever the state can be saved."""
-        if requests.stop:
-            raise requests.stop
-        if self._is_near_deadline():
-            if self._options.stop_for_resubmission_when_low_time_left is not False:
-                raise Stopped("Slurm's time limit", OUT_OF_TIME)
-            self._deadline, requests.save = math.inf, True
+        self._agree(wants_save=False)
 
     def save_is_due(self, step: int) -> bool:
+        """It also stops if asked."""
         minutes, steps = self._options.save_interval_minutes, self._options.save_interval_steps
         seconds = max(_DEFAULT_SECONDS, _WORK_PER_SAVE * self._longest_save) if minutes is None else 60 * minutes
-        return requests.save or 0 < steps <= step - self._saved_step or 0 < seconds <= time.monotonic() - self._saved_at
+        return self._agree(0 < steps <= step - self._saved_step or 0 < seconds <= time.monotonic() - self._saved_at)
+
+    def _agree(self, wants_save: bool) -> bool:
+        """Ranks differ in their signals and clocks. What any of them wants holds for all."""
+        stop = requests.stop
+        if not stop and self._is_near_deadline():
+            if self._options.stop_for_resubmission_when_low_time_left is False:
+                self._deadline, requests.save = math.inf, True
+            else:
+                stop = Stopped("Slurm's time limit", OUT_OF_TIME)
+        wishes = gather((stop and (str(stop), stop.code), wants_save or requests.save))
+        if cause := next((cause for cause, _ in wishes if cause), None):
+            raise stop or Stopped(*cause)
+        return any(save for _, save in wishes)
 
     @contextmanager
     def saving(self, step: int) -> Iterator[None]:

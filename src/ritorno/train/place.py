@@ -20,6 +20,7 @@ class Place:
     scores: dict[str, Any] = field(default_factory=dict)
     num_skipped: int = 0
     unfit_targets: tuple[int, int] = (0, 0)
+    tally: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_saved(cls, fields: Mapping[str, Any]) -> "Place":

@@ -9,6 +9,7 @@ from ritorno.system.log import log
 from ritorno.train import history
 from ritorno.train.checkpoint import Checkpoint, average_path, model_path, optimizer_path, resume_path, saved_epochs
 from ritorno.train.history import Epoch
+from ritorno.train.parallel.parts import with_parts
 from ritorno.train.store import RESUME_FORMAT, Store
 
 
@@ -55,11 +56,12 @@ def _resume_state(store: Store, path: Path) -> Start | None:
         return None
     try:
         saved = store.read(path)
+        if saved.content.get("ritorno_resume_format") != RESUME_FORMAT:
+            raise DataError(f"{path} is no resume file of this Ritorno. Upgrade, or move it away.")
+        saved = with_parts(saved)
     except DamagedError as error:
         _set_aside(store, f"{error} Its steps are trained again.", path)
         return None
-    if saved.content.get("ritorno_resume_format") != RESUME_FORMAT:
-        raise DataError(f"{path} is no resume file of this Ritorno. Upgrade, or move it away.")
     return Start(saved.content["epoch"], saved, saved, is_own=True, is_resume=True)
 
 
@@ -92,7 +94,7 @@ def _is_whole(store: Store, path: Path) -> bool:
 
 
 def _set_aside(store: Store, problem: str, *paths: Path) -> None:
-    moved = [set_aside(path).name for path in paths if path.exists() and not store.options.dry_run]
+    moved = [set_aside(path).name for path in paths if path.exists() and store.writes]
     log.warning("%s", f"{problem} Set aside: {', '.join(moved)}." if moved else problem)
 
 
@@ -100,7 +102,7 @@ def recover_history(store: Store, start: Start) -> None:
     """What the learning-rate file lacks comes from the copy in the checkpoint."""
     path, saved = store.history_path, start.optimizer if start.is_own else None
     copy = history.from_text(saved.content.get("history", ""), saved.path) if saved else {}
-    if path and not store.options.dry_run:
+    if path and store.writes:
         require_writable(path)
     try:
         store.history = history.read(path) if path and path.exists() else {}

@@ -12,12 +12,16 @@ from ritorno.system.atomic import DiskFullError, discard
 from ritorno.system.errors import ConfigError
 from ritorno.system.lock import InUseError, sole_writer
 from ritorno.system.log import log, warn_once
+from ritorno.system.ranks import own_rank
 from ritorno.system.signals import requests
 from ritorno.train import checkpoint, history
 from ritorno.train.checkpoint import Checkpoint, average_path, model_path, optimizer_path, resume_path, saved_epochs
 from ritorno.train.cleanup import Cleanup
 from ritorno.train.history import Epoch
 from ritorno.train.options import CheckpointOptions
+from ritorno.train.parallel import parts
+from ritorno.train.parallel.group import barrier
+from ritorno.train.parallel.shards import assembled
 
 RESUME_FORMAT = 1
 _SECONDS_PER_RETRY = 5.0
@@ -41,8 +45,13 @@ class Store:
     def saves(self) -> bool:
         return self.prefix is not None and not self.options.dry_run
 
+    @property
+    def writes(self) -> bool:
+        """Whether this process changes the files. All ranks take part in a save, but rank 0 alone writes it."""
+        return not (self.options.dry_run or own_rank().index)
+
     def locked(self) -> AbstractContextManager[None]:
-        return sole_writer(self.prefix) if self.prefix and self.saves else nullcontext()
+        return sole_writer(self.prefix) if self.prefix and self.writes else nullcontext()
 
     def read(self, path: Path) -> Checkpoint:
         return checkpoint.read(path, allow_pickle=self.options.allow_pickle_in_checkpoints)
@@ -53,12 +62,12 @@ class Store:
         return saved_epochs(self.prefix)[-1:], resume.stat().st_mtime_ns if resume and resume.exists() else None
 
     def save_history(self) -> None:
-        if self.history_path and not self.options.dry_run:
+        if self.history_path and self.writes:
             self._patiently(partial(history.write, self.history_path, self.history))
 
     def add_scores(self, epoch: int, scores: Epoch) -> None:
         """For a job other than the training: add the values of `scores` to an epoch that the learning-rate file has."""
-        if not (self.history_path and self.history_path.exists()):
+        if not (self.writes and self.history_path and self.history_path.exists()):
             return
         try:
             with self.locked():
@@ -86,19 +95,27 @@ class Store:
 
     def drop_outdated(self, epoch: int) -> None:
         """Delete what the checkpoint of `epoch` has made needless."""
-        if self.prefix and self.saves:
+        if self.prefix and self.writes:
             discard(resume_path(self.prefix))
+            parts.discard_parts(resume_path(self.prefix))
             if not self.options.apply_cleanup_old_models_to_optim_states:
                 discard(optimizer_path(model_path(self.prefix, epoch - 2 * self.options.save_interval)))
 
-    def save_resume(self, content: Mapping[str, Any]) -> None:
+    def save_resume(self, content: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """`own` has the entries, and those of "model", that differ from rank to rank."""
         assert self.prefix is not None
-        extras = {"history": history.to_text(self.history), "ritorno_resume_format": RESUME_FORMAT}
-        self._write(resume_path(self.prefix), {**content, **extras})
-        log.info("Saved %s in epoch %d at step %d", resume_path(self.prefix), content["epoch"], content["step"])
+        path, folder = resume_path(self.prefix), None
+        if own_rank().count > 1:
+            folder = parts.new_folder(path)
+            self._patiently(partial(parts.write_own, folder, own))
+            content = parts.write_shards(folder, content)
+        self._write(path, {**content, "history": history.to_text(self.history), "ritorno_resume_format": RESUME_FORMAT})
+        if self.writes:
+            parts.discard_parts(path, keep=folder)
+        log.info("Saved %s in epoch %d at step %d", path, content["epoch"], content["step"])
 
     def clean_up(self) -> None:
-        if not (self.cleanup and self.prefix and self.saves):
+        if not (self.cleanup and self.prefix and self.writes):
             return
         surplus = self.cleanup.surplus(saved_epochs(self.prefix), self.history)
         for path in (model_path(self.prefix, epoch) for epoch in surplus):
@@ -108,7 +125,10 @@ class Store:
             log.info("Deleted the checkpoints of epochs %s", ", ".join(map(str, surplus)))
 
     def _write(self, path: Path, content: Mapping[str, Any]) -> None:
-        self._patiently(partial(checkpoint.write, path, content))
+        content = assembled(content) if own_rank().count > 1 else content
+        if self.writes:
+            self._patiently(partial(checkpoint.write, path, content))
+        barrier()  # A rank that went on might end the job in mid-write.
 
     def _patiently(self, write: Callable[[], None]) -> None:
         """On a shared disk, space often comes back. A job that was told to stop has no time to wait for that."""

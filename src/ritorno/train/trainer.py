@@ -1,11 +1,12 @@
 """The loop over epochs: train, save, score the dev sets, clean up. It can stop after any update and go on there."""
 
+import copy
 import dataclasses
 import socket
 import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ import torch
 from ritorno import __version__
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
+from ritorno.system.errors import DataError
 from ritorno.system.log import log, warn_once
+from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped, deferring_stop
 from ritorno.train.dev_search import DevSearch
 from ritorno.train.evaluation import Evaluator, Hooks
@@ -22,6 +25,10 @@ from ritorno.train.learner import Learner
 from ritorno.train.model import Model
 from ritorno.train.options import ModelOptions, ResumeOptions, TrainOptions, UpdateOptions
 from ritorno.train.pacer import Pacer
+from ritorno.train.parallel.choice import form_team
+from ritorno.train.parallel.group import first_rank_first, gather, on_any_failure
+from ritorno.train.parallel.options import ParallelOptions
+from ritorno.train.parallel.share import Share
 from ritorno.train.place import Place
 from ritorno.train.progress import Pass, Run, Watch
 from ritorno.train.rates import Rates
@@ -47,6 +54,7 @@ class Training:
     data: Loader
     evaluation: Mapping[str, Loader]
     search: DevSearch | None = None
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
 
 
 class Trainer:
@@ -56,17 +64,22 @@ class Trainer:
         self._training, self.store = training, training.store
         if self.store.prefix is None:
             warn_once('The config sets no `model`, so nothing will be saved. Set it, such as model = "run/model".')
-        start = training_start(self.store)
-        recover_history(self.store, start)
+        with first_rank_first():  # It may set damaged files aside.
+            start = training_start(self.store)
+            recover_history(self.store, start)
+        if len(set(gather((start.epoch, start.weights and start.weights.step)))) > 1:
+            raise DataError(f"The ranks find different checkpoints of {self.store.prefix}. All must share that folder.")
 
         self.model = model = Model(training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0)
         feed = model.feed(training.data.dataset, with_targets=True)
         self._evaluator = Evaluator(model, training.evaluation, training.options)
+        self._share = Share(training.data, training.parallel)
         self._hooks = Hooks(training.options, model)
         load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
         model.allow_present_nonfinite()
+        self._team = form_team(model, training.parallel)
         self.updater = Updater(training.update, training.rates.options, model)
-        self._learner = Learner(model, self.updater, feed, training.options)
+        self._learner = Learner(model, self.updater, feed, training.options, self._team)
         self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state(start.optimizer)
@@ -75,8 +88,8 @@ class Trainer:
         self._place = Place.from_saved(place) if place else None
         self._pacer = Pacer(training.resume, model.step, minds_deadline=self.store.saves)
         self._saved = self._moment()
-        loaders, searches = {"train": training.data, **training.evaluation}, training.search and training.search.latest
-        self._run = Run(model, self.updater, self.store, loaders, {} if searches is None else searches)
+        loaders = {"train": training.data, **training.evaluation}
+        self._run = Run(model, self.updater, self.store, loaders, training.search.latest if training.search else {})
 
     def run(self, watch: Watch, *, one_epoch: bool = False) -> None:
         """Train up to the last epoch. On a signal or near a time limit, it saves and raises `Stopped`."""
@@ -108,7 +121,7 @@ class Trainer:
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
         entry, search, pause = history[epoch], self._training.search, self._pacer.stop_if_asked
         for name, label in passes:
-            with average.applied() if average and label != name else nullcontext():
+            with average.applied() if average and label != name else nullcontext(), self._team.scoring():
                 if again or not entry.has_scores(label):
                     entry.record(label, self._evaluator.score(name, watch, label=label, pause=pause).read())
                     self.store.save_history()
@@ -145,20 +158,20 @@ class Trainer:
                 watch(Pass(title, model.device, learns=True, done=place.done)) as meter,
                 closing(self._batches(place)) as batches,
             ):
-                for batch in self._run.timing(batches):
-                    meter(batch, learner.learn(batch), learner.scores)
-                    if not learner.num_pending:
-                        place.cursor, place.done, place.seconds = batch.cursor, batch.progress, time.monotonic() - began
+                cursor = place.cursor
+                for turn in self._team.turns(self._run.timing(batches)):
+                    meter(turn.batch, learner.learn(*turn), learner.scores)
+                    cursor = turn.batch.cursor if turn.is_own else cursor
+                    if not learner.num_pending and self._team.meets:
+                        place.cursor, place.done, place.seconds = cursor, turn.batch.progress, time.monotonic() - began
                         self._pause()
+                self._share.settle_account()
             learner.end_epoch(model.step - place.first_step)
         report_unfit(title, count_unfit(place.unfit_targets), learns=True)
         self._record(place, time.monotonic() - began)
         self._place = None
-        try:
+        with on_any_failure(self._save_resume):  # a mistake in the hook must not cost the epoch
             self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
-        except Exception:  # a mistake in the hook must not cost the epoch
-            self._save_resume()
-            raise
 
     def _begin_epoch(self) -> Place:
         """Bring all into the state of the epoch's start, or of the place where it was interrupted."""
@@ -168,13 +181,15 @@ class Trainer:
             assign(model, self._resumed.weights, self._resumed.path)
             updater.load_state(self._resumed)
             self._resumed = None
-        fingerprint = self._training.data.fingerprint(model.epoch) if self.store.saves or place.cursor else None
-        if place.cursor and place.fingerprint != fingerprint:
+        fingerprint = self._share.fingerprint(model.epoch) if self.store.saves or place.cursor else None
+        if any(gather(bool(place.cursor and place.fingerprint != fingerprint))):
+            changed = "The data or the batching" if own_rank().count == 1 else "The data, the batching or the ranks"
             warn_once(
-                f"The data or the batching have changed since epoch {model.epoch} was interrupted. "
+                f"{changed} have changed since epoch {model.epoch} was interrupted. "
                 "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
             place = Place(place.first_step, place.first_rate)
+        self._team.begin_epoch(place.tally)
         count_unfit()  # whatever ran before is not this epoch's
         self._learner.scores, self._learner.num_skipped = Scores(place.scores), place.num_skipped
         updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
@@ -185,9 +200,9 @@ class Trainer:
     def _batches(self, place: Place) -> Generator[Batch, None, None]:
         """A failure to read leaves the model as it was, so the steps before it are saved."""
         try:
-            yield from self._training.data.batches(self.model.epoch, place.cursor)
+            yield from self._share.batches(self.model.epoch, place.cursor)
         except Exception:
-            if place.cursor and not self._learner.num_pending:
+            if place.cursor and not self._learner.num_pending and own_rank().count == 1:
                 self._save_resume()
             raise
 
@@ -220,7 +235,7 @@ class Trainer:
         if self.store.saves and (epoch % options.save_interval == 0 or epoch == options.num_epochs):
             with self._pacer.saving(self.model.step):
                 with average.applied() if average else nullcontext():
-                    averaged = self.model.weights() if average else None
+                    averaged = copy.deepcopy(self.model.weights()) if average else None
                 self.store.save_epoch(self._stamp(), self.model.weights(), self.updater.state(), averaged)
             self._saved = self._moment()
         self.evaluate(watch)
@@ -229,7 +244,6 @@ class Trainer:
             self._pause()
 
     def _pause(self) -> None:
-        self._pacer.stop_if_asked()
         if self._pacer.save_is_due(self.model.step):
             self._save_resume()
 
@@ -240,12 +254,13 @@ class Trainer:
             if place := self._place:
                 place.unfit_targets = count_unfit(place.unfit_targets)
                 place.scores, place.num_skipped = self._learner.scores.state(), self._learner.num_skipped
+                place.tally = dataclasses.asdict(self._team.tally)
             state = {
                 "model": self.model.weights(),
                 **self.updater.state(),
                 "place": place and dataclasses.asdict(place),
             }
-            self.store.save_resume(state | self._stamp())
+            self.store.save_resume(state | self._stamp(), self._team.own_part(state))
         self._saved = self._moment()
 
     def _stamp(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ritorno.frontend.ops.unfit import latest_fits, take_unfit_targets
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.system.errors import DataError
 from ritorno.system.log import log
+from ritorno.train.parallel.group import gather
 
 _ADVICE = "Subsample less, use larger units, or drop those sequences."
 
@@ -35,12 +36,15 @@ def count_unfit(so_far: tuple[int, int] = (0, 0)) -> tuple[int, int]:
 
 
 def report_unfit(title: str, counts: tuple[int, int], *, learns: bool) -> None:
-    unfit, total = counts
-    tags = {str(tag): None for own, fits in _suspects if unfit for tag in own[~fits.numpy(force=True)]}
+    """For all ranks together."""
+    named = {str(tag): None for own, fits in _suspects if counts[0] for tag in own[~fits.numpy(force=True)]}
     _suspects.clear()
+    reports = gather((*counts, list(named)[:3]))
+    unfit, total = sum(report[0] for report in reports), sum(report[1] for report in reports)
+    tags = [tag for report in reports for tag in report[2]]
     if unfit and unfit == total and learns:
         raise DataError(f"{title}: all {total} targets are too long for their input, so nothing is learned. {_ADVICE}")
     if unfit:
-        named = f", such as {', '.join(map(repr, list(tags)[:3]))}" if tags else ""
+        examples = f", such as {', '.join(map(repr, tags[:3]))}" if tags else ""
         message = "%s: %d of %d targets are too long for their input, and count as 0%s. %s"
-        log.warning(message, title, unfit, total, named, _ADVICE)
+        log.warning(message, title, unfit, total, examples, _ADVICE)

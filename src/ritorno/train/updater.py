@@ -10,11 +10,14 @@ import torch
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import warn_once
+from ritorno.system.ranks import own_rank
 from ritorno.train.average import Average
 from ritorno.train.checkpoint import Checkpoint
 from ritorno.train.model import Model
 from ritorno.train.optimizer import Optimizer
 from ritorno.train.options import RateOptions, UpdateOptions
+from ritorno.train.parallel.group import gather
+from ritorno.train.parallel.shards import is_shard, local
 from ritorno.train.scores import Scores
 
 _MOMENT = "global_train_step", "epoch", "epoch_continuous"
@@ -39,6 +42,7 @@ class Updater:
         )
         self._scaler = _grad_scaler(options, model)
         self._norm: torch.Tensor | None = None
+        self._is_sharded = any(map(is_shard, self.optimizer.parameters))
 
     @property
     def scales_loss(self) -> bool:
@@ -68,29 +72,32 @@ class Updater:
 
     def prepare(self) -> Scores:
         """Bring the gradient into its final form. Returns its norm, if that is to be scored."""
-        options, parameters, scores = self._options, self.optimizer.parameters, Scores()
+        options, scores = self._options, Scores()
         self._scaler.unscale_(self.optimizer.torch_optimizer)
         self._norm = None
         if options.log_grad_norm:
             order = 2 if options.log_grad_norm is True else options.log_grad_norm
-            norm = _norm(self._gradients(), order)
+            norm = self._total_norm(order)
             is_sound = norm.isfinite()  # an overflow under the scaler would spoil the epoch's mean
             scores.totals[f"grad_norm:p{order:g}"] = norm.double().where(is_sound, 0.0), is_sound.double(), False
             self._norm = norm if order == 2 and not (options.gradient_noise or options.gradient_clip) else None
         if deviation := options.gradient_noise:
+            if self._is_sharded:
+                self._model.reseed("noise", self._model.step, own_rank().index)
             for gradient in self._gradients():
                 noise = torch.empty_like(gradient)
                 gradient += torch.nn.init.trunc_normal_(noise, std=deviation, a=-2 * deviation, b=2 * deviation)
         if options.gradient_clip:
-            torch.nn.utils.clip_grad_value_(parameters, options.gradient_clip)
-        if options.gradient_clip_global_norm:
-            torch.nn.utils.clip_grads_with_norm_(parameters, options.gradient_clip_global_norm, self.gradient_norm())
+            for gradient in self._gradients():
+                gradient.clamp_(-options.gradient_clip, options.gradient_clip)
+        if (limit := options.gradient_clip_global_norm) and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, (limit / (self.gradient_norm() + 1e-6)).clamp(max=1.0))
         return scores
 
     def gradient_norm(self) -> torch.Tensor:
         """Of the prepared gradient, before `gradient_clip_global_norm`."""
         if self._norm is None:
-            self._norm = _norm(self._gradients(), 2)
+            self._norm = self._total_norm(2)
         return self._norm
 
     def apply(self) -> None:
@@ -128,13 +135,17 @@ class Updater:
         return {"global_train_step": self._model.step, "epoch": epoch, "epoch_continuous": epoch - 1 + done}
 
     def _gradients(self) -> list[torch.Tensor]:
-        gradients = (parameter.grad for parameter in self.optimizer.parameters)
-        return [each._values() if each.is_sparse else each for each in gradients if each is not None]
+        """This rank's part of them."""
+        gradients = [each.grad for each in self.optimizer.parameters if each.grad is not None]
+        if self._is_sharded:
+            return [part for part in map(local, gradients) if part.numel()]
+        return [each._values() if each.is_sparse else each for each in gradients]
 
-
-def _norm(gradients: list[torch.Tensor], order: float) -> torch.Tensor:
-    norms = torch.stack(torch._foreach_norm(gradients, order)) if gradients else torch.zeros(1)
-    return torch.linalg.vector_norm(norms, order)
+    def _total_norm(self, order: float) -> torch.Tensor:
+        gradients, device = self._gradients(), self._model.device
+        norms = torch.stack(torch._foreach_norm(gradients, order)) if gradients else torch.zeros(1, device=device)
+        norm = torch.linalg.vector_norm(norms, order)
+        return torch.linalg.vector_norm(norm.new_tensor(gather(float(norm))), order) if self._is_sharded else norm
 
 
 def _grad_scaler(options: UpdateOptions, model: Model) -> torch.amp.GradScaler:

@@ -15,6 +15,7 @@ from ritorno.train import checkpoint
 from ritorno.train.checkpoint import Checkpoint
 from ritorno.train.model import Model
 from ritorno.train.options import CheckpointOptions, File
+from ritorno.train.parallel.shards import cut_like, is_shard
 
 Purpose = Literal["new training", "continued training", "inference"]
 
@@ -83,6 +84,9 @@ def load_weights(model: Model, start: Checkpoint | None, options: CheckpointOpti
 
 def assign(model: Model, weights: Mapping[str, Any], path: Path) -> set[str]:
     """Returns the names that the model and the weights have in common."""
+    shards = {name: own for name, own in model.torch_module.named_parameters(remove_duplicate=False) if is_shard(own)}
+    if shards:
+        weights = {name: cut_like(tensor, shards.get(name)) for name, tensor in weights.items()}
     try:
         missing, unused = model.torch_module.load_state_dict(weights, strict=False)
     except RuntimeError as error:

@@ -15,6 +15,7 @@ from ritorno.data.order import Order, Plan
 from ritorno.data.tags import Tags
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
+from ritorno.system.ranks import ONLY_RANK, Rank
 
 
 class Varying(Dataset):
@@ -79,17 +80,20 @@ class DistributedFiles(Varying):
         build: Callable[[list[Any]], Dataset],
         order: Order,
         num_ahead: int,
+        shard: Rank = ONLY_RANK,
     ) -> None:
         super().__init__(name, build([files[int(np.argmax(np.array(sizes) > 0))]]))
         self._files, self._sizes, self._build, self._order, self._num_ahead = files, sizes, build, order, num_ahead
+        self._shard = shard
         self._children: dict[int, Future[Dataset]] = {}
 
     def files_of(self, epoch: int) -> list[Any]:
         indices = np.arange(len(self._files))
         if self._order.seq_ordering == "random":
             np.random.RandomState(self._order.seed(epoch)).shuffle(indices)
-        bins = split_evenly([self._sizes[index] for index in indices.tolist()], self._order.partition_epoch)
-        return [self._files[index] for index in indices[bins[(epoch - 1) % len(bins)]]]
+        shard, sizes = self._shard, [self._sizes[index] for index in indices.tolist()]
+        bins = split_evenly(sizes, self._order.partition_epoch * shard.count)
+        return [self._files[index] for index in indices[bins[((epoch - 1) * shard.count + shard.index) % len(bins)]]]
 
     def child(self, epoch: int) -> tuple[Dataset, int]:
         wanted = range(epoch, epoch + self._num_ahead + 1)

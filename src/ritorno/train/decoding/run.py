@@ -23,6 +23,7 @@ from ritorno.train.decoding.speller import Speller, label_key
 from ritorno.train.feed import Feed, declare
 from ritorno.train.memory import in_parts, is_out_of_memory
 from ritorno.train.model import Model
+from ritorno.train.parallel.turns import split_pass
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.scores import Scores
 
@@ -43,7 +44,7 @@ class Decoded(NamedTuple):
 def decode(
     model: Model, data: Loader, options: SearchOptions, watch: Watch, done: Collection[int] = ()
 ) -> Generator[Decoded, None, None]:
-    """One result for each sequence whose position is not `done`."""
+    """One result for each sequence whose position is not `done`. The ranks share the work, and each gets all."""
     step = with_keywords(options.search_step, "search_step", "model", "extern_data")
     templates, target = declare("extern_data", model.options.extern_data), options.search_target
     speller = Speller(data.dataset.spec, templates.data, options)
@@ -65,18 +66,21 @@ def decode(
             )
         ]
 
+    def run_undone(batch: Batch, _: int) -> list[Decoded]:
+        parts = () if all(position in done for position in batch.positions.tolist()) else in_parts(run, batch)
+        return [result for part in parts for result in part if result.position not in done]
+
     start = Cursor(EPOCH, next(position for position in count() if position not in done))
     with (
         model.mode(training=False),
         closing(data),
         watch(Pass("Search", model.device)) as meter,
-        closing(data.batches(EPOCH, start)) as batches,
+        closing(split_pass(data, start, run_undone)) as results,
     ):
-        for batch in batches:
-            is_done = all(position in done for position in batch.positions.tolist())
-            for part in () if is_done else in_parts(run, batch):
-                yield from (result for result in part if result.position not in done)
-            meter(batch, Scores(), Scores())
+        for found, batch in results:
+            yield from found
+            if batch:
+                meter(batch, Scores(), Scores())
 
 
 def given_references(options: SearchOptions) -> Mapping[str, Transcript] | None:
