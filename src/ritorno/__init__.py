@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
+    "cli.api": "Job",
     "config.values": "get_global_config",
     "dims": "Dim Tensor TensorDict batch_dim single_step_dim",
+    "system.errors": "UserError",
     "system.watcher": "timeout",
     "text": "Vocabulary",
     "train.callback": "ForwardCallbackIface",
@@ -19,10 +21,12 @@ _HOMES = {
 __all__ = [
     "Dim",
     "ForwardCallbackIface",
+    "Job",
     "Lion",
     "Muon",
     "Tensor",
     "TensorDict",
+    "UserError",
     "Vocabulary",
     "batch_dim",
     "debug_inf_nan",
@@ -36,8 +40,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ritorno.cli.api import Job
     from ritorno.config.values import get_global_config
     from ritorno.dims import Dim, Tensor, TensorDict, batch_dim, single_step_dim
+    from ritorno.system.errors import UserError
     from ritorno.system.watcher import timeout
     from ritorno.text import Vocabulary
     from ritorno.train.callback import ForwardCallbackIface

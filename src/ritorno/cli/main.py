@@ -49,16 +49,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _read_tool(words: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
-    tool = _tool(words[0])
-    parser = _with_traceback_flag(argparse.ArgumentParser(prog=f"ritorno {words[0]}", description=tool.SUMMARY))
-    tool.add_arguments(parser)
+    parser = tool_parser(words[0])
     # So that ++key value may follow a flag. The words after a user's script are that script's own.
     arguments = parser.parse_args(words[1:]) if words[0] == "run" else parser.parse_intermixed_args(words[1:])
-    return partial(tool.run, arguments), arguments
+    return partial(_tool(words[0]).run, arguments), arguments
+
+
+def tool_parser(name: str) -> argparse.ArgumentParser:
+    parser = _with_traceback_flag(argparse.ArgumentParser(prog=f"ritorno {name}", description=_tool(name).SUMMARY))
+    _tool(name).add_arguments(parser)
+    return parser
 
 
 def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
-    parser = _job_parser(lists_tools=bool({"-h", "--help"} & set(argv)))
+    parser = job_parser(lists_tools=bool({"-h", "--help"} & set(argv)))
     try:
         words, overrides = split_overrides(argv)
     except ConfigError as error:
@@ -100,7 +104,7 @@ def _tool(name: str) -> ModuleType:
     return importlib.import_module(f"{tools.__name__}.{name.replace('-', '_')}")
 
 
-def _job_parser(*, lists_tools: bool) -> argparse.ArgumentParser:
+def job_parser(*, lists_tools: bool = False) -> argparse.ArgumentParser:
     """The tools are imported only for the help text, so that a job starts without them."""
     tasks = "".join(f"  {name:14}{meaning}\n" for name, meaning in TASKS.items())
     others = "".join(f"  {name:14}{_tool(name).SUMMARY}\n" for name in TOOLS if lists_tools)

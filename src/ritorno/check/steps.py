@@ -1,0 +1,94 @@
+"""One real step of each kind that the config has, by the code of the jobs themselves."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+
+import ritorno.frontend as rf
+from ritorno.check.findings import Findings
+from ritorno.check.leaks import FOUND, Step, check_padding
+from ritorno.check.learning import Lesson
+from ritorno.check.sample import Replay, Sample
+from ritorno.config.values import Config
+from ritorno.data.batching import Batch
+from ritorno.data.loader import Loader
+from ritorno.system.callbacks import with_keywords
+from ritorno.train.decoding.options import SearchOptions
+from ritorno.train.decoding.run import decode, score_of
+from ritorno.train.evaluation import Evaluator
+from ritorno.train.feed import declare
+from ritorno.train.forward import forward
+from ritorno.train.model import Model
+from ritorno.train.options import ForwardOptions, TrainOptions
+from ritorno.train.progress import Meter, Pass
+
+_NUM_ROWS = 2
+_LEAKS = "padding leaks"
+
+
+class Steps:
+    def __init__(self, findings: Findings, model: Model, skip: Collection[str]) -> None:
+        self._findings, self._model, self._skip = findings, model, skip
+
+    def train(self, config: Config, sample: Sample) -> None:
+        lesson = None
+        with self._findings.trying("optimizer"):
+            lesson = Lesson(self._findings, config, self._model, sample)
+        if lesson:
+            with self._trying("train_step", "training", [sample]):
+                lesson.run(minds_gradients="gradients" not in self._skip)
+
+    def evaluate(self, options: TrainOptions, samples: Mapping[str, Sample]) -> None:
+        """`epoch_end` is left out, since it is there to write."""
+        model, sample = self._model, next(iter(samples.values()))
+
+        def step(batch: Batch) -> rf.RunCtx:
+            rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
+            return model.run(with_keywords(options.train_step, "train_step", "model", "extern_data"), feed, batch)
+
+        with self._trying("train_step", "evaluation", samples.values()):
+            loaders = {name: _few(each) for name, each in samples.items()}
+            evaluator = Evaluator(model, loaders, replace(options, epoch_end=None))
+            for name in loaders:
+                evaluator.score(name, _unwatched)
+            feed = model.feed(sample.loader.dataset, with_targets=True)
+            self._seek_leaks("train_step", step, sample)
+
+    def forward(self, options: ForwardOptions, sample: Sample) -> None:
+        model = self._model
+
+        def step(batch: Batch) -> rf.RunCtx:
+            if expected := options.model_outputs and declare("model_outputs", options.model_outputs):
+                expected.reset_content()
+            rf.init_forward_step_run_ctx(expected_outputs=expected or None, step=model.step, epoch=model.epoch)
+            return model.run(with_keywords(options.forward_step, "forward_step", "model", "extern_data"), feed, batch)
+
+        with self._trying("forward_step", "forward", [sample]):
+            forward(model, _few(sample), options, _unwatched)
+            feed = model.feed(sample.loader.dataset, with_targets=False)
+            self._seek_leaks("forward_step", step, sample)
+
+    def search(self, options: SearchOptions, sample: Sample) -> None:
+        with self._trying("search_step", "search", [sample]):
+            score_of(decode(self._model, _few(sample), options, _unwatched), options)
+
+    @contextmanager
+    def _trying(self, option: str, label: str, samples: Collection[Sample]) -> Iterator[None]:
+        self._findings.figure("Steps", label, "fails")
+        with self._findings.trying(option):
+            yield
+            self._findings.figure("Steps", label, f"ran on {', '.join(each.loader.dataset.name for each in samples)}")
+
+    def _seek_leaks(self, option: str, step: Step, sample: Sample) -> None:
+        """One leak is enough: the other step would name it again."""
+        if "padding" not in self._skip and self._findings.figures["Steps"].get(_LEAKS) != FOUND:
+            verdict = check_padding(self._findings, self._model, option, step, sample.batches)
+            self._findings.figure("Steps", _LEAKS, verdict)
+
+
+def _few(sample: Sample) -> Loader:
+    return Replay(sample.loader, [sample.batches[0].take(slice(_NUM_ROWS))])
+
+
+def _unwatched(_: Pass) -> AbstractContextManager[Meter]:
+    return nullcontext(lambda *_: None)

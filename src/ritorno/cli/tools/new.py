@@ -1,0 +1,73 @@
+"""`ritorno new`"""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from ritorno.new.project import CONFIG, Project, require_vacant
+from ritorno.system.errors import ConfigError, UserError
+from ritorno.system.log import log
+
+SUMMARY = "write a config and a vocabulary for your own recordings or text"
+_FILES = {"speech": ["MANIFEST"], "translation": ["SOURCE", "TARGET"], "lm": ["TEXT"]}
+_FLAGS = {
+    "'columns'": "Here, that is --column text=NAME or --column file=NAME.",
+    "audio_root": "Here, that is --audio.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kind", choices=list(_FILES), help="speech recognition, translation, or a language model")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="where the config goes, and later the checkpoints")
+    parser.add_argument(
+        "files",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="speech: a manifest, such as a CSV of files and transcripts; translation: source and target; lm: a text",
+    )
+    parser.add_argument(
+        "--dev", nargs="+", type=Path, default=[], metavar="FILE", help="the same for a dev set; else one is held out"
+    )
+    parser.add_argument("--audio", type=Path, metavar="DIR", help="speech: the recordings, if not near the manifest")
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="ROLE=NAME",
+        help="speech: the column that has the file, text, id, start, end or duration, if its name is unusual",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    kind, config = arguments.kind, arguments.folder / CONFIG
+    if {len(arguments.files), len(arguments.dev or arguments.files)} != {len(_FILES[kind])}:
+        files = " ".join(_FILES[kind])
+        raise ConfigError(f"The number of files is wrong. The form is: ritorno new {kind} DIR {files} [--dev {files}]")
+    require_vacant(config)
+    project = _speech(arguments) if kind == "speech" else _text(arguments)
+    project.write(kind, arguments.folder)
+    name, page = shlex.quote(str(config)), shlex.quote(str(arguments.folder / "report.html"))
+    commands = f"train {name}", f"search {name}", f"report {name} --output {page}"
+    log.info("Wrote %s: %s Next:%s", config, project.summary, "".join(f"\n  ritorno {each}" for each in commands))
+
+
+def _text(arguments: argparse.Namespace) -> Project:
+    from ritorno.new.text import language_model, translation
+
+    if arguments.audio or arguments.column:
+        raise ConfigError("--audio and --column are for speech.")
+    return (translation if arguments.kind == "translation" else language_model)(arguments.files, arguments.dev)
+
+
+def _speech(arguments: argparse.Namespace) -> Project:
+    from ritorno.new.speech import speech
+
+    for column in arguments.column:
+        if "=" not in column:
+            raise ConfigError(f"--column is {column!r}, but needs the form ROLE=NAME, such as text=Transcript.")
+    columns = dict(column.split("=", 1) for column in arguments.column)
+    try:
+        return speech(arguments.files[0], next(iter(arguments.dev), None), arguments.audio, columns)
+    except UserError as error:  # The reader's advice names the dataset's options.
+        raise type(error)(" ".join([str(error), *(_FLAGS[key] for key in _FLAGS if key in str(error))])) from None

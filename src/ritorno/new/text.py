@@ -1,0 +1,89 @@
+"""Projects for translation and language models: clean copies of the text, and subwords."""
+
+import io
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from ritorno.new.project import Project, as_lines, held_out, num_epochs
+from ritorno.system.errors import DataError
+from ritorno.text.files import all_lines, read_text
+
+_BATCH_SIZE = 1500
+_MAX_PIECES, _WORDS_PER_PIECE = 8000, 150
+_MAX_SENTENCES, _MAX_CHARACTERS = 500_000, 1000  # to learn subwords from, and in one of those sentences
+_NUM_PROMPTS = 5
+
+Rows = list[tuple[str, ...]]
+
+
+def translation(files: Sequence[Path], dev_files: Sequence[Path]) -> Project:
+    return _project(["source", "target"], files, dev_files)[0]
+
+
+def language_model(files: Sequence[Path], dev_files: Sequence[Path]) -> Project:
+    project, dev = _project(["text"], files, dev_files)
+    project.files["prompts.txt"] = as_lines([" ".join(line[:40].split()[:2]) for (line,) in dev[:_NUM_PROMPTS]])
+    return project
+
+
+def _project(sides: list[str], files: Sequence[Path], dev_files: Sequence[Path]) -> tuple[Project, Rows]:
+    train, num_partial = _rows(files)
+    if dev_files:
+        dev, _ = _rows(dev_files)
+    else:
+        chosen = held_out(len(train), files[0])
+        train, dev = [row for at, row in enumerate(train) if at not in chosen], [train[at] for at in sorted(chosen)]
+    project, sizes, longest = Project(), [], 0.0
+    for index, side in enumerate(sides):
+        lines = [row[index] for row in train]
+        project.files[f"train.{side}"] = as_lines(lines)
+        project.files[f"dev.{side}"] = as_lines([row[index] for row in dev])
+        project.files[f"{side}.subwords"], size, num_labels = _subwords(lines, files[index])
+        sizes.append(f"{size:,}")
+        longest = max(longest, num_labels)
+    project.values = {"batch_size": _BATCH_SIZE, "num_epochs": num_epochs(longest / _BATCH_SIZE, 1500, least=3)}
+    project.summary = (
+        f"{len(train):,} lines to train on, {len(dev):,} {'as the dev set' if dev_files else 'held out'}, "
+        f"{' and '.join(sizes)} subwords."
+        + f" {num_partial:,} pairs with a blank side are left out."
+        * bool(num_partial)
+    )
+    return project, dev
+
+
+def _rows(files: Sequence[Path]) -> tuple[Rows, int]:
+    """The lines that no file leaves blank, and how many are blank in only some."""
+    columns = [[line.strip() for line in all_lines(read_text(file).rstrip())] for file in files]
+    if len(set(map(len, columns))) > 1:
+        counts = " and ".join(f"{file} has {len(lines):,}" for file, lines in zip(files, columns, strict=True))
+        raise DataError(f"The files need one line for each sentence, but {counts} lines.")
+    rows = [row for row in zip(*columns, strict=True) if any(row)]
+    if not (whole := list(filter(all, rows))):
+        raise DataError(f"{' and '.join(map(str, files))}: there is no text.")
+    return whole, len(rows) - len(whole)
+
+
+def _subwords(lines: list[str], origin: Path) -> tuple[bytes, int, float]:
+    """A SentencePiece model, its size, and about how many labels it makes of the lines."""
+    from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+
+    sample = random.Random(0).sample(lines, min(len(lines), _MAX_SENTENCES))
+    parts = [line[at : at + _MAX_CHARACTERS] for line in sample for at in range(0, len(line), _MAX_CHARACTERS)]
+    num_words, num_characters = sum(map(len, lines)) // 5, len(set().union(*parts))
+    model = io.BytesIO()
+    try:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(parts),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=num_characters + min(max(num_words // _WORDS_PER_PIECE, 100), _MAX_PIECES),
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            normalization_rule_name="identity",  # so that references are scored as they are written
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        raise DataError(f"No subwords can be learned from {origin}. Is it text? SentencePiece says: {error}") from None
+    pieces, probe = SentencePieceProcessor(model_proto=model.getvalue()), sample[:2000]
+    return model.getvalue(), len(pieces), sum(len(pieces.encode(line)) + 1 for line in probe) * len(lines) / len(probe)

@@ -1,0 +1,134 @@
+"""`ritorno new` takes files as people have them, and its configs pass the check, train and decode."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+import ritorno
+from ritorno.config.datasets import build_dataset
+from ritorno.config.values import Config, global_config_ctx
+
+WORDS = ["Yes.", "No!", "Maybe, so", 'Say "$é"']
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def write_recordings(folder, count=8):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        samples = np.random.default_rng(number).uniform(-0.5, 0.5, 3000 + 300 * number)
+        soundfile.write(f"{folder}/take {number}.wav", samples, 8000)
+
+
+def write_table(name, header, row, count=8):
+    texts = ('"{}"'.format(WORDS[number % 4].replace('"', '""')) for number in range(count))
+    rows = [
+        row.format(number=n, text=text, split=["train", "train", "valid", "test"][n % 4])
+        for n, text in enumerate(texts)
+    ]
+    Path(name).write_text("\r\n".join([header, *rows]), encoding="utf-8-sig")
+
+
+def tags(config="new/config.py"):
+    """The numbers of the recordings in the training set and in the dev set."""
+    with global_config_ctx(Config()):
+        names = runpy.run_path(config)
+    pieces = (build_dataset(names[name], name=name).open(1).pieces() for name in ("train", "dev"))
+    return [sorted(int(re.findall(r"\d", tag)[-1]) for piece in each for tag in piece.tags) for each in pieces]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "flags"),
+    [
+        ("File name;Transcript", "it's here/deep/take {number}.wav;{text}", []),
+        ("File name;Transcript", "take {number}.wav;{text}", []),
+        ("ID,Sentence", "take {number},{text}", []),
+        ("Clip,Said", "take {number}.wav,{text}", ["--column", "file=Clip", "--column", "text=Said"]),
+        ("file,text", "deep/take {number}.wav,{text}", ["--audio", "it's here"]),
+    ],
+)
+def test_recordings_are_found_and_a_dev_set_is_held_out(cli, monkeypatch, header, row, flags):
+    write_recordings("it's here/deep")
+    write_table("list.csv", header, row)
+    assert "7 recordings (0 min) to train on, 1 held out" in cli("new", "speech", "new", "list.csv", *flags)
+    monkeypatch.chdir("it's here")
+    train, dev = tags("../new/config.py")
+    assert (len(dev), sorted(train + dev)) == (1, list(range(8)))
+
+
+def test_the_users_own_dev_set_is_used(cli):
+    write_recordings(".")
+    write_table("list.csv", "file,text,split", "take {number}.wav,{text},{split}")
+    cli("new", "speech", "new", "list.csv")
+    assert tags() == [[0, 1, 4, 5], [2, 6]]
+    write_table("dev.csv", "file,text", "take {number}.wav,{text}", count=2)
+    cli("new", "speech", "other", "list.csv", "--dev", "dev.csv")
+    assert tags("other/config.py") == [[0, 1, 4, 5], [0, 1]]
+
+
+def test_a_speech_config_passes_the_check_despite_a_lost_file_and_leaves_no_cache(cli, tmp_path, monkeypatch):
+    write_recordings(".", count=7)
+    write_table("list.csv", "file,text", "take {number}.wav,{text}")
+    assert "the audio of 1 rows is missing or damaged, such as 'take 7.wav'" in cli("new", "speech", "new", "list.csv")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "unused"))
+    output = cli("check", "new/config.py")
+    assert output.endswith("\n0 problems.\n")
+    assert not re.search("train .* unknown", output)
+    assert not Path("unused").exists()
+
+
+def test_a_translation_config_trains_and_decodes(cli):
+    pairs = [("eins zwei", "one two"), ("zwei eins", "two one"), ("drei", "three"), ("", "lost"), ("", "")] * 12
+    for name, side in zip(["de", "en"], zip(*pairs, strict=True), strict=True):
+        Path(name).write_text("\r\n".join([*side, "x"]), encoding="utf-16")
+    output = cli("new", "translation", "new", "de", "en")
+    assert re.search(r"35 lines to train on, 2 held out.* 12 pairs with a blank side", output)
+    job = ritorno.Job("new/config.py", num_epochs=1, max_seqs=20, search_metric="wer")
+    assert not job.check().warnings
+    job.train()
+    Path("mine").write_text("drei\n")
+    assert list(job.search("mine").hypotheses) == ["line-0"]
+    assert job.search().score.as_dict()["utterances"] == 2
+
+
+def test_a_language_model_trains_and_continues_its_prompts(cli):
+    Path("text").write_text("to be or not to be\nthat is the question\n" * 3)
+    Path("dev").write_text("that is not\n")
+    cli("new", "lm", "new", "text", "--dev", "dev")
+    assert cli("check", "new/config.py", "++max_length", 3).endswith("\n0 problems.\n")
+    assert "ce:exp" in cli("new/config.py", "++num_epochs", 1)
+    assert Path("new/prompts.txt").read_text() == "that is\n"
+    assert "Searched 1 sequences" in cli("search", "new/config.py", "++max_length", 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("translation new two", "ritorno new translation DIR SOURCE TARGET"),
+        ("translation new two one", "two has 2 and one has 1 lines"),
+        ("lm new one", "one has 1 of the 2 or more"),
+        ("lm new blank", "blank: there is no text"),
+        ("lm new gone", "Cannot read gone"),
+        ("lm new two --audio x", "are for speech"),
+        ("lm taken two", "taken/train.text is there already"),
+        ("speech new two", "--column text=NAME"),
+        ("speech new list.csv", "no audio file 'take 0.wav'.* --audio"),
+        ("speech new list.csv --column text", "ROLE=NAME"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_written(cli, arguments, message):
+    Path("taken").mkdir()
+    for name, text in {"one": "a\n", "two": "a\nb\n", "blank": "\n \n", "taken/train.text": "mine"}.items():
+        Path(name).write_text(text)
+    write_table("list.csv", "file,text", "take {number}.wav,{text}")
+    before = sorted(Path().rglob("*"))
+    assert re.search(message, cli("new", *arguments.split(), code=1))
+    assert sorted(Path().rglob("*")) == before
