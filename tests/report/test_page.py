@@ -175,7 +175,7 @@ def test_runs_are_named_by_what_tells_them_apart(project):
     ("words", "message"),
     [
         ("config.py", "there is no run/learning_rates or run/model.metrics.jsonl"),
-        ("config.py ++model other", "other.metrics.jsonl"),
+        ("config.py --output report.html ++model other", "other.metrics.jsonl"),
         ("confg.py", "Cannot read confg.py: No such file"),
         (". --output x.html", "Cannot read .: Is a directory"),
         ("config.py --output config.py", "must end in .html"),
@@ -191,6 +191,20 @@ def test_a_damaged_search_is_left_out(two_runs, cli):
     Path("run/model.searches/dev.json").write_text('{"ritorno_search": 1, "worst": [')
     assert "dev.json is left out" in cli("report", "config.py")
     assert "Worst utterances" not in PAGE.read_text()
+
+
+def test_a_long_run_makes_a_small_page_that_shows_its_later_epochs(project):
+    file = MetricsFile(Path("long"), 1, 0)
+    for epoch in range(1, 201):
+        for tenth in range(1, 11):
+            pace = {"steps": 10, "sequences": 50, "seconds": 2, "seconds_waited": 0.5, "learning_rate": 1}
+            file.add("steps", epoch=epoch, step=100 * epoch + 10 * tenth, done=0, scores={"ce": 2}, **pace)
+        file.add("scores", epoch=epoch, step=0, learning_rate=1, scores={"dev_loss_ce": 1 + 1000 / epoch**3})
+    file.flush()
+    page = write_report("long").read_text()
+    assert len(page) < 100_000
+    assert re.search(r"<td>67 min\s+<td>25\s+<td>25.0%", page)
+    assert re.findall(r'text-anchor="end">(.*?)<', page)[:6] == ["1", "1.2", "1.4", "1.6", "1.8", "2"]
 
 
 @given(st.lists(st.floats(), max_size=5), st.lists(st.floats(), max_size=5), st.booleans())

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runs", nargs="+", metavar="CONFIG", help="a config, a learning-rate file or a metrics file, for each training"
     )
     parser.add_argument("--output", default="report.html", metavar="FILE", help="report.html by default")
-    parser.epilog = "++key value overrides a name in all the configs."
+    parser.epilog = "++key value overrides a name in all the configs, and may stand anywhere."
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from itertools import groupby
 Point = tuple[float, float]
 
 _LARGEST = 1e30  # A run that diverges may report more, and that is a gap as NaN is.
-_LOG_FROM = 30  # times the lowest value, a highest one would flatten all the rest
+_LOG_FROM = 8  # times the lowest value, a highest one would flatten all the rest
 _MAX_DOTS = 40
 
 
@@ -35,8 +35,12 @@ class Chart:
 
     @cached_property
     def _values(self) -> list[float]:
-        """What must be in view. The first steps of a training lie far above the others, and may be cut off."""
-        values = [y for curve in self.curves for _, y in curve.points if _is_drawn(y)]
+        """What must be in view. A training's first scores lie far from the others, and may be cut off."""
+        share = 0.05 if self.last_x > _MAX_DOTS and not self.from_zero else 0
+        shown = (
+            own for curve in self.curves for own in [*curve.points[int(len(curve.points) * share) :], *self.dots(curve)]
+        )
+        values = [y for _, y in shown if _is_drawn(y)]
         detail = sorted(y for curve in self.curves for _, y in curve.detail if _is_drawn(y))
         return values + detail[: math.ceil(len(detail) * 0.92) if values else None] + [0.0] * self.from_zero or [0.0]
 
@@ -61,7 +65,8 @@ class Chart:
         if not self.is_log:
             return _round_numbers(low, high, 6)
         powers = range(math.floor(low), math.ceil(high), math.ceil((high - low) / 6))
-        ticks = [first * 10.0**power for power in powers for first in ((1, 3) if high - low < 3 else (1,))]
+        firsts = (1, 2, 5) if high - low < 2 else (1, 3) if high - low < 3 else (1,)
+        ticks = [first * 10.0**power for power in powers for first in firsts]
         return [tick for tick in ticks if low <= math.log10(tick) <= high]
 
     def x(self, value: float) -> float:

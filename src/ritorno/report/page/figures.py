@@ -48,6 +48,8 @@ def pace_charts(runs: Mapping[str, Results]) -> list[Chart]:
         "Steps per second": _steps_per_second,
         "Waiting for data, %": lambda run: _over_steps(run, _ratio("seconds_waited", "seconds", 100)),
     }
+    if all(run.steps for run in runs.values() if run.epochs):
+        del kinds["Steps per second"]  # It is for runs of which nothing better is known.
     charts = []
     for title, points_of in kinds.items():
         curves = [Curve(name, points_of(run), run=at, colour=at) for at, (name, run) in enumerate(runs.items())]
