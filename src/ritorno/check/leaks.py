@@ -201,7 +201,7 @@ def _joined(first: Batch, second: Batch) -> Batch:
         pair = array, second.arrays[key]
         arrays[key] = np.zeros([2, *np.maximum(array.shape, pair[1].shape)[1:]], np.result_type(*pair))
         for row, part in enumerate(pair):
-            arrays[key][row, *map(slice, part.shape[1:])] = part[0]
+            arrays[key][(slice(row, row + 1), *(slice(size) for size in part.shape[1:]))] = part
     return replace(
         first,
         arrays=arrays,

@@ -100,7 +100,7 @@ class Lesson:
         if (more := min(size, int(rows * room))) > rows:
             rows, (seconds, held) = more, self._cost(batch, more)
         scale = num_values(batch) / max(num_values(batch.take(slice(rows))), 1)
-        seconds, held = seconds * scale, held * scale
+        seconds, held = seconds * scale, round(held * scale)
 
         weights = sum(each.nbytes for each in self._model.torch_module.state_dict().values() if torch.is_tensor(each))
         gradients = sum(each.nbytes for each in self._model.torch_module.parameters() if each.requires_grad)

@@ -113,7 +113,7 @@ class Check:
         """Each one's name, the option that gives it, and how its loader is made."""
 
         def scored(name: str, **only: Any) -> Loader:
-            return evaluation_loaders(replace(data, **{"dev": None, "eval": None, "eval_datasets": None, **only}))[name]
+            return evaluation_loaders(replace(replace(data, dev=None, eval=None, eval_datasets=None), **only))[name]
 
         if self._task == "train":
             yield "train", "train", partial(training_loader, data)

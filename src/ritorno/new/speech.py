@@ -16,12 +16,12 @@ from ritorno.data.audio.files import AudioFiles, Folder
 from ritorno.data.sources.manifest import Schema, read_manifest
 from ritorno.data.sources.manifest.durations import fill_durations
 from ritorno.data.sources.speech import Utterance
+from ritorno.new.columns import AUDIO_SUFFIXES, guessed_columns
 from ritorno.new.project import Project, as_lines, held_out, num_epochs
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.log import warn_once
 
 _DEV_SPLITS = "dev", "valid", "validation", "val"
-_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff"
 _MAX_RATE, _NUM_PROBES = 16_000, 20
 _FRAMES_PER_SECOND = 100
 _MAX_UNFIT = 0.01
@@ -36,7 +36,7 @@ class _Part:
 
 
 def speech(manifest: Path, dev_manifest: Path | None, audio: Path | None, columns: Mapping[str, str]) -> Project:
-    project = Project()
+    project, columns = Project(), guessed_columns(manifest, columns)
 
     def read(path: Path, name: str, *splits: str | None) -> _Part | None:
         """The first of `splits` that the manifest has. None stands for all rows."""
@@ -118,7 +118,7 @@ def _looked_up(rows: list[Utterance], folder: Path) -> list[Utterance] | None:
     """A spreadsheet may name its recordings without their folders or suffixes. None if none of them is there."""
     files = defaultdict(list)
     for file in folder.absolute().rglob("[!.]*"):
-        if file.suffix.lower() in _SUFFIXES:
+        if file.suffix.lower() in AUDIO_SUFFIXES:
             files[file.stem].append(file)
             files[file.name].append(file)
     names = [PurePosixPath(row.location[1] or row.tag).name for row in rows]

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from ritorno.report.metrics import MAX_BYTES, SUFFIX, Record, fits
@@ -39,6 +40,7 @@ def forget_searches(metrics_path: Path) -> None:
 def read_searches(metrics_path: Path) -> list[Record]:
     found = []
     for path in sorted(_folder(metrics_path).glob("*.json")):
+        content: Any
         try:
             content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else None
         except (OSError, ValueError, RecursionError):

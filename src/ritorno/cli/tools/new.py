@@ -1,6 +1,7 @@
 """`ritorno new`"""
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 
@@ -10,9 +11,12 @@ from ritorno.system.log import log
 
 SUMMARY = "write a config and a vocabulary for your own recordings or text"
 _FILES = {"speech": ["MANIFEST"], "translation": ["SOURCE", "TARGET"], "lm": ["TEXT"]}
-_FLAGS = {
-    "'columns'": "Here, that is --column text=NAME or --column file=NAME.",
-    "audio_root": "Here, that is --audio.",
+# The manifest's reader gives its advice in the dataset's options.
+_AS_FLAGS = {
+    r"'columns': \{'(\w+)': \.\.\.\}": r"--column \1=NAME",
+    "^'columns'": "--column",
+    "the option 'columns'": "--column file=NAME --column text=NAME",
+    "audio_root": "--audio",
 }
 
 
@@ -48,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     project = _speech(arguments) if kind == "speech" else _text(arguments)
     project.write(kind, arguments.folder)
     name, page = shlex.quote(str(config)), shlex.quote(str(arguments.folder / "report.html"))
-    commands = f"train {name}", f"search {name}", f"report {name} --output {page}"
+    commands = f"check {name}", f"train {name}", f"report {name} --output {page}"
     log.info("Wrote %s: %s Next:%s", config, project.summary, "".join(f"\n  ritorno {each}" for each in commands))
 
 
@@ -69,5 +73,8 @@ def _speech(arguments: argparse.Namespace) -> Project:
     columns = dict(column.split("=", 1) for column in arguments.column)
     try:
         return speech(arguments.files[0], next(iter(arguments.dev), None), arguments.audio, columns)
-    except UserError as error:  # The reader's advice names the dataset's options.
-        raise type(error)(" ".join([str(error), *(_FLAGS[key] for key in _FLAGS if key in str(error))])) from None
+    except UserError as error:
+        message = str(error)
+        for option, flag in _AS_FLAGS.items():
+            message = re.sub(option, flag, message)
+        raise type(error)(message) from None

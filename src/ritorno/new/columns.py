@@ -1,0 +1,58 @@
+"""Which columns of a spreadsheet hold the recordings and the transcripts, where their names do not tell."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ritorno.data.sources.manifest import Schema
+from ritorno.data.sources.manifest.json_lines import is_json
+from ritorno.data.sources.manifest.table import table_records
+from ritorno.system.errors import DataError
+from ritorno.system.log import log
+from ritorno.text.files import read_text
+
+AUDIO_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff"
+_NUM_PROBES = 20
+
+
+def guessed_columns(path: Path, given: Mapping[str, str]) -> dict[str, str]:
+    """`given`, and the only column that can be the file or the text. What stays open is for the reader to refuse."""
+    rows = _first_rows(path, given)
+    if not rows or any(map(_is_audio, rows[0])):  # Then the first row is no header.
+        return dict(given)
+    known, guessed = _schema(given).roles(rows[0]), {}
+    others = [column for column in rows[0] if column not in known.values()]
+    files = [column for column in others if 2 * sum(_is_audio(row[column]) for row in rows) > len(rows)]
+    if "file" not in known and len(files) == 1:
+        guessed["file"] = files[0]
+    elif not (files or known.keys() & {"file", "id"}) and "text" in known and others:
+        guessed["id"] = others[0]  # It is looked for among the files' names.
+    texts = [column for column in others if column not in files]
+    if "text" not in known and len(texts) == 1 and len(rows[0]) == 2:  # A third column may be a speaker's name.
+        guessed["text"] = texts[0]
+    for role, column in guessed.items():
+        log.info("%s: the column %r is taken for the %s.", path, column, role)
+    return guessed | dict(given)
+
+
+def _first_rows(path: Path, given: Mapping[str, str]) -> list[Mapping[str, Any]]:
+    """If no column has a usual name, the header is the first line."""
+    if not path.is_file() or path.name == "wav.scp" or path.suffix == ".zip" or is_json(text := read_text(path)):
+        return []
+    first_cell = re.split(r"[\t,;|\r\n]", text.lstrip(), maxsplit=1)[0]
+    for columns in given, {"id": first_cell}:
+        with suppress(DataError):
+            records = table_records(text, str(path), _schema(columns).roles)
+            return [record.values for record in islice(records, _NUM_PROBES)]
+    return []
+
+
+def _schema(columns: Mapping[str, str]) -> Schema:
+    return Schema(columns, {}, needs_audio=False, needs_text=False)
+
+
+def _is_audio(cell: str) -> bool:
+    return cell.lower().endswith(AUDIO_SUFFIXES)
