@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ import ritorno.cli.train
 from ritorno.check.findings import Findings
 from ritorno.cli.job import loaded_config, set_up_process
 from ritorno.cli.tools.check import SECONDS, check
+from ritorno.cli.tools.report import File, write_page
+from ritorno.report.page.runs import Results
 from ritorno.config.build import read_options
 from ritorno.config.check import check_config
 from ritorno.config.load import Verbatim
@@ -25,14 +28,12 @@ from ritorno.dims import TensorDict, behavior
 from ritorno.report.console import configure_log, logging_to_console
 from ritorno.report.watches import job_watch
 from ritorno.system.callbacks import with_keywords
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import warn_once
 from ritorno.system.signals import handling_signals
 from ritorno.text.scoring import Score
 from ritorno.train.callback import ForwardCallbackIface
 from ritorno.train.progress import Watch
-
-File = str | os.PathLike[str]
 
 
 class Searched(NamedTuple):
@@ -52,8 +53,7 @@ class Job:
         self._files, self._overrides = [os.fspath(file) for file in (config, *more_configs)], overrides
 
     def __repr__(self) -> str:
-        overrides = (f"{key}={value!r}" for key, value in self._overrides.items())
-        return f"Job({', '.join([*map(repr, self._files), *overrides])})"
+        return f"Job({', '.join([*map(repr, self._files), *self._settings()])})"
 
     def check(self, *, seconds: float = SECONDS, skip: Collection[str] = ()) -> Findings:
         """Returns the report. If it has problems, it is raised as the message of a `UserError`."""
@@ -88,6 +88,18 @@ class Job:
         with self._running(task="search", **files) as (config, watch):
             results, score = ritorno.cli.search.run(config, watch, prints=False)
         return Searched({each.tag: each.texts[0] for each in results}, score)
+
+    def report(self, *others: "Job", output: File = "report.html") -> Path:
+        """Writes the page of this training, with `others` beside it, and returns its path."""
+        results = {}
+        with _own_state():
+            for job in self, *others:
+                with loaded_config(job._files, job._values()) as config:
+                    results[" ".join([*job._files, *job._settings()])] = Results.of_config(config)
+            return write_page(results, output)
+
+    def _settings(self) -> list[str]:
+        return [f"{key}={brief(value)}" for key, value in self._overrides.items()]
 
     def _values(self, **more: Any) -> dict[str, Verbatim]:
         return {key: Verbatim(value) for key, value in (self._overrides | more).items()}

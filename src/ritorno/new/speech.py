@@ -114,8 +114,8 @@ def _read(
     return replace(part, utterances=[each for each in found if each.duration])
 
 
-def _looked_up(rows: list[Utterance], folder: Path) -> list[Utterance] | None:
-    """A spreadsheet may name its recordings without their folders or suffixes. None if none of them is there."""
+def _looked_up(rows: list[Utterance], folder: Path) -> list[Utterance]:
+    """A spreadsheet may name its recordings without their folders or suffixes. Empty if none of them is there."""
     files = defaultdict(list)
     for file in folder.absolute().rglob("[!.]*"):
         if file.suffix.lower() in AUDIO_SUFFIXES:
@@ -126,7 +126,7 @@ def _looked_up(rows: list[Utterance], folder: Path) -> list[Utterance] | None:
         if len(files.get(name, ())) > 1:
             raise DataError(f"{name!r} may be {files[name][0]} or {files[name][1]}. List the paths, or narrow --audio.")
     if not any(name in files for name in names):
-        return None
+        return []
     here = Folder("/")
     return [
         replace(row, location=(here, str(files[name][0] if name in files else folder.absolute() / name)))

@@ -34,13 +34,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def write_report(*runs: File, output: File = "report.html", **overrides: Any) -> Path:
-    """Write the page of `ritorno report`, and return its path. A run is a config, learning-rate or metrics file."""
+    """A run is a config, a learning-rate file or a metrics file."""
+    files = list(dict.fromkeys(Path(run).expanduser() for run in runs))
+    return write_page(dict(zip(_names(files), (_results(file, overrides) for file in files), strict=True)), output)
+
+
+def write_page(results: Mapping[str, "Results"], output: File) -> Path:
     from ritorno.report.page.render import render
 
-    path, files = Path(output).expanduser(), list(dict.fromkeys(Path(run).expanduser() for run in runs))
+    path = Path(output).expanduser()
     if path.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"The output {path} must end in .html, so that it replaces no other kind of file.")
-    results = dict(zip(_names(files), (_results(file, overrides) for file in files), strict=True))
     if not any(own.epochs or own.records or own.searches for own in results.values()):
         raise DataError(
             "There is nothing to report yet. If there should be, run this in the folder and with the ++options of "
