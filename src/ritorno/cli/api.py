@@ -18,7 +18,6 @@ from ritorno.check.findings import Findings
 from ritorno.cli.job import loaded_config, set_up_process
 from ritorno.cli.tools.check import SECONDS, check
 from ritorno.cli.tools.report import File, write_page
-from ritorno.report.page.runs import Results
 from ritorno.config.build import read_options
 from ritorno.config.check import check_config
 from ritorno.config.load import Verbatim
@@ -26,6 +25,7 @@ from ritorno.config.table import ReportOptions
 from ritorno.config.values import Config
 from ritorno.dims import TensorDict, behavior
 from ritorno.report.console import configure_log, logging_to_console
+from ritorno.report.page.runs import Results
 from ritorno.report.watches import job_watch
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief
