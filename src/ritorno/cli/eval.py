@@ -24,7 +24,8 @@ def run(config: Config, watch: Watch) -> dict[str, float]:
     if not loaders:
         raise ConfigError("There is nothing to score: the config has no `dev`, `eval` or `eval_datasets`.")
     model = trained_model(model_options, store, allow_random=config.bool("allow_random_model_init", False))
-    evaluator, found = Evaluator(model, loaders, options), {}
+    evaluator = Evaluator(model, loaders, options)
+    found: dict[str, float] = {}
     for name, loader in loaders.items():
         scores = Epoch(0)
         with closing(loader):

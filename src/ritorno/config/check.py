@@ -26,7 +26,7 @@ class Mistake(NamedTuple):
 
 def check_config(config: Config) -> None:
     """What comes before every job."""
-    refused = []
+    refused: list[str] = []
     for name, message, fatal in find_mistakes(config):
         place = "" if name in config.command_line else place_of(config, "", name)
         (refused.append if fatal else warn_once)(f"{place}: {message}" if place else message)
