@@ -1,5 +1,7 @@
 """The folder that stands in for a RETURNN checkout, used as Sisyphus's jobs use it."""
 
+import os
+import re
 import runpy
 import subprocess
 import sys
@@ -8,7 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from returnn.tensor import Dim
 
+from tests.parallel.conftest import LOOPBACK, SECONDS
 from tests.train.project import CONFIG, INTERRUPTIBLE
 
 # A generated config rebinds the name `config`, and then takes its entries for names of its own.
@@ -112,6 +116,50 @@ def test_a_pipeline_from_data_to_a_word_error_rate(project, root, script):
     assert (folder / "wer").read_text() == f"{200 * len(references) / len(' '.join(references.values()).split()):.2f}\n"
 
 
+def test_a_training_under_torchrun(project, root, tmp_path_factory):
+    injected = {"learning_rate_file": "learning_rates", "model": "models/epoch", "num_epochs": 1, "use_horovod": True}
+    project.configure("torch_distributed = {}" + INJECTED % injected)
+    launcher = "-mtorch.distributed.run", "--standalone", "--nnodes=1", "--nproc-per-node=2", "--tee=3"
+    here = {"PET_LOCAL_ADDR": "127.0.0.1", "PET_LOG_DIR": str(tmp_path_factory.mktemp("logs")), **LOOPBACK}
+    command = [sys.executable, *launcher, root / "rnn.py", "config.py"]
+    done = subprocess.run(command, env=os.environ | here, capture_output=True, text=True, timeout=SECONDS)
+    assert done.returncode == 0, done.stdout + done.stderr
+    logs = sorted(project.folder.glob("*.log"))
+    assert [path.name for path in logs] == [f"returnn.torch-distrib-{rank}-2.log" for rank in (0, 1)]
+    assert "Ranks: 2" in logs[0].read_text()
+    bookkeeping = {"epoch", "step", "effective_learning_rate", "returnn_version"}
+    assert torch.load("models/epoch.001.pt").keys() >= {"model", *bookkeeping}
+    of_optimizer = {"optimizer", "optimizer_class_name", "optimizer_opts", "param_names"}
+    assert torch.load("models/epoch.001.opt.pt").keys() >= of_optimizer | bookkeeping
+    epochs = eval((project.folder / "learning_rates").read_text(), {"EpochData": SimpleNamespace})
+    assert epochs[1].error.keys() >= {"train_loss_ce", "dev_loss_ce"}
+
+
+def test_forwarding_without_a_checkpoint_and_as_the_older_job_does(project, script):
+    injected = {"task": "forward", "allow_random_model_init": True, "log_verbosity": 5}
+    injected |= {"output_file": "output.hdf", "forward_override_hdf_output": True}
+    project.configure("del model" + INJECTED % injected)
+    script("rnn.py", "config.py")
+    assert len(project.outputs()) == 9
+    assert re.search(r"output_file.* have no effect", (project.folder / "returnn.log").read_text())
+
+
+def test_a_dim_can_be_written_out_as_source():
+    forms = {"add": "({} + {})", "mul": "({} * {})", "floordiv_right": "({} // {})"}
+    forms |= {"ceildiv_right": "{}.ceildiv_right({})", "truediv_left": "{}.div_left({})"}
+
+    def source(dim):
+        if (formula := dim.get_same_base().derived_from_op) is None:
+            return dim.name
+        if formula.kind == "constant":
+            return str(formula.attribs["value"])
+        return forms[formula.kind].format(*map(source, formula.inputs))
+
+    time, width = Dim(None, name="time"), Dim(6, name="width")
+    for dim in time - 1, (time + width).ceildiv_right(3), time // 2, 2 * width + 1, width.div_left(2):
+        assert eval(source(dim), {"time": time, "width": width}) == dim
+
+
 def test_a_job_goes_on_near_the_time_limit_unless_its_config_says_otherwise(project, script):
     report = "def show():\n    print('stops:', stop_for_resubmission_when_low_time_left, config.float('ext_rate', 0))\n"
     project.configure(report)
@@ -128,6 +176,32 @@ def test_the_folder_answers_for_returnn_in_a_jobs_own_process(root, tmp_path, as
     code += "print(SimpleHDFWriter.__module__, Tensor.__module__)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.split() == ["ritorno.data.hdf_writer", "ritorno.dims.tensor"], result.stderr
+
+
+READ_LENGTHS = """
+from returnn.config import Config, set_global_config
+from returnn.datasets import init_dataset
+from returnn.log import log
+
+config = Config()
+config.load_file("config.py")
+set_global_config(config)
+log.init_by_config(config)
+data, index = init_dataset(config.typed_value("dev")), 0
+data.init_seq_order(epoch=1)
+while data.is_less_than_num_seqs(index):
+    data.load_seqs(index, index + 1)
+    print(data.get_tag(index), data.get_seq_length(index)["data"])
+    index += 1
+"""
+
+
+def test_a_job_reads_a_dataset_in_its_own_process(project, root):
+    code = f"import sys; sys.path.insert(0, {str(root)!r})\n{READ_LENGTHS}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    lines = (project.folder / "dev.txt").read_text().splitlines()
+    expected = [f"line-{index} {len(line.split())}" for index, line in enumerate(lines)]
+    assert (result.stdout.splitlines(), result.stderr) == (expected, "")
 
 
 def test_a_python_without_ritorno_is_told_which_one_has_it(root):

@@ -40,8 +40,9 @@ def write_archive(path, entries, *, packed=False, with_table=True):
     return write(path, bytes(content))
 
 
-def rasr_features(frames):
-    rows = (struct.pack(f"<I{len(frame)}f2d", len(frame), *frame, 0, 0) for frame in frames)
+def rasr_features(frames, times=None):
+    spans = zip(frames, times or [(0, 0)] * len(frames), strict=True)
+    rows = (struct.pack(f"<I{len(frame)}f2d", len(frame), *frame, *span) for frame, span in spans)
     return struct.pack("<I10sI", 10, b"vector-f32", len(frames)) + b"".join(rows)
 
 

@@ -48,6 +48,7 @@ class Formula(NamedTuple):
 
     kind: str
     inputs: list[Dim]
+    attribs: dict[str, int] | None = None
 
 
 class Dim:
@@ -201,6 +202,8 @@ class Dim:
 
     @property
     def derived_from_op(self) -> Formula | None:
+        if isinstance(self._node, int):
+            return Formula("constant", [], {"value": self._node})
         if not isinstance(self._node, algebra.Expr):
             return None
         return Formula(_OPERATIONS[self._node.op], [_from_node(arg) for arg in self._node.args])

@@ -148,7 +148,7 @@ def _with_dims(leaf: Any, dim_map: DimMap) -> Any:
 
 def _dim_like(dim: Dim, lengths: Tensor) -> Dim:
     """It is named after the source of a derived dim, since the name would otherwise grow with every step."""
-    while formula := dim.derived_from_op:
+    while (formula := dim.derived_from_op) and formula.inputs:
         dim = next((part for part in formula.inputs if part.is_dynamic()), formula.inputs[0])
     return Dim(copy_to_device(lengths, "cpu"), name=dim.name)
 

@@ -48,4 +48,4 @@ def run(arguments: argparse.Namespace) -> None:
     if pattern := arguments.features:
         options["features"] = FeatureTimes(sorted(glob.glob(pattern)) or [pattern], arguments.frame_rate)  # noqa: PTH207
     seconds = write_ogg_zip(segments, arguments.output, Conversion(audio=arguments.audio, **options))
-    log.info("Wrote %d segments, %.2f hours, to %s", len(segments), seconds / 3600, arguments.output)
+    log.info("Wrote %d segments, %.3f hours, to %s", len(segments), seconds / 3600, arguments.output)

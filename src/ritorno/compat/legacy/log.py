@@ -1,5 +1,6 @@
 """`returnn.log.log`: `print(..., file=log.v3)` goes to Ritorno's log."""
 
+import atexit
 import io
 import logging
 from collections.abc import Sequence
@@ -87,3 +88,4 @@ class Log:
 
 
 log = Log()
+atexit.register(log.close)  # while the modules that it needs are still there

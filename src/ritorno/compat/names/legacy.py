@@ -28,7 +28,8 @@ MODULES: dict[str, dict[str, str]] = {
     "returnn.util.better_exchook": {f"{_AT}.crashes": "better_exchook debug_shell install setup_all"},
     "returnn.util.collect_outputs_dict": {f"{_AT}.containers": "CollectOutputsDict"},
     "returnn.util.debug": {
-        f"{_AT}.crashes": "init_better_exchook init_faulthandler install_lib_sig_segfault install_native_signal_handler"
+        f"{_AT}.crashes": """debug_shell init_better_exchook init_faulthandler install_lib_sig_segfault
+            install_native_signal_handler"""
     },
     "returnn.util.literal_py_to_pickle": {f"{_AT}.literals": "literal_eval"},
     "returnn.util.math": {f"{_AT}.arithmetic": "PiecewiseLinear ceil_div next_power_of_two"},
