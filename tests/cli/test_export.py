@@ -167,7 +167,7 @@ def forward_step(*, model, extern_data):
 """
     )
     (project.folder / "net.onnx").write_text("old")
-    message = cli("export", "config.py", "--output", "net.onnx", code=1)
+    message = cli("export", "config.py", "--output", "net.onnx", "--force", code=1)
     assert complaint in message and len(message.splitlines()) < 5
     assert [path.read_text() for path in project.folder.glob("*net.onnx*")] == ["old"]
 

@@ -80,8 +80,16 @@ def test_chosen_segments_without_audio_and_with_copied_audio(cli):
     assert [entry["seq_name"] for entry in entries()] == NAMES[1:]
     assert zipfile.ZipFile("out.ogg.zip").namelist() == ["out.ogg.txt"]
     Path("more/rest.xml").write_text(REST.replace("b.wav", "b.ogg").replace(' start="2"', ""))
-    cli("ogg-zip", "more/rest.xml", "--output", "out.ogg.zip", "--audio", "copy")
+    cli("ogg-zip", "more/rest.xml", "--output", "out.ogg.zip", "--audio", "copy", "--force")
     assert [(stored(entry), entry["duration"]) for entry in entries()] == [(Path("audio/b.ogg").read_bytes(), 3)]
+
+
+def test_inspect_takes_a_zip_or_a_manifest_and_finds_their_sample_rate(cli):
+    cli("ogg-zip", "corpus.xml", "--output", "out.ogg.zip")
+    assert "1.00 to 1.00 s, if all is audio at 8,000 Hz" in cli("inspect", "out.ogg.zip")
+    Path("list.csv").write_text("file,text\naudio/a.wav,one\naudio/b.ogg,two\n")
+    shown = cli("inspect", "list.csv")
+    assert "0.002 hours, 3.00 to 3.00 s" in shown and "raw: 'two'" in shown
 
 
 def test_only_the_audio_of_a_caches_frames_is_kept(cli):
@@ -110,5 +118,5 @@ def test_only_the_audio_of_a_caches_frames_is_kept(cli):
 def test_a_mistake_is_named_and_the_old_zip_stays(cli, old, new, complaint):
     Path("corpus.xml").write_text(CORPUS.replace(old, new), encoding="utf-8")
     Path("out.ogg.zip").write_text("old")
-    assert complaint in cli("ogg-zip", "corpus.xml", "--output", "out.ogg.zip", code=1)
+    assert complaint in cli("ogg-zip", "corpus.xml", "--output", "out.ogg.zip", "--force", code=1)
     assert [path.read_text() for path in Path().glob("*out.ogg*")] == ["old"]

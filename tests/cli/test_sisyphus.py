@@ -1,7 +1,6 @@
 """The folder that stands in for a RETURNN checkout, used as Sisyphus's jobs use it."""
 
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -141,7 +140,7 @@ def test_forwarding_without_a_checkpoint_and_as_the_older_job_does(project, scri
     project.configure("del model" + INJECTED % injected)
     script("rnn.py", "config.py")
     assert len(project.outputs()) == 9
-    assert re.search(r"output_file.* have no effect", (project.folder / "returnn.log").read_text())
+    assert "forward_override_hdf_output has no effect" in (project.folder / "returnn.log").read_text()
 
 
 def test_a_dim_can_be_written_out_as_source():

@@ -41,6 +41,15 @@ def test_the_mean_needs_like_checkpoints_and_another_file(tmp_path, cli):
     assert "also an input" in cli("average", one, one, "--output", one, code=1)
 
 
+@pytest.mark.parametrize("command", [["dump", "config.py"], ["export", "config.py"], ["average", "run/a.pt"]])
+def test_a_file_is_only_replaced_by_force(project, cli, command):
+    project.configure("allow_random_model_init = True")
+    save(project.folder / "run/a.pt", 1, w=[1.0])
+    before = (project.folder / "dev.txt").read_text()
+    assert "replace it with --force" in cli(*command, "--output", "dev.txt", code=1)
+    assert (project.folder / "dev.txt").read_text() == before
+
+
 def scored(project, **by_key):
     columns = enumerate(zip(*by_key.values(), strict=True), 1)
     epochs = {number: history.Epoch(0.1, dict(zip(by_key, values, strict=True))) for number, values in columns}
@@ -140,6 +149,7 @@ def test_chosen_sequences_go_to_hdf_and_to_arrays(features, tmp_path, cli):
     assert np.loadtxt(tmp_path / "x0.data.txt.gz").tolist() == arrays[0].tolist()
     assert cli("dump", path, "--format", "tags", "--tags", "seq-3,seq-0").split() == ["seq-3", "seq-0"]
     assert "also an input" in cli("dump", path, "--output", path, code=1)
+    assert "No sequence is chosen" in cli("dump", path, "--first", 4)
     assert "neither text" in cli("dump", path, "--format", "texts", code=1)
 
 

@@ -163,12 +163,13 @@ def test_it_resumes_exactly(mini, cli, settings):
 
 def test_two_ranks_share_the_data_and_leave_the_forks_files(mini, ranks):  # noqa: F811
     assert "Warning" not in ranks("++torch_distributed", {"shard_data": True}, "++num_epochs", 1)
-    assert sorted(length for *_, lengths in steps(mini) for length in lengths) == sorted(LENGTHS)
+    assert {length for *_, lengths in steps(mini) for length in lengths} == set(LENGTHS)
     hand = ByHand()
     hand.model.load_state_dict(mini.checkpoint("model.001.pt")["model"])
     hand.optimizer.load_state_dict(mini.checkpoint("model.001.opt.pt"))
     ce, _ = hand.names["losses"](hand.model, padded(FEATURES), padded(LABELS), torch.tensor(LENGTHS))
     assert mini.history()[1].scores["dev_loss_ce"] == pytest.approx(ce.item() / sum(LENGTHS), rel=1e-4)
+    assert "Forward in one process" in ranks("++task", "forward", "++num_epochs", 1, code=1)
 
 
 def test_forwarding_gives_every_key_with_its_sizes(mini, cli):

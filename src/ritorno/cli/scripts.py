@@ -1,6 +1,7 @@
 """RETURNN's scripts, as Ritorno's commands. The folder that `ritorno returnn-root` writes calls `run_script`.
 
 Each function below takes a script's arguments under their old names, and yields the commands that do its work.
+Those replace their outputs, as the scripts do: a workflow manager runs an interrupted job again.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def _average(
 ) -> Commands:
     """`ritorno average`."""
     names = [name for word in checkpoints for name in (word.split(separator) if separator else [word])]
-    yield ["average", *(f"{prefix}{name}{postfix}" for name in names), *_flags(output=output_path)]
+    yield ["average", *(f"{prefix}{name}{postfix}" for name in names), *_flags(output=output_path, force=True)]
 
 
 def _inspect_checkpoint(
@@ -127,13 +128,14 @@ def _export(
 ) -> Commands:
     """`ritorno export`."""
     _idle(device=device != "cpu", verbosity=verbosity)
-    flags = _flags(output=out_onnx_filename, input_names=input_names, output_names=output_names)
+    flags = _flags(output=out_onnx_filename, force=True, input_names=input_names, output_names=output_names)
     yield ["export", config, *_overrides(load=checkpoint), *flags]
 
 
 def _hdf_dump(source: str, hdf_filename: str, *, start_seq: str = "", end_seq: str = "", epoch: str = "") -> Commands:
     """`ritorno dump --format hdf`."""
-    yield ["dump", source, *_flags(format="hdf", output=hdf_filename, first=start_seq, last=end_seq, epoch=epoch)]
+    flags = _flags(format="hdf", output=hdf_filename, force=True, first=start_seq, last=end_seq, epoch=epoch)
+    yield ["dump", source, *flags]
 
 
 def _dump_dataset(
@@ -165,7 +167,7 @@ def _dump_dataset(
         return
     if type != "null":
         kind, file = _DUMP_FILES.get(type, (_DUMP_TYPES.get(type, type), "" if type == "numpy" else None))
-        flags = _flags(format=kind, output=file is not None and dump_prefix + file, limit=stdout_limit)
+        flags = _flags(format=kind, output=file is not None and dump_prefix + file, force=True, limit=stdout_limit)
         yield ["dump", *data, *limits, *flags, *_flags(key=kind != "tags" and key, postfix=dump_postfix)]
     if stats or dump_stats:
         yield ["dump", *data, *limits, *_flags(format="stats", key=key, output=dump_stats)]
@@ -175,7 +177,7 @@ def _dump_strings(
     *, out: str, config: str = "", dataset: str = "", startseq: str = "", endseq: str = "", key: str = ""
 ) -> Commands:
     """`ritorno dump --format texts`."""
-    flags = _flags(format="texts", output=out, first=startseq, last=_last(endseq), key=key)
+    flags = _flags(format="texts", output=out, force=True, first=startseq, last=_last(endseq), key=key)
     yield ["dump", *([dataset] if dataset else [config, "--dataset=eval"]), *flags]
 
 
@@ -207,7 +209,7 @@ def _bliss_to_ogg_zip(
     """`ritorno ogg-zip`."""
     _idle(no_cleanup=no_cleanup, ffmpeg_loglevel=ffmpeg_loglevel, raw_sample_rate=raw_sample_rate)
     audio = "none" if no_ogg else "copy" if no_conversion else "encode"
-    flags = _flags(output=output, segments=subset_segment_file, audio=audio, codec=ffmpeg_acodec)
+    flags = _flags(output=output, force=True, segments=subset_segment_file, audio=audio, codec=ffmpeg_acodec)
     flags += _flags(sample_rate=ffmpeg_resample.lstrip("0"), channels=number_of_channels.lstrip("0"))
     yield ["ogg-zip", bliss_filename, *flags, *_flags(features=sprint_cache, frame_rate=feat_sample_rate)]
 

@@ -1,18 +1,22 @@
 """How the tools' arguments name a config or a dataset. Importing this is quick, as `ritorno --help` needs."""
 
 import argparse
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ritorno.cli.overrides import split_overrides
+from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError, did_you_mean
 
 if TYPE_CHECKING:
     from ritorno.config.values import Config
 
-SOURCE_HELP = "a config with any ++key value, an HDF file, an OggZip, or a dataset dict"
+SOURCE_HELP = "a config with any ++key value, an HDF file, an OggZip, a manifest of audio, or a dataset dict"
+
+_MANIFESTS = ".csv", ".tsv", ".jsonl"
 
 
 def count(text: str) -> int:
@@ -27,13 +31,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def refuse_to_replace(output: Path, inputs: Sequence[str | Path]) -> None:
-    if output.exists() and any(
-        Path(name).exists() and output.samefile(name) for name in inputs if len(str(name)) < 256
-    ):
-        raise ConfigError(f"The output {output} is also an input. Choose another.")
-    if output.exists() and not output.is_file():
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace the output if it is there")
+
+
+def check_output(output: Path, inputs: Sequence[str | Path], *, force: bool) -> None:
+    """Any file with content may be someone's data, even one that the config reads."""
+    require_writable(output)
+    if not output.exists():
+        return
+    if not output.is_file():
         raise ConfigError(f"The output {output} is no plain file. Name one.")
+    # A word can be a dataset dict, and so too long for `Path.exists`.
+    if any(os.path.exists(name) and output.samefile(name) for name in inputs):  # noqa: PTH110
+        raise ConfigError(f"The output {output} is also an input. Choose another.")
+    if output.stat().st_size and not force:
+        raise ConfigError(f"{output} is there already. Choose another output, or replace it with --force.")
 
 
 @contextmanager
@@ -62,8 +75,9 @@ def dataset_of(words: Sequence[str], name: str | None) -> Iterator[tuple["Config
         spec = parse_literal(first, "The dataset dict")
     elif first.endswith((".hdf", ".h5", ".hdf5")):
         spec = {"class": "HDFDataset", "files": [first]}
-    elif first.endswith(".zip"):
-        spec = {"class": "OggZipDataset", "path": first, "audio": {"features": "raw"}, "targets": None}
+    elif first.removesuffix(".gz").endswith((".zip", *_MANIFESTS)):
+        kind = "OggZipDataset" if first.endswith(".zip") else "ManifestDataset"
+        spec = {"class": kind, "path": first, "audio": {"features": "raw"}, "targets": None}
     if spec is not None and name:
         raise ConfigError("--dataset chooses among a config's datasets, but no config is given.")
     with config_of(words if spec is None else words[1:]) as config:

@@ -1,15 +1,16 @@
 """What an epoch of a dataset holds, as lines of text."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 
 from ritorno.data.block import Ragged
-from ritorno.data.dataset import Dataset, naming_dataset
+from ritorno.data.dataset import Dataset, SourceDataset, naming_dataset
 from ritorno.data.loader import Loader
 from ritorno.data.piece import Record
 from ritorno.data.source import Field
+from ritorno.data.sources.speech import SpeechSource
 from ritorno.system.errors import DataError
 from ritorno.text.spelling import spell
 
@@ -50,7 +51,7 @@ def describe_dataset(
         yield f"\n{key}: {field}{f', {field.num_classes:,} classes' if field.num_classes else ''}"
         if key in parts:
             lengths = np.concatenate(parts[key])
-            yield from _lengths(lengths, field, frame_rate if key == next(iter(parts)) else None)
+            yield from _lengths(lengths, field, frame_rate if key == next(iter(parts)) else None, dataset)
             yield from [f"  {unknown[key]:,} unknown labels ({unknown[key] / max(lengths.sum(), 1):.2%})"] * bool(
                 unknown[key]
             )
@@ -87,14 +88,21 @@ def _num_unknown(labels: Ragged, field: Field) -> int:
     return int((labels.values[labels.frame_indices()] == field.vocab.unknown_label_id).sum())
 
 
-def _lengths(lengths: np.ndarray, field: Field, frame_rate: float | None) -> Iterator[str]:
+def _lengths(lengths: np.ndarray, field: Field, frame_rate: float | None, dataset: Dataset) -> Iterator[str]:
     empty = int((lengths == 0).sum())
     yield f"  {lengths.sum():,} in all, {_spread(lengths)} a sequence{f', {empty:,} empty' * bool(empty)}"
     is_audio = "float" in field.dtype and field.shape[1:] in ((), (1,))
-    if rate := frame_rate or field.frame_rate or _USUAL_SAMPLE_RATE * is_audio:
-        doubt = "" if frame_rate or field.frame_rate else ", if it is audio at 16 kHz (see --frame-rate)"
+    if rate := frame_rate or field.frame_rate or (is_audio and _likely_sample_rate(dataset)):
+        doubt = "" if frame_rate or field.frame_rate else f", if all is audio at {rate:,} Hz (see --frame-rate)"
         seconds = lengths / rate
         yield f"  {seconds.sum() / 3600:,.3f} hours, {seconds.min():.2f} to {seconds.max():.2f} s{doubt}"
+
+
+def _likely_sample_rate(dataset: Dataset) -> int:
+    if isinstance(dataset, SourceDataset) and isinstance(dataset.source, SpeechSource):
+        with suppress(DataError):
+            return dataset.source.first_sample_rate()
+    return _USUAL_SAMPLE_RATE
 
 
 def _spread(values: np.ndarray) -> str:

@@ -4,8 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from ritorno.cli.sources import refuse_to_replace
-from ritorno.system.atomic import require_writable
+from ritorno.cli.sources import add_force, check_output
 from ritorno.system.log import log
 
 SUMMARY = "write the mean of several checkpoints' weights"
@@ -14,6 +13,7 @@ SUMMARY = "write the mean of several checkpoints' weights"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT")
     parser.add_argument("--output", required=True, type=Path, metavar="FILE")
+    add_force(parser)
     parser.add_argument("--allow-pickle", action="store_true", help="load files that can run code; only if trusted")
 
 
@@ -21,8 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ritorno.train import checkpoint
 
     paths = [checkpoint.named_file("A checkpoint", name) for name in arguments.checkpoints]
-    refuse_to_replace(arguments.output, paths)
-    require_writable(arguments.output)
+    check_output(arguments.output, paths, force=arguments.force)
     mean = checkpoint.mean_of(paths, partial(checkpoint.read, allow_pickle=arguments.allow_pickle)).content
     epoch = max(filter(None, mean["merged_epochs"]), default=None)
     checkpoint.write(arguments.output, {**mean, "epoch": epoch, "step": max(mean["merged_steps"])})

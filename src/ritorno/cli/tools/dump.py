@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ritorno.cli.sources import SOURCE_HELP, add_dataset_arguments, count, dataset_of, refuse_to_replace
+from ritorno.cli.sources import SOURCE_HELP, add_dataset_arguments, add_force, check_output, count, dataset_of
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import log
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="+", metavar="SOURCE", help=SOURCE_HELP)
     add("--output", metavar="FILE", help="the terminal by default; for stats and arrays, how the files' names start")
+    add_force(parser)
     add("--format", choices=_FORMATS, help="hdf for an output that is named so, and else values")
     add("--key", help="for lengths, stats and arrays (data by default), texts (raw), and values and shapes (all)")
     add_dataset_arguments(parser)
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     if kind in ("hdf", "tags") and arguments.key:
         raise ConfigError(f"The format {kind} takes no --key.")
     if output and kind not in ("stats", "arrays"):
-        refuse_to_replace(Path(output), arguments.source)
+        check_output(Path(output), arguments.source, force=arguments.force)
     with dataset_of(arguments.source, arguments.dataset) as (config, spec):
         ordering = config.typed_value("batching") if arguments.dataset in (None, "train") else None
         dataset = init_dataset(spec, default_kwargs={"seq_ordering": ordering} if ordering else None)
@@ -88,16 +89,19 @@ def _chosen(dataset: Any, config: "Config", arguments: argparse.Namespace) -> It
         limit = config.typed_value(f"{end}_seq_length") if text == "config" else text and parse_literal(text, flag)
         return limits_by_key(flag, limit, dict.fromkeys(dataset.get_data_keys(), Field("", (None,))))
 
-    least, most, dropped = limits("min"), limits("max"), 0
+    least, most, taken, dropped = limits("min"), limits("max"), 0, 0
     numbers = range(arguments.first, sys.maxsize if arguments.last is None else arguments.last + 1)
     for number, record in zip(numbers, read_records(dataset, arguments.first), strict=False):
         lengths = {key: len(array) for key, array in record.data.items() if array.ndim}
         if all(least.get(key, 0) <= length <= most.get(key, length) for key, length in lengths.items()):
+            taken += 1
             yield number, record
         else:
             dropped += 1
     if dropped:
         log.warning("The length limits have dropped %d sequences.", dropped)
+    elif not taken:
+        log.warning("No sequence is chosen. --first and --last count from 0.")
 
 
 def _vocabularies(dataset: Any) -> dict[str, "Vocabulary"]:

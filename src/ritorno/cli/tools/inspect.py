@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = datasets.add_argument
     add("--most", type=positive, metavar="N", help=f"read no more sequences than this; {_MOST:,} by default")
     add("--samples", type=count, metavar="N", help="how many sequences to show; 3 by default")
-    add("--frame-rate", type=float, metavar="HZ", help="for the hours, where the dataset does not tell it")
+    add("--frame-rate", type=positive, metavar="HZ", help="for the hours, where the dataset does not tell it")
     add("--batches", action="store_true", help="also cut the config's batches, and show their sizes and padding")
     add = parser.add_argument_group("for a checkpoint").add_argument
     add("--depth", type=positive, metavar="N", help="how many levels of modules to count; 2 by default")

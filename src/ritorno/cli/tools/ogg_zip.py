@@ -5,7 +5,7 @@ import glob
 from collections import Counter
 from pathlib import Path
 
-from ritorno.cli.sources import positive
+from ritorno.cli.sources import add_force, check_output, positive
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.log import log
 from ritorno.text.files import numbered_lines, read_text
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=Path, metavar="CORPUS", help="Bliss XML, gzipped or not")
     add("--output", required=True, type=Path, metavar="ZIP")
+    add_force(parser)
     add("--segments", metavar="FILE", help="the full names of the segments to take, one a line")
     add("--audio", choices=["encode", "copy", "none"], default="encode", help="copy takes whole Ogg files as they are")
     add("--sample-rate", type=positive, metavar="HZ", help="resample to this")
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"The output is {arguments.output}, but its name must end in .zip.")
     if arguments.audio != "encode" and (given := [name for name, value in options.items() if value]):
         raise ConfigError(f"--{given[0].replace('_', '-')} needs the audio to be encoded.")
+    check_output(arguments.output, [arguments.corpus], force=arguments.force)
     segments = read_bliss(arguments.corpus)
     if arguments.segments:
         wanted = {line.strip() for _, line in numbered_lines(read_text(arguments.segments))}

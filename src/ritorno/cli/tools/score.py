@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from ritorno.cli.sources import positive, refuse_to_replace
+from ritorno.cli.sources import check_output, positive
 from ritorno.system.atomic import atomic_write
 from ritorno.system.log import log
 from ritorno.text.edits import Pair, confusions
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         advice = "If the lines do not start with ids, use --no-ids. To score a part of a corpus, see --missing."
         raise MismatchError(f"{error} {advice}") from None
     if arguments.output:
-        refuse_to_replace(arguments.output, paths)
+        check_output(arguments.output, paths, force=True)
         with atomic_write(arguments.output) as file:
             file.write(f"{result.score:.2f}\n".encode())
     report = result.as_dict()

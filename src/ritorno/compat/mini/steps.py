@@ -12,6 +12,8 @@ from ritorno.config.values import Config
 from ritorno.dims import TensorDict
 from ritorno.frontend.ops.masking import move
 from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError
+from ritorno.system.ranks import own_rank
 from ritorno.train.callback import ForwardCallbackIface
 
 Function = Callable[..., Any]
@@ -34,6 +36,8 @@ def step_function(function: Function, stage: str) -> Function:
     call = with_keywords(function, stage, "model", "data", "run_ctx")
 
     def step(*, model: Any, extern_data: TensorDict) -> None:
+        if stage == "forward_step":
+            _require_one_rank()
         ctx, native = get_run_ctx(), rf.get_run_ctx()
         ctx.stage, ctx.epoch, ctx.global_step, ctx.losses = stage, native.epoch, native.step, {}
         call(model=model, data=_plain_data(extern_data), run_ctx=ctx)
@@ -48,6 +52,14 @@ def step_function(function: Function, stage: str) -> Function:
             )
 
     return step
+
+
+def _require_one_rank() -> None:
+    if own_rank().count > 1:
+        raise ConfigError(
+            "A forward_step that takes `data` writes its own outputs, so several ranks would overwrite each other's. "
+            "Forward in one process."
+        )
 
 
 def _plain_data(extern_data: TensorDict) -> dict[str, Any]:
@@ -74,6 +86,7 @@ class ForwardHooks(ForwardCallbackIface):
         }
 
     def init(self, *, model: Any) -> None:
+        _require_one_rank()
         get_run_ctx().stage = "forward_step"
         self._call("forward_init_hook")
 

@@ -80,6 +80,10 @@ class SpeechSource(Source):
         self.block_size = min(block_size_for(size, len(self)), 64 if audio else 1024)
         self.num_readers, self.runs_python = (4, False) if audio else (0, True)
 
+    def first_sample_rate(self) -> int:
+        with self._files.open(0, whole=False) as file:
+            return decode(file, self._files.describe(0), 0).rate
+
     def sort_keys(self) -> np.ndarray:
         return self._sort_keys
 
