@@ -1,29 +1,39 @@
-"""The manual is true of the product, and its examples run."""
+"""The manual is true of the product, and its examples run. Those of search.md and the recipes have their own tests."""
 
 import importlib.metadata
 import re
+import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ritorno
+from ritorno.cli.main import read_command
+from ritorno.cli.reference import commands_page
 from ritorno.compat.reference import api_page
 from ritorno.config.reference import options_page
+from ritorno.data.hdf_writer import SimpleHDFWriter
+from tests.data.corpora import batches, write_lines
+from tests.data.speech import noise, write_sound
+from tests.manual import ROOT, blocks, commands
 
-ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [page for pattern in ("*.md", "docs/*.md", "examples/*/README.md") for page in sorted(ROOT.glob(pattern))]
 
 
-def test_the_options_page_is_current():
-    assert (ROOT / "docs/options.md").read_text() == options_page(), "run `make docs`"
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-def test_the_api_page_is_current():
-    assert (ROOT / "docs/api.md").read_text() == api_page(), "run `make docs`"
+@pytest.mark.parametrize(("name", "page"), [("options", options_page), ("api", api_page), ("commands", commands_page)])
+def test_the_generated_pages_are_current(name, page):
+    assert (ROOT / f"docs/{name}.md").read_text() == page(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_lead_somewhere_and_commands_are_understood(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
     for file, anchor in targets:
         path = page.parent / file if file else page
@@ -31,15 +41,62 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for words in commands(page):
+        read_command(words)
 
 
-def test_the_manuals_config_trains_and_forwards(tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(tmp_path)
-    (config,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
-    Path("config.py").write_text(config)
+def test_the_first_models_go_from_files_to_results(cli):
+    Path("transcripts.csv").write_text(*blocks("first-model.md", "csv"))
+    for number in 1, 2:
+        write_sound(Path(f"take {number}.wav"), noise(16_000, number))
+    for name, lines in ("corpus.de", ["eins zwei", "zwei"]), ("corpus.en", ["one two", "two"]), ("mine.de", ["eins"]):
+        write_lines(Path(name), lines * 3)
+    lines, short = commands("first-model.md"), {"train": ["++num_epochs", 1], "search": ["++max_length", 3]}
+    output = "".join(cli(*words, *short.get(words[0], [])) for words in lines)
+    expected = "0 problems", "Epoch 1 dev: WER", "asr/report.html", "'take 1.wav': ", "BLEU", "ce:exp", "Searched 1 seq"
+    assert re.search(".*".join(expected), output, re.DOTALL), output
+    assert "Worst utterances" in Path("asr/report.html").read_text()
+    assert [words for words in commands(ROOT / "README.md") if "asr" in str(words)] == lines[:4]
+
+
+def test_the_manuals_config_is_checked_trained_and_reported(cli, capsys):
+    (config,), (metrics, tensorboard) = blocks("training.md", "python"), blocks("reports.md", "python")
+    Path("config.py").write_text(config + tensorboard)
     Path("text.txt").write_text("to be or not to be\nthat is the question\n")
+    assert all(cli(*words).endswith("\n0 problems.\n") for words in commands("check.md"))
     assert "Warning" not in cli("config.py")
     assert len(re.findall(r"^line-\d \d\.\d+$", cli("forward", "config.py"), re.MULTILINE)) == 2
+    assert all(cli(*words).startswith("Wrote ") for words in commands("reports.md"))
+    assert list(Path("runs").rglob("events.*"))
+    exec("".join([*blocks("training.md", "py"), metrics]), {})
+    assert re.search(r"0 problems.*Epoch 4 train.*\(4, \{'train_loss_ce'", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["dims.md", "models.md", "losses.md", "scoring.md"])
+def test_the_lessons_run_and_print_what_they_show(page, tmp_path, capsys):
+    Path("example.py").write_text("".join(blocks(page, "python")))
+    runpy.run_path(str(tmp_path / "example.py"))
+    assert capsys.readouterr().out == "".join(blocks(page, "text"))
+
+
+@pytest.mark.parametrize("page", ["datasets.md", "composing-datasets.md", "audio.md"])
+def test_the_datasets_give_batches(page):
+    padded, lengths, tags = np.ones([40, 3, 80], "float32"), [3] * 40, [f"seq-{number}" for number in range(40)]
+    for name in ["train.hdf", *["features.hdf", "alignment.hdf"] * (page != "datasets.md")]:  # That page writes one.
+        with SimpleHDFWriter(name, dim=80) as writer:
+            writer.insert_batch(padded, lengths, tags)
+    Path("corpus").mkdir()
+    write_sound(Path("corpus/1.wav"), noise(16_000))
+    write_lines(Path("corpus/list.tsv"), ["file\ttext\tsplit", "1.wav\thello\ttrain"])
+    letters = {"class": "Utf8ByteTargets"}
+    speech = {"class": "ManifestDataset", "path": "corpus/list.tsv", "audio": {"features": "raw"}, "targets": letters}
+    text = {"class": "LmDataset", "corpus_file": "corpus/list.tsv", "orth_vocab": letters, "dtype": "int32"}
+    names = {"numpy": np, "speech": speech, "dev": speech, "text": text, "paths": ["train.hdf"] * 100}
+    names |= {"padded": padded, "lengths": lengths, "tags": tags, "scores": padded[:, 0, 0], "CachedFile": str}
+    exec("from returnn.datasets import init_dataset", names)
+    for code in blocks(page, "python"):
+        exec(code, names)
+        assert batches(names["train"], max_seqs=100)
 
 
 def test_the_version_has_one_source():

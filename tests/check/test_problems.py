@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ritorno.data.hdf_writer import SimpleHDFWriter
+from tests.manual import blocks
 from tests.train.project import CONFIG, TORCH_MODEL
 
 FRAMES = """\
@@ -107,6 +108,7 @@ CTC = """
         (('"adam"', '"adam", "weight_decy": 0.1'), {}, r"<optimizer = .*> .*weight_decy.*weight_decay"),
         (('"run/model"', '"config.py/model"'), {}, r"<model = .*> Cannot write config.py/model"),
         (("max_seqs = 4", 'max_seqs = 4\nload = "gone"'), {}, r'<load = "gone"> .*gone'),
+        (("max_seqs = 4", 'max_seqs = 4\ntorch_distributed = {"fdsp": 1}'), {}, r"<torch_distributed.*'fsdp'"),
         (("max_seqs = 4", 'max_seqs = 4\ntask = "trian"'), {}, r"<task = .*> .*Did you mean 'train'"),
     ],
 )
@@ -128,6 +130,11 @@ def test_all_problems_come_at_once(problems):
     causes = "random_seed", "load?", "learning_rate?", "log_verbosity", "num_epochs", "seq_ordering", "partition_epoch"
     assert [sum(cause in each for each in found) for cause in (*causes, "features=7", "9 classes")] == [1] * 9, found
     assert len(found) == 9
+
+
+def test_the_manual_shows_real_problems(problems):
+    shown = re.findall(r"^Problem: \S+ (.*)", blocks("check.md", "text")[0], re.MULTILINE)
+    assert [each.partition("> ")[2] for each in problems(MISSPELT_RATE, ("Dim(4", "Dim(9"))] == shown
 
 
 def test_unknown_words_are_counted(project, cli):

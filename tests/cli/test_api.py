@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import signal
 import threading
 from pathlib import Path
@@ -80,3 +81,17 @@ def test_an_interrupted_training_saves_and_goes_on_in_another_thread(project):
     thread.start()
     thread.join()
     assert [event[2] for event in project.events() if event[:2] == ("step", True)] == list(range(10))
+
+
+def test_jobs_stand_side_by_side_in_a_report(project):
+    first, second = (ritorno.Job("config.py", num_epochs=1, model=name, learning_rate_file=None) for name in "ab")
+    first.train()
+    page = first.report(second, output="page.html").read_text()
+    assert re.findall(r"<label>.*model=&#39;(.)&#39;.*\s+<td>(\d)", page) == [("a", "1"), ("b", "0")]
+
+
+def test_several_ranks_are_refused(project, monkeypatch):
+    for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ritorno.UserError, match="not on 2 ranks"):
+        ritorno.Job("config.py").train()

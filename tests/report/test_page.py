@@ -197,13 +197,15 @@ def test_a_long_run_makes_a_small_page_that_shows_its_later_epochs(project):
     file = MetricsFile(Path("long"), 1, 0)
     for epoch in range(1, 201):
         for tenth in range(1, 11):
-            pace = {"steps": 10, "sequences": 50, "seconds": 2, "seconds_waited": 0.5, "learning_rate": 1}
+            pace = {"steps": 10, "sequences": 50, "seconds": 2, "seconds_waited": 5 * (tenth == 1), "learning_rate": 1}
             file.add("steps", epoch=epoch, step=100 * epoch + 10 * tenth, done=0, scores={"ce": 2}, **pace)
         file.add("scores", epoch=epoch, step=0, learning_rate=1, scores={"dev_loss_ce": 1 + 1000 / epoch**3})
     file.flush()
     page = write_report("long").read_text()
     assert len(page) < 100_000
     assert re.search(r"<td>67 min\s+<td>25\s+<td>25.0%", page)
+    waits = re.findall('data-points="(.*?)"', page)[-1]
+    assert {point.split("|")[2] for point in waits.split()} == {"25"}
     assert re.findall(r'text-anchor="end">(.*?)<', page)[:6] == ["1", "1.2", "1.4", "1.6", "1.8", "2"]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -93,7 +94,7 @@ class Lesson:
         """On the CPU, a few sequences first tell how many of the batch can be afforded."""
         import psutil
 
-        device, size = self._model.device, len(batch.tags)
+        device, module, size = self._model.device, self._model.torch_module, len(batch.tags)
         rows = size if device.type == "cuda" else min(size, _FEW)
         seconds, held = self._cost(batch, rows)
         room = min(_MAX_SECONDS / seconds, _MAX_SHARE_OF_MEMORY * psutil.virtual_memory().available / max(held, 1))
@@ -102,8 +103,8 @@ class Lesson:
         scale = num_values(batch) / max(num_values(batch.take(slice(rows))), 1)
         seconds, held = seconds * scale, round(held * scale)
 
-        weights = sum(each.nbytes for each in self._model.torch_module.state_dict().values() if torch.is_tensor(each))
-        gradients = sum(each.nbytes for each in self._model.torch_module.parameters() if each.requires_grad)
+        weights = sum(each.nbytes for each in chain(module.parameters(), module.buffers()))
+        gradients = sum(each.nbytes for each in module.parameters() if each.requires_grad)
         states = self._updater.optimizer.torch_optimizer.state.values()
         optimizer = sum(each.nbytes for state in states for each in state.values() if torch.is_tensor(each))
         parts = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": held}

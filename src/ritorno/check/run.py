@@ -29,6 +29,7 @@ from ritorno.train.device import count_gpus
 from ritorno.train.feed import declare
 from ritorno.train.model import Model
 from ritorno.train.options import ForwardOptions, ModelOptions, TrainOptions, UpdateOptions
+from ritorno.train.parallel.options import ParallelOptions
 from ritorno.train.start import trained_model, training_start
 from ritorno.train.store import Store
 from ritorno.train.weights import load_weights
@@ -93,6 +94,10 @@ class Check:
         if self._task == "train":
             with findings.trying():
                 build_rates(config)
+        if (parallel := config.typed_value("torch_distributed")) is not None:
+            with findings.trying("torch_distributed"):
+                ParallelOptions.read(parallel or {})
+            findings.figure("Steps", "ranks", "one: the figures are those of a single process")
         if self._task == "train" and not config.typed_value("model"):
             findings.warning('The config sets no `model`, so nothing will be saved. Set it, such as "run/model".')
 

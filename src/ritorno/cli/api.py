@@ -16,6 +16,7 @@ import ritorno.cli.search
 import ritorno.cli.train
 from ritorno.check.findings import Findings
 from ritorno.cli.job import loaded_config, set_up_process
+from ritorno.cli.ranks import as_rank, rank_of_job
 from ritorno.cli.tools.check import SECONDS, check
 from ritorno.cli.tools.report import File, write_page
 from ritorno.config.build import read_options
@@ -109,12 +110,15 @@ class Job:
         with _own_state(), loaded_config(self._files, self._values(**more)) as config:
             report = read_options(config, ReportOptions)
             configure_log(report)
-            check_config(config)
+            if (rank := rank_of_job(config)).count > 1:
+                raise ConfigError(f"A Job runs in one process, not on {rank.count} ranks. Use the command `ritorno`.")
             if config.typed_value("use_train_proc_manager"):
                 warn_once("use_train_proc_manager has no effect on a Job, which runs in its caller's process.")
-            set_up_process(config)
-            with job_watch(report) as watch:
-                yield config, watch
+            with as_rank(rank, config, full_traceback=False):
+                check_config(config)
+                set_up_process(config)
+                with job_watch(report) as watch:
+                    yield config, watch
 
 
 class _Collector(ForwardCallbackIface):

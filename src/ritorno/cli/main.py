@@ -26,12 +26,12 @@ TASKS = {
     "search": "decode search_data or --input with a trained model, and score the hypotheses",
 }
 TOOLS = [module.name.replace("_", "-") for module in pkgutil.iter_modules(tools.__path__)]
+Command = tuple[Callable[[], int | None], argparse.Namespace]  # its work, and its arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code. docs/training.md lists them."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    work, arguments = _read_tool(words) if words and words[0] in TOOLS else _read_job(words)
+    work, arguments = read_command(sys.argv[1:] if argv is None else argv)
     with logging_to_console(), handling_signals():
         try:
             return work() or 0
@@ -48,7 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
 
 
-def _read_tool(words: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
+def read_command(words: Sequence[str]) -> Command:
+    """Wrong arguments end the process."""
+    return _read_tool(words) if words and words[0] in TOOLS else _read_job(words)
+
+
+def _read_tool(words: Sequence[str]) -> Command:
     parser = tool_parser(words[0])
     # So that ++key value may follow a flag. The words after a user's script are that script's own.
     arguments = parser.parse_args(words[1:]) if words[0] == "run" else parser.parse_intermixed_args(words[1:])
@@ -61,7 +66,7 @@ def tool_parser(name: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _read_job(argv: Sequence[str]) -> tuple[Callable[[], int | None], argparse.Namespace]:
+def _read_job(argv: Sequence[str]) -> Command:
     parser = job_parser(lists_tools=bool({"-h", "--help"} & set(argv)))
     try:
         words, overrides = split_overrides(argv)

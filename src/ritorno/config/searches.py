@@ -45,7 +45,9 @@ def search_loader(data: DataOptions, spec: Any) -> Loader:
     if data.torch_batching is not None:  # Buckets would drop what is too long for them.
         is_limited = data.batch_size_dev or data.batch_size or data.max_seqs
         whole = dataclasses.replace(whole, torch_batching=None, max_seqs=data.max_seqs if is_limited else 16)
-    return build_loader(whole, dataset, training=False, skip_empty=False)
+    loader = build_loader(whole, dataset, training=False, skip_empty=False)
+    loader.purpose = "search"
+    return loader
 
 
 def search_fingerprint(config: Config, dataset: Dataset, weights: int, inputs: Iterable[Path]) -> str:

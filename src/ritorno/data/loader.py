@@ -37,6 +37,8 @@ class Loader:
         self._prefetcher = Prefetcher(num_workers, shipping or Shipping())
         self._opened: dict[int, Epoch] = {}
         """What `fingerprint` has planned for `batches`."""
+        self.purpose: str | None = None
+        """What the log names in place of the epoch, where that is not the training's."""
         self.account: dict[str, Any] = {}
         """Where the sequences went, of the last epoch that was read to its end."""
 
@@ -61,7 +63,8 @@ class Loader:
                 while dealt := list(islice(cuts, num_shards)):
                     if shard < len(dealt):
                         yield Batch.padded(dealt[-1]._replace(pieces=dealt[shard].pieces))
-            self.account = {"epoch": epoch, **account.report(f"Dataset {name!r}, epoch {epoch}", opened.removed)}
+            subject = f"Dataset {name!r}, {self.purpose or f'epoch {epoch}'}"
+            self.account = {"epoch": epoch, **account.report(subject, opened.removed)}
 
     def fingerprint(self, epoch: int) -> str:
         """Changes with the data, order or batching of `epoch`, so that a cursor is not used where it means nothing."""

@@ -24,7 +24,7 @@ from ritorno.system.log import warn_once
 _DEV_SPLITS = "dev", "valid", "validation", "val"
 _MAX_RATE, _NUM_PROBES = 16_000, 20
 _FRAMES_PER_SECOND = 100
-_MAX_UNFIT = 0.01
+_MAX_UNFIT = 0.001
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ def speech(manifest: Path, dev_manifest: Path | None, audio: Path | None, column
         train, dev = _divided(project, train, manifest)
 
     texts = [_normalised(each.text) for each in train.utterances]
-    if not (characters := sorted(set().union(*texts))):
+    characters = sorted(set().union(*texts, *(_normalised(each.text) for each in dev.utterances)))
+    if not any(texts):
         raise DataError(f"{manifest} has no transcripts. Name their column, as in: --column text=NAME")
     labels = {label: index for index, label in enumerate(["<unk>", *characters])}
     project.files["characters.vocab"] = json.dumps(labels, ensure_ascii=False, indent=0).encode()

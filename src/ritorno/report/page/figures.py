@@ -79,9 +79,16 @@ def _joined(by_epoch: Sequence[Point], by_steps: Sequence[Point]) -> list[Point]
 
 
 def _over_steps(run: Results, measure: Measure) -> list[Point]:
-    """Records are taken together, so that a step or two at the edge of an epoch make no spike."""
-    width = 10 * math.ceil(sum(record["steps"] for record in run.steps) / 10 / _MAX_POINTS)
-    groups = [list(group) for _, group in groupby(_placed(run.steps), key=lambda own: (own[1]["step"] - 1) // width)]
+    """Records are taken together, so that a step or two at the edge of an epoch make no spike.
+
+    Many epochs are taken whole, or the wait at the start of each would draw a saw.
+    """
+    num_epochs = len({record["epoch"] for record in run.steps})
+    if num_epochs > _MAX_POINTS / 5:
+        unit, width = "epoch", math.ceil(num_epochs / _MAX_POINTS)
+    else:
+        unit, width = "step", 10 * math.ceil(sum(record["steps"] for record in run.steps) / 10 / _MAX_POINTS)
+    groups = [list(group) for _, group in groupby(_placed(run.steps), key=lambda own: (own[1][unit] - 1) // width)]
     return [(group[-1][0], measure([record for _, record in group])) for group in groups]
 
 
