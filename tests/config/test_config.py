@@ -53,7 +53,7 @@ def test_a_config_reads_overrides_while_it_runs(load):
         ("", {"num_epoch": "3"}, r"Did you mean \+\+num_epochs"),
         ("num_layers = 2", {"num_layer": "3"}, r"Did you mean \+\+num_layers"),
         ("size = 2", {"size": "2*8"}, r"\+\+size is '2\*8', but the config has 2 there"),
-        ("grad_clip = 5; torch_distributed = {}", {}, "(?s)grad_clip.*torch_distributed"),
+        ("grad_clip = 5; window = 3", {}, "(?s)grad_clip.*window"),
     ],
 )
 def test_refusals(load, source, overrides, message):

@@ -136,7 +136,8 @@ class Project:
         return torch.load(self.folder / "run" / name, weights_only=True)
 
     def files(self):
-        return sorted(path.name for path in (self.folder / "run").glob("model*.pt*"))
+        names = (path.name for path in (self.folder / "run").glob("model*"))
+        return sorted(name for name in names if ".pt" in name or ".resume" in name)
 
     def history(self):
         return history.read(self.folder / "run/learning_rates")

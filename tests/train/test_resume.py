@@ -193,8 +193,8 @@ def test_a_failure_to_read_saves_the_steps_before_it(project, cli, unbroken, mon
 
     whole, batches = unbroken(), Loader.batches
 
-    def failing(self, epoch, start=None):
-        for number, batch in enumerate(batches(self, epoch, start)):
+    def failing(self, *args, **kwargs):
+        for number, batch in enumerate(batches(self, *args, **kwargs)):
             if number == 6:
                 raise OSError("the file server is gone")
             yield batch
