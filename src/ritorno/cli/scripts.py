@@ -174,9 +174,17 @@ def _dump_dataset(
 
 
 def _dump_strings(
-    *, out: str, config: str = "", dataset: str = "", startseq: str = "", endseq: str = "", key: str = ""
+    *,
+    out: str,
+    config: str = "",
+    dataset: str = "",
+    startseq: str = "",
+    endseq: str = "",
+    key: str = "",
+    verbosity: str = "",
 ) -> Commands:
     """`ritorno dump --format texts`."""
+    _idle(verbosity=verbosity)
     flags = _flags(format="texts", output=out, force=True, first=startseq, last=_last(endseq), key=key)
     yield ["dump", *([dataset] if dataset else [config, "--dataset=eval"]), *flags]
 

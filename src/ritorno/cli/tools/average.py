@@ -11,8 +11,8 @@ SUMMARY = "write the mean of several checkpoints' weights"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT")
-    parser.add_argument("--output", required=True, type=Path, metavar="FILE")
+    parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="of one model; .pt may be left out")
+    parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="a checkpoint that `load` takes")
     add_force(parser)
     parser.add_argument("--allow-pickle", action="store_true", help="load files that can run code; only if trusted")
 

@@ -16,7 +16,7 @@ SUMMARY = "turn a Bliss corpus into a zip file for OggZipDataset"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=Path, metavar="CORPUS", help="Bliss XML, gzipped or not")
-    add("--output", required=True, type=Path, metavar="ZIP")
+    add("--output", required=True, type=Path, metavar="ZIP", help="its name must end in .zip")
     add_force(parser)
     add("--segments", metavar="FILE", help="the full names of the segments to take, one a line")
     add("--audio", choices=["encode", "copy", "none"], default="encode", help="copy takes whole Ogg files as they are")
