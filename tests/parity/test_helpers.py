@@ -1,7 +1,8 @@
-"""RETURNN's small helpers give the same under both frameworks."""
+"""RETURNN's small helpers give the same under both frameworks, and what the manual lists as different is so."""
 
 import pytest
 
+from tests.compat.difference_cases import PROBES, holds
 from tests.compat.helper_cases import CASES
 
 
@@ -9,3 +10,8 @@ from tests.compat.helper_cases import CASES
 def test_helper(ritorno, returnn, tmp_path_factory, case):
     ours, theirs = (side.call(case, tmp_path_factory.mktemp(side.name)) for side in (ritorno, returnn))
     assert ours == theirs
+
+
+@pytest.mark.parametrize("row", PROBES)
+def test_returnn_does_not_do_what_the_manual_lists_as_different(returnn, row):
+    assert returnn.call(holds, row) is not True
