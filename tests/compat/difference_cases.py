@@ -192,13 +192,6 @@ def _():
     return (a + b) * 2 != a * 2 + b * 2
 
 
-@row("The result of a `Conv2d`")
-def _():
-    axes, channels = [Dim(5), Dim(5)], Dim(1)
-    module = rf.Conv2d(channels, Dim(4), filter_size=3, padding="same")
-    return not module(rf.ones([Dim(2), *axes, channels]), in_spatial_dims=axes)[0].raw_tensor.is_contiguous()
-
-
 @row("A deep copy of a parameter")
 def _():
     parameter = rf.Parameter([Dim(2)])

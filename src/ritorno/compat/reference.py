@@ -13,9 +13,9 @@ _INTRO = """\
 <!-- Written by `make docs` from each module's `__all__` and the tables in src/ritorno/compat/names/. -->
 
 These names, the [commands](commands.md), the [options](options.md) and the
-[dataset dicts](datasets.md) are public: a program that uses them keeps working in later releases. Of a class, the
-public members are those without a leading `_` that RETURNN's class has too, or that the manual names. Anything else
-may change.
+[dataset dicts](datasets.md) are public: a program that uses them keeps working in later releases. So does a folder
+that `ritorno returnn-root` has written. Of a class, the public members are those without a leading `_` that RETURNN's
+class has too, or that the manual names. Anything else may change.
 
 ## Ritorno's names
 
