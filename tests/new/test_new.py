@@ -16,9 +16,9 @@ WORDS = ["Yes.", "No!", "Maybe, so", 'Say "$é"']
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 def write_recordings(folder, count=8):
@@ -65,6 +65,14 @@ def test_recordings_are_found_and_a_dev_set_is_held_out(cli, monkeypatch, header
     monkeypatch.chdir("it's here")
     train, dev = tags("../new/config.py")
     assert (len(dev), sorted(train + dev)) == (1, list(range(8)))
+
+
+def test_accents_are_one_character_however_they_are_stored(cli):
+    write_recordings("audio", count=2)
+    Path("audio/take 0.wav").rename("audio/cafe\u0301 0.wav")
+    Path("list.csv").write_text("file,text\ncaf\u00e9 0.wav,\u00e9\ntake 1.wav,E\u0301", encoding="utf-8")
+    assert "1 held out, 1 characters" in cli("new", "speech", "new", "list.csv")
+    assert sorted(tags()) == [[0], [1]]
 
 
 def test_the_users_own_dev_set_is_used(cli):
@@ -123,6 +131,8 @@ def test_a_language_model_passes_the_check_and_has_prompts(cli):
         ("speech new two", "--column text=NAME"),
         ("speech new list.csv", "no audio file 'take 0.wav'.* --audio"),
         ("speech new headless.csv", "has no header.* --column file=NAME"),
+        ("speech new speakers.csv", "no column 'text', only 'Clip, Speaker'"),
+        ("speech new phone.csv", r"cannot be decoded, such as .*memo.m4a'. Convert it"),
         ("speech new three.csv", "only 'Clip, Who, What'.* as in --column text=NAME"),
         ("speech new list.csv --column text", "ROLE=NAME"),
     ],
@@ -133,6 +143,9 @@ def test_bad_input_is_refused_and_nothing_is_written(cli, arguments, message):
         Path(name).write_text(text)
     write_table("list.csv", "file,text", "take {number}.wav,{text}")
     write_table("headless.csv", "first.wav,Hello", "take {number}.wav,{text}")
+    write_table("speakers.csv", "Clip,Speaker", "take {number}.wav,theo")
+    Path("taken/memo.m4a").write_bytes(bytes(100))
+    write_table("phone.csv", "id,text", "memo,{text}", count=1)
     write_table("three.csv", "Clip,Who,What", "take {number}.wav,theo,{text}")
     before = sorted(Path().rglob("*"))
     assert re.search(message, cli("new", *arguments.split(), code=1))

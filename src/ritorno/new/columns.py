@@ -14,8 +14,10 @@ from ritorno.system.errors import DataError
 from ritorno.system.log import log
 from ritorno.text.files import read_text
 
-AUDIO_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff"
+# The last ones cannot be decoded. They are looked for all the same, so that the error says so.
+AUDIO_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".m4a", ".aac", ".webm", ".wma"
 _NUM_PROBES = 20
+_NO_TEXT = re.compile("speaker|spk|client|gender|language|split", re.IGNORECASE)
 
 
 def guessed_columns(path: Path, given: Mapping[str, str]) -> dict[str, str]:
@@ -30,8 +32,8 @@ def guessed_columns(path: Path, given: Mapping[str, str]) -> dict[str, str]:
         guessed["file"] = files[0]
     elif not (files or known.keys() & {"file", "id"}) and "text" in known and others:
         guessed["id"] = others[0]  # It is looked for among the files' names.
-    texts = [column for column in others if column not in files]
-    if "text" not in known and len(texts) == 1 and len(rows[0]) == 2:  # A third column may be a speaker's name.
+    texts = [column for column in others if column not in files and not _NO_TEXT.search(column)]
+    if "text" not in known and len(texts) == 1 and len(rows[0]) == 2:  # Among more, it may be anything.
         guessed["text"] = texts[0]
     for role, column in guessed.items():
         log.info("%s: the column %r is taken for the %s.", path, column, role)

@@ -1,9 +1,11 @@
 """A project for speech recognition, from a manifest of recordings and their transcripts."""
 
 import csv
+import inspect
 import io
 import json
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,6 +27,7 @@ _DEV_SPLITS = "dev", "valid", "validation", "val"
 _MAX_RATE, _NUM_PROBES = 16_000, 20
 _FRAMES_PER_SECOND = 100
 _MAX_UNFIT = 0.001
+_UNREADABLE = "the audio cannot be decoded, such as {}. Convert it to WAV or FLAC."
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,8 @@ def speech(manifest: Path, dev_manifest: Path | None, audio: Path | None, column
     if dev is None:
         train, dev = _divided(project, train, manifest)
 
-    texts = [_normalised(each.text) for each in train.utterances]
-    characters = sorted(set().union(*texts, *(_normalised(each.text) for each in dev.utterances)))
+    texts = [normalise(each.text) for each in train.utterances]
+    characters = sorted(set().union(*texts, *(normalise(each.text) for each in dev.utterances)))
     if not any(texts):
         raise DataError(f"{manifest} has no transcripts. Name their column, as in: --column text=NAME")
     labels = {label: index for index, label in enumerate(["<unk>", *characters])}
@@ -64,6 +67,7 @@ def speech(manifest: Path, dev_manifest: Path | None, audio: Path | None, column
     frames = [(each.duration or 0) * _FRAMES_PER_SECOND for each in train.utterances]
     batch_size = int(min(max(round(sum(frames) / len(frames) * 16, -3), 2000), 10_000))
     project.values = {
+        "normalise": inspect.getsource(normalise),
         "train": _as_source(train.options),
         "dev": _as_source(dev.options),
         "sample_rate": _sample_rate(train.utterances, manifest),
@@ -78,9 +82,9 @@ def speech(manifest: Path, dev_manifest: Path | None, audio: Path | None, column
     return project
 
 
-def _normalised(text: str) -> str:
-    """The same as the template's `normalise`."""
-    return " ".join(re.sub(r'[.,;:!?"]', " ", text.lower()).split())
+def normalise(text: str) -> str:
+    """What the model learns to write, and is scored on."""
+    return " ".join(re.sub(r'[.,;:!?"]', " ", unicodedata.normalize("NFC", text).lower()).split())
 
 
 def _has_split(path: Path, columns: Mapping[str, str], split: str) -> bool:
@@ -106,11 +110,17 @@ def _read(
             str(path), Schema(columns, where, needs_audio=False, needs_text=True), [], skip_damaged=True
         )
         if not (found := _looked_up(rows, audio or path.parent)):
-            raise
+            raise DataError(
+                f"{path}: there is no audio file {brief(rows[0].location[1] or rows[0].tag)} in or below "
+                f"{(audio or path.parent).absolute()}, nor any other of the list. Name their folder with --audio, or "
+                "their column with --column file=NAME."
+            ) from None
         fill_durations(found, path, skip_damaged=True)
         project.files[f"{name}.csv"] = _as_table(found)
         part = _Part(found, {"path": f'folder / "{name}.csv"'})
-    if lost := [each for each in found if not each.duration]:
+    if len(lost := [each for each in found if not each.duration]) == len(found):
+        raise DataError(f"{path}: {_UNREADABLE.format(brief(lost[0].location[1]))}")
+    if lost:
         warn_once(f"{path}: the audio of {len(lost)} rows is missing or damaged, such as {brief(lost[0].tag)}.")
     return replace(part, utterances=[each for each in found if each.duration])
 
@@ -120,9 +130,9 @@ def _looked_up(rows: list[Utterance], folder: Path) -> list[Utterance]:
     files = defaultdict(list)
     for file in folder.absolute().rglob("[!.]*"):
         if file.suffix.lower() in AUDIO_SUFFIXES:
-            files[file.stem].append(file)
-            files[file.name].append(file)
-    names = [PurePosixPath(row.location[1] or row.tag).name for row in rows]
+            for name in file.stem, file.name:
+                files[unicodedata.normalize("NFC", name)].append(file)  # macOS decomposes the accents in names
+    names = [unicodedata.normalize("NFC", PurePosixPath(row.location[1] or row.tag).name) for row in rows]
     for name in names:
         if len(files.get(name, ())) > 1:
             raise DataError(f"{name!r} may be {files[name][0]} or {files[name][1]}. List the paths, or narrow --audio.")
@@ -164,7 +174,7 @@ def _sample_rate(utterances: list[Utterance], origin: Path) -> int:
         with suppress(DamagedAudioError), files.open(row, whole=False) as file:
             rates[decode(file, files.describe(row), start=0).rate] += 1
     if not rates:
-        raise DataError(f"{origin}: the audio cannot be decoded, such as {files.describe(0)}. Convert it to WAV.")
+        raise DataError(f"{origin}: {_UNREADABLE.format(files.describe(0))}")
     return min(rates.most_common(1)[0][0], _MAX_RATE)
 
 
