@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     project = _speech(arguments) if kind == "speech" else _text(arguments)
     project.write(kind, arguments.folder)
     name, page = shlex.quote(str(config)), shlex.quote(str(arguments.folder / "report.html"))
-    commands = f"check {name}", f"train {name}", f"report {name} --output {page}"
+    searches = [f"search {name}"] * (kind != "speech")  # A speech training searches after each epoch.
+    commands = f"check {name}", f"train {name}", *searches, f"report {name} --output {page}"
     log.info("Wrote %s: %s Next:%s", config, project.summary, "".join(f"\n  ritorno {each}" for each in commands))
 
 
