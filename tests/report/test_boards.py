@@ -54,8 +54,11 @@ def wandb(monkeypatch):
 
 
 @pytest.mark.parametrize("interruption", INTERRUPTIONS)
-def test_tensorboard_shows_each_point_once(project, cli, interruption):
+def test_tensorboard_shows_each_point_once(project, cli, interruption, monkeypatch):
     reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    # Files of one process and second are ordered by a counter as text, where 10 comes before 9.
+    writers = pytest.importorskip("tensorboard.summary.writer.event_file_writer")
+    monkeypatch.setattr(writers, "_global_uid", writers.AtomicCounter(0))
     project.configure(INTERRUPTIBLE + SCHEDULE + TENSORBOARD)
     assert "TensorBoard's files are in runs/run_model" in train(cli, interruption)
     events = reader.EventAccumulator("runs/run_model", tensor_size_guidance={"scalars": 0}).Reload()

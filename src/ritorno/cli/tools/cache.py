@@ -11,7 +11,7 @@ SUMMARY = "list the file cache's copies, or remove unused ones"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["list", "clean"], default="list")
+    parser.add_argument("action", nargs="?", choices=["list", "clean"], default="list", help="list by default")
     parser.add_argument("--directory", help="the cache_directory, if the jobs' file_cache_opts set one")
     parser.add_argument("--older-than", type=float, default=0, metavar="DAYS", help="only copies unused for so long")
 
