@@ -11,7 +11,7 @@ from tests.data import corpora
 from tests.data.corpora import LETTERS, WORDS, plain, write, write_lines, write_vocab
 
 
-def returnn_batches(spec, epochs, batch_size=None, max_seqs=None, min_seq_length=None, max_seq_length=None):
+def returnn_batches(spec, epochs, batch_size=None, max_seqs=None, min_seq_length=None, max_seq_length=None, **packed):
     from returnn.datasets import init_dataset
     from returnn.torch.data import pipeline
     from returnn.torch.data.returnn_dataset_wrapper import ReturnnDatasetIterDataPipe
@@ -21,7 +21,7 @@ def returnn_batches(spec, epochs, batch_size=None, max_seqs=None, min_seq_length
         dataset.init_seq_order(epoch)
         pipe = ReturnnDatasetIterDataPipe(dataset, reset_callback=lambda: None)
         pipe = pipeline.LenFilterDataPipe(pipe, min_seq_length, max_seq_length)
-        for batch in map(pipeline.collate_batch, pipeline.BatchingIterDataPipe(pipe, batch_size, max_seqs)):
+        for batch in map(pipeline.collate_batch, pipeline.BatchingIterDataPipe(pipe, batch_size, max_seqs, **packed)):
             keys = dataset.get_data_keys()
             arrays = {key: np.asarray(batch[key]) for key in keys}
             lengths = {key: batch[f"{key}:seq_len"] for key in keys if f"{key}:seq_len" in batch}
@@ -83,6 +83,8 @@ def test_each_class_with_the_common_options(compare, examples, kind, options):
     "options",
     [
         {"batch_size": 8},
+        {"packed_batch_size": 25},
+        {"batch_size": 60, "packed_batch_size": {"classes": 11}, "max_seqs": 5},
         {"batch_size": 40, "max_seqs": 4},
         {"batch_size": {"classes": 9}, "max_seqs": -1},
         {"batch_size": {"data": 50, "classes": 14}},

@@ -35,9 +35,12 @@ def read_batching(torch_batching: Mapping[str, Any] | Callable[..., Any], traini
 
 
 def greedy_pipe(
-    *, batch_size: Limit | Callable[..., Any] = 1, max_seqs: int | Callable[..., Any] | None = None
+    *,
+    batch_size: Limit | Callable[..., Any] = 1,
+    packed_batch_size: Limit | Callable[..., Any] = None,
+    max_seqs: int | Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
-    return {"batch_size": batch_size, "max_seqs": max_seqs}
+    return {"batch_size": batch_size, "packed_batch_size": packed_batch_size, "max_seqs": max_seqs}
 
 
 def bucket_pipe(

@@ -33,6 +33,9 @@ class DataOptions:
     )
     batch_size_train: Limit | Callable[..., Any] = option("Replaces `batch_size` in training.", None)
     batch_size_dev: Limit | Callable[..., Any] = option("Replaces `batch_size` in scoring and forwarding.", None)
+    packed_batch_size: Limit | Callable[..., Any] = option("Like `batch_size`, but padding does not count.", None)
+    packed_batch_size_train: Limit | Callable[..., Any] = option("Replaces `packed_batch_size` in training.", None)
+    packed_batch_size_dev: Limit | Callable[..., Any] = option("Replaces it in scoring and forwarding.", None)
     max_seqs: int | float | Callable[..., Any] | None = option("The most sequences in a batch.", None)
     max_seq_length: Limit = option("Drop longer sequences, also from dev sets.", None)
     min_seq_length: Limit = option("Drop shorter sequences, also from dev sets.", None)
@@ -132,11 +135,12 @@ def build_loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_em
 
 def _batch_limits(data: DataOptions, training: bool) -> dict[str, Any]:
     batch_size = (data.batch_size_train if training else data.batch_size_dev) or data.batch_size
+    packed = (data.packed_batch_size_train if training else data.packed_batch_size_dev) or data.packed_batch_size
     max_seqs = data.max_seqs if callable(data.max_seqs) else int(bound("max_seqs", data.max_seqs) or 0) or None
     if data.torch_batching is not None:
-        if isinstance(data.torch_batching, Mapping) and (batch_size or max_seqs):  # A function may look them up.
-            warn_once("batch_size and max_seqs have no effect beside torch_batching.")
+        if isinstance(data.torch_batching, Mapping) and (batch_size or packed or max_seqs):
+            warn_once("batch_size and max_seqs have no effect beside torch_batching.")  # A function may look them up.
         return read_batching(data.torch_batching, training)
-    if batch_size is None and max_seqs is None:
+    if batch_size is None and packed is None and max_seqs is None:
         raise ConfigError("The config needs `batch_size` (frames in a batch) or `max_seqs` (sequences in a batch).")
-    return {"batch_size": batch_size, "max_seqs": max_seqs}
+    return {"batch_size": batch_size, "packed_batch_size": packed, "max_seqs": max_seqs}

@@ -109,8 +109,7 @@ REFUSED = _each(
             gradient_nan_inf_filter global_norm_tag gradient_clip_global_norm_tag""",
         "a training goes on at its last saved step by itself": "start_batch",
         "Ritorno does not support it yet": """
-            context_window packed_batch_cost packed_batch_cost_dev packed_batch_cost_train packed_batch_size
-            packed_batch_size_dev packed_batch_size_train packed_tensors shuffle_frames_of_nseqs
+            context_window packed_batch_cost packed_batch_cost_dev packed_batch_cost_train shuffle_frames_of_nseqs
             use_dummy_datasets window""",
     }
 )
@@ -120,6 +119,8 @@ NO_EFFECT = _each(
         "Ritorno does not have that yet": """
             debug_shell_before_train_loop gpu_local_cpu_affinity torch_cuda_graph torch_optimizer_step
             use_hot_reloading""",
+        "Ritorno leaves padding out by itself where that pays": """
+            packed_fallback_allowed packed_tensors rf_packed_att_fast_paths rf_packed_warn_regap""",
         "Ritorno has no need of it": """
             cache_size decouple_constraints need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
             torch_dataloader_shard_workers""",

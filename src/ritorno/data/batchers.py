@@ -32,8 +32,8 @@ def cut(
     elif options.batcher:
         cuts = _booked(_in_buckets(pieces, options.batcher, spec, start, account), options, start, account)
     else:
-        limits_vary = callable(options.batch_size) or callable(options.max_seqs)
-        groups = (one_by_one if limits_vary else greedy)(pieces, options, spec, start.epoch, account)
+        is_plain = not (callable(options.batch_size) or callable(options.max_seqs) or options.packed_batch_size)
+        groups = (greedy if is_plain else one_by_one)(pieces, options, spec, start.epoch, account)
         found = (Cut(group, _after(group[-1], start.epoch), float(group[-1].progress[-1])) for group in groups)
         cuts = _booked(found, options, start, account)
     return _shuffled(cuts, options, start) if options.shuffle > 1 else cuts
@@ -96,22 +96,27 @@ def one_by_one(
     pieces: Iterable[Piece], options: BatchOptions, spec: Mapping[str, Field], epoch: int, account: Account
 ) -> Iterator[list[Piece]]:
     """`greedy` as a plain loop, in which each sequence may bring other limits for the batch that it joins."""
-    frames_at, seqs_at = (_schedule(name, getattr(options, name)) for name in ("batch_size", "max_seqs"))
+    names = "batch_size", "packed_batch_size", "max_seqs"
+    frames_at, sums_at, seqs_at = (_schedule(name, getattr(options, name)) for name in names)
     batch: list[Piece] = []
     count, widths = 0, dict.fromkeys((key for key, field in spec.items() if field.shape), 0)
+    sums = widths
     for piece in pieces:
         start = 0
         for row, (position, progress) in enumerate(zip(piece.positions.tolist(), piece.progress.tolist(), strict=True)):
             continuous = None if math.isnan(progress) else epoch - 1 + float(np.float32(progress))
             when = {"epoch": epoch, "epoch_continuous": continuous, "seq_idx": position}
             max_frames = limits_by_key("batch_size", frames_at(**when), spec)
+            max_sums = limits_by_key("packed_batch_size", sums_at(**when), spec)
             own = {key: int(piece.sequences(key).lengths[row]) for key in widths}
             widths = {key: max(widths[key], own[key]) for key in own}
+            sums = {key: sums[key] + own[key] for key in own}
             too_many = count >= (bound("max_seqs", seqs_at(**when)) or UNLIMITED)
+            too_many |= any(sums[key] > limit for key, limit in max_sums.items())
             if count and (too_many or any(widths[key] * (count + 1) > limit for key, limit in max_frames.items())):
                 yield [*batch, piece.take(slice(start, row))] if row > start else batch
-                batch, start, count, widths = [], row, 0, own
-            if any(own[key] > limit for key, limit in max_frames.items()):
+                batch, start, count, widths, sums = [], row, 0, own, own
+            if any(own[key] > limit for key, limit in (*max_frames.items(), *max_sums.items())):
                 account.counts[OVERSIZED] += 1
             count += 1
         if start < len(piece):

@@ -47,6 +47,8 @@ class BatchOptions:
     batch_size: Limit | Callable[..., Limit] = None
     """The most frames in a batch, padding included. A longer sequence gets a batch of its own."""
     max_seqs: int | Callable[..., int] | None = None
+    packed_batch_size: Limit | Callable[..., Limit] = None
+    """The most frames in a batch, without padding."""
     min_seq_length: Limit = None
     max_seq_length: Limit = None
     chunking: Chunking | None = None

@@ -68,13 +68,14 @@ class Extent:
         return self._shortest >= width
 
     def lengths_on(self, device: Any) -> Any:
-        return self._cached(("lengths", device), lambda: ops.move(self.lengths, device))
+        return self.cached(("lengths", device), lambda: ops.move(self.lengths, device))
 
     def mask(self, width: int, device: Any) -> Any:
         """Raw booleans of shape [*lengths.shape, width], true on real frames."""
-        return self._cached(("mask", width, device), lambda: ops.length_mask(self.lengths_on(device), width))
+        return self.cached(("mask", width, device), lambda: ops.length_mask(self.lengths_on(device), width))
 
-    def _cached(self, key: tuple[Any, ...], make: Any) -> Any:
+    def cached(self, key: tuple[Any, ...], make: Any) -> Any:
+        """What `make` computes from these lengths, once."""
         if ops.is_compiling():
             return make()
         if key not in self._cache:

@@ -49,6 +49,7 @@ from ritorno.frontend.ops.loss import *
 from ritorno.frontend.ops.masking import *
 from ritorno.frontend.ops.matmul import *
 from ritorno.frontend.ops.order import *
+from ritorno.frontend.ops.packing import *
 from ritorno.frontend.ops.pad import *
 from ritorno.frontend.ops.pool import *
 from ritorno.frontend.ops.random import *
@@ -65,7 +66,7 @@ from ritorno.frontend.run_ctx import *
 from ritorno.frontend.tensor_array import *
 from ritorno.system.errors import unsupported_name as _unsupported_name
 
-__all__ = sorted({name for name in dir() if name[0] != "_"} - {"defaults", "modes", "nn", "ops", "run_ctx"})
+__all__ = sorted({name for name in dir() if name[0] != "_"} - {"defaults", "modes", "nn", "ops", "run_ctx", "unpadded"})
 
 vars(_late_ops).update(
     {name: globals()[name] for name in __all__},

@@ -85,3 +85,10 @@ def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:
         return scores
     flat = scores.flatten(-2).narrow(-1, queries - 1, queries * (distances - 1))
     return flat.unflatten(-1, (queries, distances - 1))[..., : distances - queries + 1]
+
+
+def shared_matmul(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`rows @ columns`. If the columns go by the first batch axis at most, it takes fewer and larger products."""
+    if rows.ndim <= 3 or torch.jit.is_tracing() or any(size != 1 for size in columns.shape[1:-2]):
+        return rows @ columns
+    return (rows.flatten(1, -2) @ columns.flatten(1, -2)).view(*rows.shape[:-1], columns.shape[-1])

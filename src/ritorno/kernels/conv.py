@@ -19,6 +19,5 @@ def depthwise_conv1d(
     """
     if not x.is_cpu:
         return F.conv1d(x, weight, bias, stride, padding, dilation, groups)
-    return F.conv2d(
-        x.unsqueeze(3), weight.unsqueeze(3), bias, [*stride, 1], [*padding, 0], [*dilation, 1], groups
-    ).squeeze(3)
+    image = x.mT.unsqueeze(2).permute(0, 3, 1, 2)  # Only so does the new axis get the stride that torch looks for.
+    return F.conv2d(image, weight.unsqueeze(3), bias, [*stride, 1], [*padding, 0], [*dilation, 1], groups).squeeze(3)

@@ -19,6 +19,7 @@ from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import UserError, brief
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
+from ritorno.train.compiling import compiled
 from ritorno.train.feed import Feed
 from ritorno.train.memory import halves, is_out_of_memory
 from ritorno.train.model import Model
@@ -64,6 +65,8 @@ class Learner:
         self._unpooled: list[Scores] = []
         self._model, self._updater, self._feed, self._options = model, updater, feed, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
+        if options.torch_compile is not False:
+            self._train_step = compiled(self._train_step, options.torch_compile)
         self._pending: list[_Step] = []
         self._running: tuple[_Step, int] | None = None  # and the index of its part
         self._restore_buffers: Callable[[], None] = lambda: None

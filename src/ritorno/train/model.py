@@ -14,6 +14,7 @@ from ritorno.data.batching import Batch
 from ritorno.data.dataset import Dataset
 from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.frontend.unpadded import skips_padding
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import log
@@ -21,6 +22,7 @@ from ritorno.train.device import autocast_dtype, choose_device
 from ritorno.train.feed import Feed, declare
 from ritorno.train.memory import garbage_collect
 from ritorno.train.options import ModelOptions
+from ritorno.train.padding import may_skip_padding
 from ritorno.train.parallel.shards import local
 from ritorno.train.unfit import noting_unfit
 
@@ -76,6 +78,7 @@ class Model:
             stack.callback(reset_run_ctx)
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(rf.set_default_device_ctx(str(self.device)))
+            stack.enter_context(skips_padding.set_to(may_skip_padding(self.module)))
             if self._float_dtype:
                 stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
             yield

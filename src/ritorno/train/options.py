@@ -182,6 +182,9 @@ class TrainOptions:
         "Called before each pass over a dataset. Keywords: `epoch`, `step`, `model`, `dataset_name`, `resumed`.", None
     )
     epoch_end: Function | None = option("Called after each pass, with the same keywords, and before saving.", None)
+    torch_compile: bool | Mapping[str, Any] = option(
+        "[Compile](performance.md#compiling) `train_step` for training. A dict has arguments of `torch.compile`.", False
+    )
     calculate_exp_loss: bool = option("Also score each loss's exponential, its perplexity, as `<name>:exp`.", False)
     stop_on_nonfinite_train_score: bool = option("Stop at a loss or a gradient that is infinite or NaN.", True)
     num_allowed_consec_invalid_gradient_steps: int | None = option(

@@ -20,7 +20,7 @@ FILES = {
     "returnn.frontend": """_backend _numpy_backend amp array_ assert_ attention backend build_from_dict cond const
         container control_flow_ctx conv device dims dropout dtype gradient label_smoothing linear loop loss math_ matmul
         module normalization parameter parametrizations parametrize piecewise_linear rand rec reduce run_ctx signal
-        state static_traceable stepwise_scheduler tensor_layout types""",
+        state static_traceable stepwise_scheduler tensor_layout types packed _packed_backend""",
     "returnn.frontend.audio": "mel specaugment",
 }
 

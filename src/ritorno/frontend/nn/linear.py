@@ -10,6 +10,7 @@ from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
+from ritorno.frontend.unpadded import is_packed, packed_for_projection, skips_padding
 from ritorno.system.errors import DimError
 
 __all__ = ["Embedding", "Linear"]
@@ -26,18 +27,14 @@ class Linear(Module):
         self.bias = Parameter([out_dim], initial=0.0) if with_bias else None
 
     def __call__(self, source: Tensor) -> Tensor:
-        dims, raw = _require_tensor(self, source).dims, source._raw
-        if dims and dims[-1] is self.in_dim:
-            dims = dims[:-1]
-        else:
-            axis = axis_of(dims, self.in_dim)
-            dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
-        parameter = self.bias if self.with_bias else None
-        bias = None if parameter is None else parameter._raw
-        result = F.linear(raw, _in_by_out(self).t(), bias)
-        if bias is not None and result.dtype != bias.dtype:
-            result = in_output_dtype(result, result.dtype, bias.dtype)
-        return wrap(result, (*dims, self.out_dim), self.out_dim)
+        dims = _require_tensor(self, source).dims
+        if skips_padding.value and dims and self.in_dim.dimension and self.out_dim.dimension:
+            if dims[-1] != self.in_dim:
+                source = source.copy_transpose([*source.remaining_dims(self.in_dim), self.in_dim])
+            source = packed_for_projection(source, self.in_dim.dimension, self.out_dim.dimension)
+        if source._frames is not None and is_packed(source, self.in_dim):
+            return source.holding(_project(self, source.frames()))
+        return _project(self, source)
 
 
 class Embedding(Module):
@@ -54,6 +51,21 @@ class Embedding(Module):
         labels = source.raw_tensor
         vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), _in_by_out(self))
         return wrap(vectors, (*source.dims, self.out_dim), self.out_dim)
+
+
+def _project(linear: Linear, source: Tensor) -> Tensor:
+    dims, raw = source.dims, source._raw
+    if dims and dims[-1] is linear.in_dim:
+        dims = dims[:-1]
+    else:
+        axis = axis_of(dims, linear.in_dim)
+        dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
+    parameter = linear.bias if linear.with_bias else None
+    bias = None if parameter is None else parameter._raw
+    result = F.linear(raw, _in_by_out(linear).t(), bias)
+    if bias is not None and result.dtype != bias.dtype:
+        result = in_output_dtype(result, result.dtype, bias.dtype)
+    return wrap(result, (*dims, linear.out_dim), linear.out_dim)
 
 
 def in_output_dtype(result: torch.Tensor, input_dtype: torch.dtype, parameter_dtype: torch.dtype) -> torch.Tensor:

@@ -17,6 +17,7 @@ from ritorno.frontend.ops.masking import as_dims
 from ritorno.frontend.ops.reduce import moments, normalize
 from ritorno.frontend.ops.shape import merge_dims, split_dims
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.frontend.unpadded import is_packed, packed, skips_padding
 from ritorno.system.errors import DimError
 
 __all__ = [
@@ -35,6 +36,11 @@ class _FeatureNorm(Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         parameter = self.scale
+        if x._frames is not None and is_packed(x, *parameter.dims):
+            return x.holding(self._of(x.frames(), parameter))
+        return self._of(x, parameter)
+
+    def _of(self, x: Tensor, parameter: Tensor) -> Tensor:
         dims, scale = parameter.dims, parameter.raw_tensor
         order = x.dims if x.dims[-len(dims) :] == dims else (*x.remaining_dims(dims), *dims)
         raw = align(x.raw_tensor, x.dims, order)
@@ -152,6 +158,12 @@ class BatchNorm(Module):
         others = source.remaining_dims(self.in_dim)
         use_mask = behavior.mask_switch("BatchNorm") is not False if self.use_mask is None else self.use_mask
         is_ragged = any(dim.need_masking() for dim in others)
+        if by_batch and use_mask and is_ragged and skips_padding.value and not self.distributed:
+            order = (*others, self.in_dim)
+            x = packed(source if source.dims == order else source.copy_transpose(order))
+            if is_packed(x) and x.rows.ndim == 2 and x.dtype == "float32" and x.is_current():
+                result = x.holding(self._of_frames(x.frames()))
+                return result if source.dims == order else result.copy_transpose(source.dims)
         if by_batch and (self.distributed or (use_mask and is_ragged)):
             use_mask = use_mask or (is_ragged and not behavior.is_on("moments_obey_use_mask"))
             return self._by_moments(source, *moments(source, others, use_mask=use_mask, distributed=self.distributed))
@@ -163,13 +175,22 @@ class BatchNorm(Module):
         result = F.batch_norm(three_axes, mean, variance, gamma, beta, by_batch, self.momentum, self.eps)
         return wrap(result.view(raw.shape), source.dims, self.in_dim)
 
-    def _by_moments(self, source: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def _of_frames(self, x: Tensor) -> Tensor:
+        """Without padding, torch's fused kernel serves."""
+        gamma, beta = (None if member is None else member.raw_tensor for member in (self.gamma, self.beta))
+        result, mean, factor = torch.native_batch_norm(x.raw_tensor, gamma, beta, None, None, True, 0.0, self.eps)
+        self._track(mean, (factor.detach() ** -2 - self.eps).clamp(min=0))
+        return x.with_raw(result)
+
+    @torch.no_grad()
+    def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
         if self.running_mean is not None and self.running_variance is not None:
-            with torch.no_grad():
-                usable = mean.raw_tensor.isfinite()  # one overflow must not spoil the statistics for good
-                for running, current in (self.running_mean, mean), (self.running_variance, variance):
-                    step = (current.raw_tensor - running.raw_tensor) * self.momentum
-                    running.raw_tensor.add_(torch.where(usable, step, 0))
+            usable = mean.isfinite()  # one overflow must not spoil the statistics for good
+            for running, current in (self.running_mean.raw_tensor, mean), (self.running_variance.raw_tensor, variance):
+                running.add_(torch.where(usable, (current - running) * self.momentum, 0))
+
+    def _by_moments(self, source: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        self._track(mean.raw_tensor, variance.raw_tensor)
         factor = variance.with_raw(torch.rsqrt(variance.raw_tensor + self.eps))
         if self.gamma is None or self.beta is None:
             return (source - mean) * factor

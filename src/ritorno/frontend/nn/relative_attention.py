@@ -17,7 +17,7 @@ from ritorno.frontend.nn.self_attention import CausalSelfAttention, Queries
 from ritorno.frontend.ops.attention import without_padding
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.shape import unpadded_dim
-from ritorno.kernels.attention import distances_to_positions
+from ritorno.kernels.attention import distances_to_positions, shared_matmul
 from ritorno.system.log import warn_once
 
 __all__ = ["RelPosCausalSelfAttention", "RelPosSelfAttention"]
@@ -73,7 +73,7 @@ class _Relative(SelfAttentionBase):
         columns = encoding.copy_compatible_to_dims_raw([*order, features, distance]) * rows.shape[-1] ** -0.5
         if order[-1] in encoding.dims:
             return (rows.unsqueeze(-2) @ columns).squeeze(-2)
-        return rows @ columns.squeeze(-3)
+        return shared_matmul(rows, columns.squeeze(-3))
 
 
 class RelPosSelfAttention(_Relative):
@@ -83,7 +83,7 @@ class RelPosSelfAttention(_Relative):
         if unused:
             warn_once(f"RelPosSelfAttention's call has no use for {', '.join(unused)}.")
         q, k, v = self.forward_qkv(source)
-        order = [*q.remaining_dims([axis, self.key_dim_per_head]), axis]
+        order = [self.num_heads, *q.remaining_dims([self.num_heads, axis, self.key_dim_per_head]), axis]
         bias = wrap(distances_to_positions(self._by_distance(q, order, axis, axis)), (*order, axis))
         k, v = without_padding(axis, k, v)
         return self._attention(self._for_content(q), k, v, axis, bias=bias)

@@ -8,6 +8,7 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.frontend.ops.masking import as_dims, raw_for
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.frontend.unpadded import is_packed
 from ritorno.kernels.dropout import dropout as full_dropout
 from ritorno.system.errors import UserError
 
@@ -29,10 +30,13 @@ def dropout(
             return source
     if not (on_forward or get_run_ctx().is_train_flag_enabled(func=dropout)):
         return source
+    axes = None if axis is None or axis is False else as_dims(axis)  # type: ignore[arg-type]  # it refuses True
+    if source._frames is not None and is_packed(source, *axes or ()) and not isinstance(drop_prob, Tensor):
+        return source.holding(dropout(source.frames(), drop_prob, axis=axis, on_forward=True))
     raw = source.raw_tensor
     shape = list(raw.shape)
-    if axis is not None and axis is not False:
-        own = [axis_of(source.dims, dim) for dim in as_dims(axis)]  # type: ignore[arg-type]  # it refuses True
+    if axes is not None:
+        own = [axis_of(source.dims, dim) for dim in axes]
         shape = [size if index in own else 1 for index, size in enumerate(shape)]
     elif not isinstance(drop_prob, Tensor):
         return source.with_raw(full_dropout(raw, drop_prob))

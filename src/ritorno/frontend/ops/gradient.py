@@ -8,6 +8,7 @@ import torch
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of
 from ritorno.frontend.ops.masking import raw_for
+from ritorno.frontend.unpadded import Packed, is_packed
 from ritorno.kernels.gradient import scale_and_shift_gradient
 from ritorno.kernels.recompute import recomputed
 
@@ -28,10 +29,14 @@ def set_requires_gradient(source: Tensor) -> None:
 
 def gradient(y: Tensor, x: Tensor) -> Tensor:
     """Of the scalar `y` by `x`. The result has a gradient itself."""
+    if isinstance(x, Packed) and x.rows.requires_grad:  # Its raw tensor may be younger than `y`.
+        return x.holding(x.frames().with_raw(torch.autograd.grad(y.raw_tensor, x.rows, create_graph=True)[0]))
     return x.with_raw(torch.autograd.grad(y.raw_tensor, x.raw_tensor, create_graph=True)[0])
 
 
 def stop_gradient(source: Tensor) -> Tensor:
+    if is_packed(source):
+        return source.holding(stop_gradient(source.frames()))
     return source.with_raw(source.raw_tensor.detach())
 
 
@@ -57,6 +62,10 @@ def scaled_gradient_ext(
     scale_shift_by_sum_over_axis: Dim | None = None,
 ) -> Tensor:
     """The gradient `g` becomes `scale * g + shift`. With an axis, `shift` is multiplied by the sum of `|g|` over it."""
+    over = [] if scale_shift_by_sum_over_axis is None else [scale_shift_by_sum_over_axis]
+    if is_packed(source, *over) and not (isinstance(scale, Tensor) or isinstance(shift, Tensor)):
+        options = {"scale": scale, "shift": shift, "scale_shift_by_sum_over_axis": scale_shift_by_sum_over_axis}
+        return source.holding(scaled_gradient_ext(source.frames(), **options))  # type: ignore[arg-type]
     axis = None if scale_shift_by_sum_over_axis is None else axis_of(source.dims, scale_shift_by_sum_over_axis)
     factor, offset = (raw_for(source, 0 if value is None else value) for value in (scale, shift))
     return source.with_raw(scale_and_shift_gradient(source.raw_tensor, factor, offset, axis))

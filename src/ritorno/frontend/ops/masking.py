@@ -12,7 +12,8 @@ from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
 from ritorno.frontend.ops.on_numpy import also_on_numpy, from_numpy
-from ritorno.kernels.lengths import length_mask
+from ritorno.frontend.unpadded import is_packed
+from ritorno.kernels.lengths import filled, length_mask
 from ritorno.system.errors import DimError
 
 __all__ = ["sequence_mask", "use_mask_default"]
@@ -60,6 +61,8 @@ def frame_mask(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor | None:
 @also_on_numpy
 def masked(x: Tensor, value: Any, dims: Sequence[Dim]) -> Tensor:
     """`x` with `value` on the padding of `dims`."""
+    if is_packed(x) and not isinstance(value, Tensor) and value == 0 and x.is_current():
+        return x.holding(x.frames())
     mask = frame_mask(x, [dim for dim in dims if _is_ragged(x, dim)])
     return x.with_raw(fill_padding(x.raw_tensor, mask, raw_for(x, value)))
 
@@ -70,7 +73,7 @@ def fill_padding(raw: torch.Tensor, mask: torch.Tensor | None, value: Any) -> to
         return raw
     if isinstance(value, torch.Tensor):
         return torch.where(mask, raw, value.to(raw.dtype))
-    return torch.where(mask, raw, value if raw.is_floating_point() else raw.new_full((), value))
+    return filled(raw, mask, value) if raw.is_floating_point() else torch.where(mask, raw, raw.new_full((), value))
 
 
 def dtype_limit(value: float, dtype: torch.dtype) -> float:

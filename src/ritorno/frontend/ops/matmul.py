@@ -8,6 +8,7 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of, missing_dim
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import as_dims, masked
+from ritorno.frontend.unpadded import is_packed, packed_for_projection, skips_padding
 
 __all__ = ["dot", "matmul"]
 
@@ -18,6 +19,11 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim], use_mask: bool 
     for dim in reduce:
         if dim not in a.dims + b.dims:
             raise missing_dim(dim, a.dims + b.dims)
+    if len(reduce) == 1 and len(b.dims) == 2 and all(dim.is_static() for dim in b.dims) and reduce[0] in b.dims:
+        if skips_padding.value and a.dims[-1:] == reduce:  # `b` is a weight
+            a = packed_for_projection(a, *b.raw_tensor.shape)
+        if is_packed(a, *reduce) and all(dim not in a.dims for dim in b.remaining_dims(reduce)):
+            return a.holding(matmul(a.frames(), b, reduce=reduce))
     if use_mask:
         a, b = (masked(x, 0, [dim for dim in reduce if dim in x.dims]) for x in (a, b))
 

@@ -18,6 +18,7 @@ from ritorno.frontend.ops.masking import as_dims, dtype_limit, fill_padding, fra
 from ritorno.frontend.ops.on_numpy import also_on_numpy
 from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.shape import feature_dim_of, split_dims
+from ritorno.frontend.unpadded import is_packed
 from ritorno.kernels.ranks import reduce_over_ranks
 from ritorno.system.errors import DimError, UserError, did_you_mean
 
@@ -51,6 +52,8 @@ def reduce(
     axes = [axis_of(source.dims, dim) for dim in dims]
     if not axes:
         return source
+    if is_packed(source, *dims):
+        return source.holding(reduce(source.frames(), mode=mode, axis=dims))
     raw, sparse_dim = source.raw_tensor, source.sparse_dim
     if mode == "mean" and not (raw.is_floating_point() or raw.is_complex()):
         raw, sparse_dim = raw.float(), None

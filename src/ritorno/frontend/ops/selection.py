@@ -16,6 +16,7 @@ from ritorno.frontend.ops.masking import frame_mask, masked, move, ragged_dims, 
 from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.scatter import Scattering
 from ritorno.frontend.ops.shape import fitting, resized
+from ritorno.frontend.unpadded import is_packed
 from ritorno.system.errors import DimError, UserError
 
 __all__ = ["limit_repeats", "masked_scatter", "masked_select", "pack_padded", "pad_packed", "repeat"]
@@ -59,6 +60,9 @@ def pack_padded(
     """Only the real frames of `dims`, one after another, on a new first axis."""
     if enforce_sorted:
         raise UserError("rf.pack_padded does not support enforce_sorted=True.")
+    if is_packed(source) and source.dims[:2] == tuple(dims) and source.is_current():
+        out_dim = _packed_dim(len(source.rows), dims, out_dim)
+        return source.with_raw(source.rows, (out_dim, *source.dims[2:])), out_dim
     shape = [source.get_dim(source.get_axis_from_description(dim)) for dim in dims]
     return _select(source, _real_positions(dims, shape), dims, out_dim)
 
@@ -116,9 +120,13 @@ def _ranks(mask: Tensor, num_outer: int) -> Tensor:
 
 def _select(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], out_dim: Dim | None) -> tuple[Tensor, Dim]:
     rest = [dim for dim in source.dims if dim not in dims]
-    out_dim = fitting(out_dim, Dim(wrap(torch.full((), index.shape[0]), ()), name="packed"), dims)
+    out_dim = _packed_dim(index.shape[0], dims, out_dim)
     raw = source.copy_compatible_to_dims_raw([*dims, *rest], unbroadcast=True).flatten(0, len(dims) - 1)
     return source.with_raw(raw.index_select(0, move(index, raw.device)), (out_dim, *rest)), out_dim
+
+
+def _packed_dim(size: int, dims: Sequence[Dim], given: Dim | None) -> Dim:
+    return fitting(given, Dim(wrap(torch.full((), size), ()), name="packed"), dims)
 
 
 def _put_back(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], in_dim: Dim, backup: Tensor | None) -> Tensor:

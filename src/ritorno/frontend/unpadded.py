@@ -1,0 +1,178 @@
+"""Tensors that hold their real frames alone, behind unchanged dims, so that nothing is computed on padding.
+
+A projection packs its input where that pays. Ops that treat each frame on its own go on with the frames. Whoever else
+reads the raw tensor gets a padded one, with zeros as padding.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+
+from ritorno.dims import Dim, Tensor
+from ritorno.dims.backends import dtype_name
+from ritorno.dims.dim import bound
+from ritorno.dims.tensor import wrap
+from ritorno.frontend.defaults import Setting
+from ritorno.kernels.packing import Packing
+
+# Measured on the CPU: what the calls for packing cost, and what the copy of one element does, in multiplications.
+FIXED_COST, COST_OF_A_COPY = 1_000_000, 3
+
+skips_padding = Setting(False)
+
+
+class Layout(NamedTuple):
+    """`frames` stands for the batch and time dims together."""
+
+    packing: Packing
+    frames: Dim
+
+
+class Packed(Tensor):
+    """Its first two dims are packed. Once the raw tensor has been read, it is a Tensor like any other."""
+
+    # `rows` is the raw tensor of the frames. `_frames` is that too, for as long as ops may use it.
+    __slots__ = ("_frames", "_padded", "layout", "rows")
+
+    def __init__(self, frames: Tensor, outer: tuple[Dim, ...], layout: Layout) -> None:
+        self._frames = self.rows = frames._raw
+        self.layout = layout
+        self.dims, self.feature_dim, self.sparse_dim = outer + frames.dims[1:], frames.feature_dim, frames.sparse_dim
+        self.name, self._dtype, self.available_for_inference = "result", None, True
+
+    @property
+    def _raw(self) -> Any:
+        if self._frames is not None:
+            with torch.enable_grad():  # A first look under no_grad must not cut later uses off.
+                self._raw = self.layout.packing.unpack(self.rows)
+        return self._padded
+
+    @_raw.setter
+    def _raw(self, raw: Any) -> None:
+        self._padded, self._frames = raw, None
+
+    def frames(self) -> Tensor:
+        """As a plain Tensor, with one axis for the two packed ones."""
+        return wrap(self.rows, (self.layout.frames, *self.dims[2:]), self.feature_dim, self.sparse_dim)
+
+    def holding(self, frames: Tensor) -> Tensor:
+        """The result of an op on `frames()`."""
+        if frames.dims[0] is not self.layout.frames:
+            frames = frames.copy_transpose([self.layout.frames, *frames.remaining_dims(self.layout.frames)])
+        return Packed(frames, self.dims[:2], self.layout)
+
+    def frames_of(self, other: Any) -> Any:
+        """`other` as an op on `frames()` needs it. None if it goes by only one of the packed dims."""
+        if not isinstance(other, Tensor):
+            return other if isinstance(other, int | float) else None
+        if isinstance(other, Packed) and other._frames is not None and other.layout is self.layout:
+            return other.frames() if other.dims[:2] == self.dims[:2] else None
+        if other.device != self.device or not isinstance(other._raw, torch.Tensor):
+            return None
+        if other.dims[:2] == self.dims[:2] and other._raw.shape[:2] == self.layout.packing.shape:
+            return _pack(other, self.layout).frames() if _are_static(other.dims[2:]) else None
+        return other if _are_static(other.dims) else None
+
+    def is_current(self) -> bool:
+        """Users may have changed the lengths since."""
+        return _layout(self.dims, self.layout.packing.shape) is self.layout
+
+    # What needs no padded tensor
+
+    @property
+    def dtype(self) -> str:
+        return super().dtype if self._frames is None else dtype_name(self.rows.dtype)
+
+    @dtype.setter
+    def dtype(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    @property
+    def device(self) -> str | None:
+        return super().device if self._frames is None else str(self.rows.device)
+
+    def get_dim(self, axis: int) -> Any:
+        if self._frames is None:
+            return super().get_dim(axis)
+        return (*self.layout.packing.shape, *self.rows.shape[1:])[axis]
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("Packed", "Tensor", 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (self._raw, self.dims, self.feature_dim, self.sparse_dim)
+
+
+def _operator(name: str) -> Callable[[Packed, Any], Tensor]:
+    plain = getattr(Tensor, name)
+
+    def method(self: Packed, other: Any) -> Tensor:
+        theirs = None if self._frames is None else self.frames_of(other)
+        own, others = self.dims, getattr(other, "dims", ())
+        keeps_order = others == own or (len(others) < len(own) and all(dim in own for dim in others))
+        return self.holding(plain(self.frames(), theirs)) if theirs is not None and keeps_order else plain(self, other)
+
+    return method
+
+
+for _name in (f"__{side}{kind}__" for side in ("", "r") for kind in ("add", "sub", "mul", "truediv", "pow")):
+    setattr(Packed, _name, _operator(_name))
+
+
+def is_packed(x: Tensor, *axes: Dim) -> TypeGuard[Packed]:
+    """Whether an op along `axes` can work on the frames of `x`."""
+    return x._frames is not None and all(axis.is_static() and axis in x.dims[2:] for axis in axes)
+
+
+def packed_for_projection(x: Tensor, inputs: int, outputs: int) -> Tensor:
+    """`x`, packed if that costs less than to multiply its padding with a matrix of that size."""
+    if x._frames is not None or len(x.dims) < 3 or x._raw.numel() * outputs < FIXED_COST:
+        return x
+    if (layout := _usable_layout(x)) is None:
+        return x
+    spared, kept = len(layout.packing.padding), len(layout.packing.real)
+    pays = spared * inputs * outputs >= FIXED_COST + COST_OF_A_COPY * kept * (inputs + outputs)
+    return _pack(x, layout) if pays else x
+
+
+def packed(x: Tensor) -> Tensor:
+    """`x`, packed if its first two dims are a batch and a time with padding."""
+    layout = _usable_layout(x) if x._frames is None and len(x.dims) >= 2 else None
+    return x if layout is None else _pack(x, layout)
+
+
+def _pack(x: Tensor, layout: Layout) -> Packed:
+    return Packed(x.with_raw(layout.packing.pack(x._raw), (layout.frames, *x.dims[2:])), x.dims[:2], layout)
+
+
+def _usable_layout(x: Tensor) -> Layout | None:
+    raw = x._raw
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return None
+    if not (type(raw) is torch.Tensor and raw.is_cpu and _are_static(x.dims[2:])):
+        return None
+    return _layout(x.dims, raw.shape[:2])
+
+
+def _layout(dims: tuple[Dim, ...], shape: torch.Size) -> Layout | None:
+    place = int(dims[1].need_masking())
+    time, batch = dims[place], dims[1 - place]
+    if not time.need_masking() or batch.need_masking():
+        return None
+    sizes, extent = bound(time)
+    if sizes.dims != (batch,) or not shape.numel() or extent.fills(shape[place]):
+        return None
+
+    def make() -> Layout | None:
+        mask = extent.mask(shape[place], torch.device("cpu"))
+        if len(mask) != shape[1 - place] or not mask[:, -1].any():  # Frames beyond all lengths are there on purpose.
+            return None
+        packing = Packing(mask if place else mask.t())
+        return Layout(packing, Dim(len(packing.real), name="frames"))
+
+    return extent.cached(("layout", place, shape), make)
+
+
+def _are_static(dims: tuple[Dim, ...]) -> bool:
+    return all(dim.dimension is not None for dim in dims)

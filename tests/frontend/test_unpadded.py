@@ -1,0 +1,140 @@
+"""Leaving padding out changes no real frame, no dim and no gradient."""
+
+import copy
+
+import pytest
+import returnn.frontend as rf
+import torch
+import torch.utils.checkpoint
+
+from ritorno.frontend import unpadded
+from ritorno.kernels import gradient, lengths
+from ritorno.train.padding import may_skip_padding
+from tests.frontend.harness import assert_same, behaving_as, case, observe, run
+from tests.frontend.test_padding import MASKED
+
+
+@pytest.fixture
+def skipping(monkeypatch):
+    """Returns a scope in which the fast paths are taken at any size."""
+
+    def scope():
+        monkeypatch.setattr(unpadded, "FIXED_COST", 0)
+        monkeypatch.setattr(unpadded, "COST_OF_A_COPY", 0)
+        monkeypatch.setattr(gradient, "_LARGE", 0)
+        monkeypatch.setattr(lengths, "_LARGE", 0)
+        monkeypatch.setattr(lengths, "_ELEMENTS_PER_FRAME", 1)
+        return unpadded.skips_padding.set_to(True)
+
+    return scope
+
+
+def own_layers(d):
+    linear, norm = d.module(rf.Linear(d.F, d.F)), d.module(rf.LayerNorm(d.F))
+    weight, heads, half = d.floats("weight", [d.F, d.V]), rf.Dim(2), rf.Dim(4)
+    x, by_time = linear(d.x), linear(d.x.copy_transpose([d.T, d.B, d.F]))
+    centred = x - rf.reduce_mean(x, axis=d.F)
+    parts = rf.split_dims(x, axis=d.F, dims=[heads, half])
+    labels = d.ints("frames", [d.B, d.T], d.V)
+    smoothed = rf.label_smoothed_log_prob_gradient(
+        rf.log_softmax(rf.matmul(x, weight, reduce=d.F), axis=d.V), 0.1, axis=d.V
+    )
+    loss = rf.cross_entropy(estimated=smoothed, target=labels, axis=d.V, estimated_type="log-probs")
+    return [
+        *(centred * rf.rsqrt(rf.reduce_mean(centred**2, axis=d.F) + 1.0), 2 / (1 + x * x), norm(by_time)),
+        *(d.x - x, x - d.x, x + by_time, by_time + x, d.x.copy_transpose([d.T, d.B, d.F]) * x, norm.scale * x),
+        *(rf.combine_bc(x, "+", d.floats("by_time", [d.T, d.F])), x * rf.reduce_sum(d.y, axis=[d.U, d.F])),
+        *(
+            rf.softmax(parts, axis=half),
+            rf.merge_dims(parts, dims=[half, heads])[0],
+            rf.reduce_argmax(parts, axis=half),
+        ),
+        *(*rf.split(x, axis=d.F, out_dims=[half, half]), rf.gating(x)[0], rf.reduce_sum(x, axis=d.T)),
+        *(rf.pack_padded(x, dims=[d.B, d.T])[0], rf.pack_padded(x, dims=[d.T, d.B])[0], x.copy_masked(0)),
+        *(loss, smoothed, rf.cross_entropy(estimated=x, target=d.x, axis=d.F, estimated_type="logits")),
+        *(rf.stop_gradient(x), rf.scaled_gradient(x, 0.5), rf.gradient(rf.reduce_sum(loss, axis=loss.dims), x)),
+    ]
+
+
+def changed_afterwards(d):
+    linear = d.module(rf.Linear(d.F, d.F))
+    looked_at, doubled, shortened = linear(d.x), linear(d.x), linear(d.y)
+    with torch.no_grad():
+        assert looked_at.raw_tensor.isfinite().all()
+    doubled.raw_tensor *= 2
+    d.U.dyn_size_ext.raw_tensor = torch.tensor([2, 5, 1], dtype=torch.int32)
+
+    def block(raw):
+        return linear(rf.tanh(linear(rf.convert_to_tensor(raw, dims=d.x.dims)))).raw_tensor
+
+    again = torch.utils.checkpoint.checkpoint(block, d.x.raw_tensor, use_reentrant=False)
+    return [
+        *(linear(looked_at), linear(doubled), rf.convert_to_tensor(again, dims=d.x.dims)),
+        *(
+            rf.pack_padded(shortened, dims=[d.B, d.U])[0],
+            rf.reduce_sum(shortened.copy_masked(0), axis=d.U, use_mask=False),
+        ),
+    ]
+
+
+CASES = [*MASKED, *(case(function, register=False) for function in (own_layers, changed_afterwards))]
+
+
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+def test_results_and_gradients_stay_the_same(function, skipping):
+    train = function.settings[0][1]
+    plain = observe(function, 38, train)
+    with skipping():
+        assert_same(observe(function, 38, train), plain)
+
+
+def test_a_chain_of_layers_multiplies_no_padding(skipping):
+    def chain(d):
+        block = rf.encoder.conformer.ConformerEncoderLayer(d.F, num_heads=2, conv_kernel_size=3)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            result = block(d.x, spatial_dim=d.T)
+        rows = {event.input_shapes[1][0] for event in profile.events() if event.name == "aten::addmm"}
+        assert rows == {11 + 7 + 4}
+        assert repr(result) == repr(copy.copy(result)) == repr(d.x)
+        return result
+
+    with skipping():
+        _, (result,) = run(case(chain, register=False), 38, True, filler=float("nan"))
+    assert not result.raw_tensor[2, 4:].any()
+    assert result.raw_tensor.isfinite().all()
+
+
+def test_frames_beyond_all_lengths_are_computed(skipping):
+    project = case(lambda d: d.module(rf.Linear(d.F, d.V))(d.x), register=False)
+    with skipping():
+        _, (result,) = run(project, 38, True, extra=1)
+    assert result.raw_tensor[:, -1].all()
+
+
+@pytest.mark.parametrize(
+    ("version", "switches", "expected"),
+    [
+        (38, {}, True),
+        (28, {}, False),
+        (28, {"rf_conformer_conv_norm_use_mask": True}, True),
+        (22, {"rf_conformer_conv_norm_use_mask": True}, False),
+        (38, {"rf_use_mask_conv": False}, False),
+        (38, {"rf_skip_padding": False}, False),
+        (22, {"rf_skip_padding": True}, True),
+    ],
+)
+def test_a_model_that_reads_padding_gets_it_computed(version, switches, expected):
+    with behaving_as(version, switches):
+        assert may_skip_padding(rf.encoder.conformer.ConformerEncoderLayer(rf.Dim(8))) == expected
+
+
+def test_returnns_packing_functions_keep_the_real_frames():
+    def packing(d):
+        x, (flat, frames) = rf.pack(d.x), rf.pack_padded(d.x, dims=[d.B, d.T])
+        imported = rf.pack_import(flat, batch_dim=d.B, spatial_dim=d.T, packed_dim=frames)
+        assert torch.equal(rf.packed_flat_content(rf.packed_regap(x, 0))[0].raw_tensor, flat.raw_tensor)
+        for each in d.x, x, imported:
+            assert torch.equal(rf.unpack(each).raw_tensor, d.x.copy_masked(0).raw_tensor)
+        return rf.is_packed(d.x), rf.is_packed(rf.tanh(x)), rf.is_packed(rf.unpack(x))
+
+    assert run(case(packing, register=False), 38, True)[1] == (False, True, False)

@@ -1,0 +1,44 @@
+"""`torch_compile`, with torch's quick backend that generates no code."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers split the step into many parts")
+SMALL = """
+optimizer, num_epochs, max_seqs = {"class": "sgd"}, 1, 4
+Net.__call__ = lambda self, labels: self.output(self.embed(labels))
+"""
+BROKEN = """
+def broken(graph, inputs):
+    raise OSError("no g++")
+
+torch_compile = {"backend": broken}
+"""
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    with torch._dynamo.config.patch(suppress_errors=False):
+        yield
+    torch.compiler.reset()
+
+
+def test_all_shapes_take_few_compilations_and_give_the_same_weights(project, cli):
+    project.configure(SMALL)
+    cli("config.py")
+    plain = project.checkpoint("model.001.pt")["model"]
+    project.clear()
+    output = cli("config.py", "++torch_compile", {"backend": "eager"})
+    torch.testing.assert_close(project.checkpoint("model.001.pt")["model"], plain)
+    assert 1 <= output.count("Compiled ") <= 3, output
+    assert "Warning" not in output
+
+
+def test_a_failing_compiler_is_reported_once_and_the_training_goes_on(project, cli):
+    project.configure(SMALL + BROKEN)
+    assert cli("config.py").count("which runs as it is: OSError: no g++") == 1
+    assert project.history()[1].has_scores("dev")
+
+
+def test_an_unknown_argument_is_refused(project, cli):
+    assert "torch_compile: TypeError" in cli("config.py", "++torch_compile", {"mod": "x"}, code=1)
