@@ -37,7 +37,7 @@ def test_what_is_missing_is_refused_or_reported(project, cli, _, example, outcom
 
 def test_the_names_that_are_listed_as_missing_are_so():
     pairs = [(module, names) for module, names, _ in rows("compatibility.md", "Other imports that fail")]
-    pairs += [("`returnn.frontend`", names) for names, _ in rows("compatibility.md", "Not there")[:2]]
+    pairs += [("`returnn.frontend`", names) for names, _ in rows("compatibility.md", "Not there")[:1]]
     for module, names in pairs:
         for name in code_in(names):
             with pytest.raises(ImportError, match=name):

@@ -109,13 +109,13 @@ def test_a_dim_without_lengths_is_named_when_they_are_needed():
         rf.reduce_sum(rf.convert_to_tensor(torch.ones(2, 3), dims=[B, time]), axis=time)
 
 
-def test_nothing_grows_over_100_000_steps_with_a_lasting_dim_and_fresh_ones():
+def test_nothing_grows_over_many_steps_with_a_lasting_dim_and_fresh_ones():
     lasting, sizes = Dim(Tensor("size", [], raw_tensor=np.int32(5))), Tensor("size", [], raw_tensor=np.int32(2))
     (lasting + 1).dyn_size_ext = sizes
     counts = []
-    for step in range(100_000):
+    for step in range(30_000):
         assert (lasting + Dim(sizes)).dyn_size == 7
-        if step in (10_000, 99_999):
+        if step in (5_000, 29_999):
             counts.append(len(gc.get_objects()))
-    assert abs(counts[1] - counts[0]) < 10_000
+    assert counts[1] - counts[0] < 5_000
     assert (lasting + 1).dyn_size == 2

@@ -16,7 +16,7 @@ def filled(x: torch.Tensor, mask: torch.Tensor, value: float) -> torch.Tensor:
     is_large = is_eager and x.numel() >= _LARGE and 1 < mask.numel() <= x.numel() // _ELEMENTS_PER_FRAME
     if not (is_large and x.is_cpu):
         return torch.where(mask, x, value)
-    axes = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
+    axes = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
     places = (~mask).nonzero(as_tuple=True)
     index = tuple(places[axis] if mask.shape[axis] == x.shape[axis] > 1 else slice(None) for axis in axes)
     result = x.permute(axes).clone(memory_format=torch.contiguous_format)

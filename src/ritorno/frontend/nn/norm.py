@@ -162,8 +162,8 @@ class BatchNorm(Module):
             order = (*others, self.in_dim)
             x = packed(source if source.dims == order else source.copy_transpose(order))
             if is_packed(x) and x.rows.ndim == 2 and x.dtype == "float32" and x.is_current():
-                result = x.holding(self._of_frames(x.frames()))
-                return result if source.dims == order else result.copy_transpose(source.dims)
+                normed = x.holding(self._of_frames(x.frames()))
+                return normed if source.dims == order else normed.copy_transpose(source.dims)
         if by_batch and (self.distributed or (use_mask and is_ragged)):
             use_mask = use_mask or (is_ragged and not behavior.is_on("moments_obey_use_mask"))
             return self._by_moments(source, *moments(source, others, use_mask=use_mask, distributed=self.distributed))

@@ -97,7 +97,8 @@ def num_elements_of_shape(
     widths = shape_of(dims) if source is None else [source.raw_tensor.shape[axis_of(source.dims, d)] for d in dims]
     ragged = [dim for dim in dims if use_mask and dim.need_masking()]
     outer = [dim for dim in union((), *(bound(dim)[0].dims for dim in ragged)) if dim in dims]
-    count: Any = math.prod(width for dim, width in zip(dims, widths, strict=True) if dim not in (*ragged, *outer))
+    counted = *ragged, *outer  # A list below, since torch.compile cannot multiply out a generator.
+    count: Any = math.prod([width for dim, width in zip(dims, widths, strict=True) if dim not in counted])
     if not distributed and all(dim.is_static() for dim in dims):
         return count
     count = convert_to_tensor(count, device="cpu")
