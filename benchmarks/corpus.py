@@ -11,20 +11,21 @@ import soundfile
 WORDS, LETTERS = 8000, 27
 
 
-def write_corpus(folder, *, scale=1.0):
+def write_corpus(folder, *, scale=1.0, length=1):
+    """`scale` multiplies the number of sequences, and `length` the utterances' seconds."""
     random = np.random.default_rng(0)
-    write_speech(folder, random, round(250 * scale))
+    write_speech(folder, random, round(250 * min(scale, 1)), length)  # No larger corpus is read as speech.
     write_parallel_text(folder, random, round(2000 * scale))
     write_spellings(folder, random, round(30_000 * scale))
 
 
-def write_speech(folder, random, count):
+def write_speech(folder, random, count, length):
     """Utterances of 1 to 5 seconds, with 8 letters a second."""
     letters = list(" " + string.ascii_lowercase)
     (folder / "letters.vocab").write_text(repr({letter: index for index, letter in enumerate(letters)}))
     entries = []
     with zipfile.ZipFile(folder / "speech.zip", "w") as archive:
-        for index, seconds in enumerate(random.uniform(1, 5, count).round(2).tolist()):
+        for index, seconds in enumerate(random.uniform(length, 5 * length, count).round(2).tolist()):
             audio = io.BytesIO()
             soundfile.write(audio, random.normal(0, 0.1, round(seconds * 16_000)), 16_000, format="FLAC")
             archive.writestr(f"speech/{index}.flac", audio.getvalue())

@@ -1,25 +1,30 @@
 """One config for both frameworks: `++workload NAME ++corpus FOLDER`. Each epoch leaves its timings in steps.json.
 
-`++size` scales the models' width, and `++noise 0` turns dropout and SpecAugment off.
+`++size` scales the models' width, `++noise 0` turns dropout and SpecAugment off, and `++profile 1` profiles two steps.
 """
 
-import json
-import time
+import os
+import sys
 from pathlib import Path
 
 import returnn.frontend as rf
 import torch
-from returnn.frontend.decoder.transformer import TransformerDecoder
+from returnn.frontend.decoder.transformer import FeedForwardGated, TransformerDecoder
 from returnn.frontend.encoder.conformer import ConformerConvSubsample, ConformerEncoder
 from returnn.frontend.encoder.transformer import TransformerEncoder
 from returnn.tensor import Dim, batch_dim
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from benchmarks.stopwatch import Stopwatch
 
 config = globals()["config"]
 kind, files = config.value("workload", None), config.value("corpus", None)
 scale, rate = config.float("size", 1.0), config.float("noise", 0.1)
 dropouts = {"dropout": rate, "att_dropout": rate, "input_dropout": rate}
+torch.set_num_threads(config.int("threads", torch.get_num_threads()))
 
 backend = "torch"
+device = "cuda" if torch.cuda.is_available() else "cpu"
 behavior_version = 38
 cache_size = "0"  # RETURNN's HDF cache can deliver data that it has not yet loaded
 num_epochs = 1
@@ -50,7 +55,7 @@ def spellings(**options):
 
 
 in_time, out_time, mel = Dim(None, name="in_time"), Dim(None, name="out_time"), Dim(80, name="mel")
-labels = Dim(8000 if kind == "translation" else 27, name="labels")
+labels = Dim(8000 if kind in ("translation", "lstm", "language", "own") else 27, name="labels")
 extern_data = {
     "data": {"dims": [batch_dim, in_time], "sparse_dim": labels, "dtype": "int32"},
     "classes": {"dims": [batch_dim, out_time], "sparse_dim": labels, "dtype": "int32"},
@@ -62,16 +67,55 @@ if kind == "speech":
     extern_data["data"] = {"dim_tags": [batch_dim, in_time, Dim(1, name="channel")]}
 elif kind == "translation":
     train, batch_size = joined(sentences("source", seq_ordering="laplace:.1000"), sentences("target")), 1200
+elif kind in ("lstm", "language", "own"):
+    train, batch_size = (
+        joined(sentences("source", seq_ordering="laplace:.1000", partition_epoch=2), sentences("target")),
+        1200,
+    )
 elif kind == "small":
     train, batch_size, max_seqs = spellings(seq_ordering="random", partition_epoch=30), 1000, 8
 else:
     train, batch_size = spellings(seq_ordering="laplace:.1000"), 4000
 
 
+width = Dim(round({"speech": 144, "small": 32}.get(kind, 256) * scale), name="width")
+
+
+class OwnLayer(rf.Module):
+    """A gated convolution block as a researcher writes one, from parameters and ops."""
+
+    def __init__(self):
+        self.inner = Dim(4 * width.dimension, name="inner")
+        self.gain = rf.Parameter([width], initial=1.0)
+        self.up, self.gate = (rf.Parameter([width, self.inner], initial=rf.init.Glorot()) for _ in range(2))
+        self.down = rf.Linear(self.inner, width)
+
+    def __call__(self, x):
+        normed = x * rf.rsqrt(rf.reduce_mean(rf.square(x), axis=width) + 1e-6) * self.gain
+        mixed = normed + rf.shift_right(normed, axis=out_time, pad_value=0.0)
+        inner = rf.matmul(mixed, self.up, reduce=width) * rf.sigmoid(rf.matmul(mixed, self.gate, reduce=width))
+        return x + self.down(rf.dropout(inner, rate))
+
+
+def language_model():
+    if kind == "language":
+        llama = {"pos_enc": None, "norm": rf.RMSNorm, "ff": FeedForwardGated}
+        rotary = {"self_att": rf.RotaryPosCausalSelfAttention}
+        return TransformerDecoder(
+            None, labels, width, num_layers=4, num_heads=4, layer_opts=rotary, **llama, **dropouts
+        )
+    net = rf.Module()
+    net.embedding, net.output = rf.Embedding(labels, width), rf.Linear(width, labels)
+    net.layers = rf.ModuleList([rf.LSTM(width, width) if kind == "lstm" else OwnLayer() for _ in range(3)])
+    return net
+
+
 def get_model(**_):
     if kind == "loading":
         return torch.nn.Linear(1, 1)
-    net, width = rf.Module(), Dim(round({"speech": 144, "translation": 256, "small": 32}[kind] * scale), name="width")
+    if kind in ("lstm", "language", "own"):
+        return language_model()
+    net = rf.Module()
     if kind == "speech":
         front = ConformerConvSubsample(mel, out_dims=[32, 32], filter_sizes=[3, 3], strides=[2, 2])
         net.encoder = ConformerEncoder(mel, width, num_layers=6, input_layer=front, conv_kernel_size=15, **dropouts)
@@ -104,7 +148,22 @@ def smoothed_loss(net, source, target):
     return rf.cross_entropy(estimated=log_probs, estimated_type="log-probs", target=target, axis=labels)
 
 
-steps = []
+def next_word_loss(net, _, target):
+    x = rf.shift_right(target, axis=out_time, pad_value=0)
+    if kind == "language":
+        logits, _ = net(x, spatial_dim=out_time, state=net.default_initial_state(batch_dims=[batch_dim]))
+    else:
+        x = net.embedding(x)
+        for layer in net.layers:
+            if kind == "lstm":
+                x, _ = layer(x, spatial_dim=out_time, state=layer.default_initial_state(batch_dims=[batch_dim]))
+            else:
+                x = layer(x)
+        logits = net.output(x)
+    return rf.cross_entropy(estimated=logits, estimated_type="logits", target=target, axis=labels)
+
+
+stopwatch = Stopwatch(profiles=config.int("profile", 0))
 
 
 def train_step(*, model, extern_data, **_):
@@ -112,12 +171,12 @@ def train_step(*, model, extern_data, **_):
     if kind == "loading":
         loss = rf.convert_to_tensor(model(source.raw_tensor.sum(1, keepdim=True).float())[:, 0], dims=[batch_dim])
     else:
-        loss = (smoothed_loss if kind == "translation" else ctc_loss)(model, source, target)
+        of_kind = {"speech": ctc_loss, "small": ctc_loss, "translation": smoothed_loss}.get(kind, next_word_loss)
+        loss = of_kind(model, source, target)
     loss.mark_as_loss("main", use_normalized_loss=True)
-    steps.append((time.time(), len(source.raw_tensor), rf.reduce_sum(rf.stop_gradient(loss), axis=loss.dims)))
+    stopwatch.step(len(source.raw_tensor), rf.reduce_sum(rf.stop_gradient(loss), axis=loss.dims).raw_tensor)
 
 
 def epoch_end(**_):
-    times, sizes, losses = zip(*steps, strict=True)
-    report = {"first": times[0], "end": time.time(), "sizes": sizes, "losses": [float(x.raw_tensor) for x in losses]}
-    Path("steps.json").write_text(json.dumps(report))
+    if os.environ.get("RANK", "0") == "0":
+        stopwatch.stop()
