@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 
 from ritorno.frontend import unpadded
 from ritorno.kernels import gradient, lengths
+from ritorno.kernels.linear import wide_linear
 from ritorno.train.padding import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
@@ -138,3 +139,13 @@ def test_returnns_packing_functions_keep_the_real_frames():
         return rf.is_packed(d.x), rf.is_packed(rf.tanh(x)), rf.is_packed(rf.unpack(x))
 
     assert run(case(packing, register=False), 38, True)[1] == (False, True, False)
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_the_wide_projection_is_torchs(with_bias):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 50, 6), (6, 13), (13,)][: 2 + with_bias]]
+    arguments, weights = (inputs[0], inputs[1].t(), inputs[2] if with_bias else None), torch.randn(3, 50, 13)
+    fast, plain = wide_linear(*arguments), torch.nn.functional.linear(*arguments)
+    torch.testing.assert_close(
+        *([each, *torch.autograd.grad(each, inputs, weights)] for each in (fast, plain)), atol=1e-4, rtol=0
+    )

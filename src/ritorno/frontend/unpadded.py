@@ -4,7 +4,7 @@ A projection packs its input where that pays. Ops that treat each frame on its o
 reads the raw tensor gets a padded one, with zeros as padding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -14,6 +14,7 @@ from ritorno.dims.backends import dtype_name
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import Setting
+from ritorno.kernels.eager import is_eager
 from ritorno.kernels.packing import Packing
 
 # Measured on the CPU: what the calls for packing cost, and what the copy of one element does, in multiplications.
@@ -142,15 +143,34 @@ def packed(x: Tensor) -> Tensor:
     return x if layout is None else _pack(x, layout)
 
 
+def by_head(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor:
+    """`x.copy_compatible_to_dims_raw(dims)`. Packed heads go straight to the layout that attention multiplies in."""
+    if not (is_packed(x) and (order := _order_of_heads(x, dims))):
+        return x.copy_compatible_to_dims_raw(dims)
+    return x.layout.packing.by_head(x.rows.shape[1], order).unpack(x.rows.flatten(0, 1))
+
+
+def packed_like(query: Tensor, heads: Tensor) -> Tensor:
+    """The way back: attention's result `heads`, packed if its query was."""
+    if not (is_packed(query) and (order := _order_of_heads(query, (*heads.dims[:-1], query.dims[-1])))):
+        return heads
+    rows = query.layout.packing.by_head(query.rows.shape[1], order).pack(heads.raw_tensor)
+    frames = rows.unflatten(0, query.rows.shape[:2])
+    return query.holding(heads.with_raw(frames, (query.layout.frames, query.dims[2], heads.dims[-1])))
+
+
+def _order_of_heads(x: Packed, dims: Sequence[Dim]) -> tuple[int, ...] | None:
+    fits = len(dims) == len(x.dims) == len(set(x.dims)) == 4 and dims[3] == x.dims[3] and set(dims) == set(x.dims)
+    return tuple(map(x.dims.index, dims[:3])) if fits else None
+
+
 def _pack(x: Tensor, layout: Layout) -> Packed:
     return Packed(x.with_raw(layout.packing.pack(x._raw), (layout.frames, *x.dims[2:])), x.dims[:2], layout)
 
 
 def _usable_layout(x: Tensor) -> Layout | None:
     raw = x._raw
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-        return None
-    if not (type(raw) is torch.Tensor and raw.is_cpu and _are_static(x.dims[2:])):
+    if not (is_eager() and type(raw) is torch.Tensor and raw.is_cpu and _are_static(x.dims[2:])):
         return None
     return _layout(x.dims, raw.shape[:2])
 
@@ -168,7 +188,7 @@ def _layout(dims: tuple[Dim, ...], shape: torch.Size) -> Layout | None:
         mask = extent.mask(shape[place], torch.device("cpu"))
         if len(mask) != shape[1 - place] or not mask[:, -1].any():  # Frames beyond all lengths are there on purpose.
             return None
-        packing = Packing(mask if place else mask.t())
+        packing = Packing((mask if place else mask.t()).flatten().nonzero()[:, 0], shape)
         return Layout(packing, Dim(len(packing.real), name="frames"))
 
     return extent.cached(("layout", place, shape), make)

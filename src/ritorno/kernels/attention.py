@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ritorno.kernels.dropout import dropout as drop
+from ritorno.kernels.eager import is_eager
 
 
 def attention(
@@ -68,7 +69,10 @@ def plain_attention(
         scores = scores + ~mask * scores.new_full((), torch.finfo(scores.dtype).min / 2)
     weights = scores.softmax(-1)
     result = (drop(weights, dropout) if dropout else weights) @ values
-    return result if mask is None or causal else result * mask.any(-1, keepdim=True)
+    if mask is None or causal:
+        return result
+    sees = mask.any(-1, keepdim=True)
+    return result if is_eager() and sees.is_cpu and sees.all() else result * sees
 
 
 def _triangle(scores: torch.Tensor) -> torch.Tensor:
@@ -83,6 +87,9 @@ def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:
     queries, distances = scores.shape[-2:]
     if queries <= 1:
         return scores
+    if is_eager() and scores.is_contiguous():  # One view has a cheaper gradient than the two below.
+        strides, start = (*scores.stride()[:-2], distances - 1, 1), scores.storage_offset() + queries - 1
+        return scores.as_strided((*scores.shape[:-1], distances - queries + 1), strides, start)
     flat = scores.flatten(-2).narrow(-1, queries - 1, queries * (distances - 1))
     return flat.unflatten(-1, (queries, distances - 1))[..., : distances - queries + 1]
 

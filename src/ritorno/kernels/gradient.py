@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ritorno.kernels.eager import is_eager
+
 _LARGE = 2**17
 
 
@@ -36,7 +38,7 @@ def _from_sparse(grad: torch.Tensor, scale: float, shift: float) -> torch.Tensor
 
 def takes_sparse_gradient(x: torch.Tensor) -> bool:
     """Whether `x` is a large result of `scale_and_shift_gradient` over its last axis, as in label smoothing."""
-    if torch.compiler.is_compiling() or not x.is_cpu or x.numel() < _LARGE or x.ndim < 2:
+    if not (is_eager() and x.is_cpu) or x.numel() < _LARGE or x.ndim < 2:
         return False
     scale, shift, axis = getattr(x.grad_fn, "scale_shift_axis", (None, None, None))
     is_watched = x.retains_grad or x._backward_hooks or torch.is_anomaly_enabled()

@@ -2,6 +2,8 @@
 
 import torch
 
+from ritorno.kernels.eager import is_eager
+
 _LARGE, _ELEMENTS_PER_FRAME = 2**16, 32
 
 
@@ -12,8 +14,7 @@ def length_mask(lengths: torch.Tensor, width: int) -> torch.Tensor:
 
 def filled(x: torch.Tensor, mask: torch.Tensor, value: float) -> torch.Tensor:
     """`torch.where(mask, x, value)`. On the CPU that goes element by element, so a large `x` is copied and patched."""
-    is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-    is_large = is_eager and x.numel() >= _LARGE and 1 < mask.numel() <= x.numel() // _ELEMENTS_PER_FRAME
+    is_large = is_eager() and x.numel() >= _LARGE and 1 < mask.numel() <= x.numel() // _ELEMENTS_PER_FRAME
     if not (is_large and x.is_cpu):
         return torch.where(mask, x, value)
     axes = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)

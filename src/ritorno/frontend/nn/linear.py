@@ -11,6 +11,7 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
 from ritorno.frontend.unpadded import is_packed, packed_for_projection, skips_padding
+from ritorno.kernels.linear import WIDE, wide_linear
 from ritorno.system.errors import DimError
 
 __all__ = ["Embedding", "Linear"]
@@ -62,7 +63,8 @@ def _project(linear: Linear, source: Tensor) -> Tensor:
         dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
     parameter = linear.bias if linear.with_bias else None
     bias = None if parameter is None else parameter._raw
-    result = F.linear(raw, _in_by_out(linear).t(), bias)
+    is_wide = (linear.out_dim.dimension or 0) >= WIDE
+    result = (wide_linear if is_wide else F.linear)(raw, _in_by_out(linear).t(), bias)
     if bias is not None and result.dtype != bias.dtype:
         result = in_output_dtype(result, result.dtype, bias.dtype)
     return wrap(result, (*dims, linear.out_dim), linear.out_dim)

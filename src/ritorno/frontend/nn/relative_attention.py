@@ -17,6 +17,7 @@ from ritorno.frontend.nn.self_attention import CausalSelfAttention, Queries
 from ritorno.frontend.ops.attention import without_padding
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.shape import unpadded_dim
+from ritorno.frontend.unpadded import by_head
 from ritorno.kernels.attention import distances_to_positions, shared_matmul
 from ritorno.system.log import warn_once
 
@@ -69,7 +70,7 @@ class _Relative(SelfAttentionBase):
         if self.separate_pos_emb_per_head:
             (encoding,) = self._by_head(encoding, self.key_dim_total, self.key_dim_per_head)
         features = self.key_dim_per_head
-        rows = (q if (bias := self.pos_bias_v) is None else q + bias).copy_compatible_to_dims_raw([*order, features])
+        rows = by_head(q if (bias := self.pos_bias_v) is None else q + bias, [*order, features])
         columns = encoding.copy_compatible_to_dims_raw([*order, features, distance]) * rows.shape[-1] ** -0.5
         if order[-1] in encoding.dims:
             return (rows.unsqueeze(-2) @ columns).squeeze(-2)

@@ -11,6 +11,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.frontend.unpadded import by_head
 from ritorno.kernels.attention import attention
 
 __all__ = ["dot_attention"]
@@ -81,9 +82,9 @@ def attend(
         # To drop a position's weight for all queries is to drop its value.
         values, dropout_rate = dropout(values, dropout_rate, axis=axis), 0.0
 
-    q = query.copy_compatible_to_dims_raw([*batch, *rows, key_dim])
-    k = keys.copy_compatible_to_dims_raw([*batch, axis, key_dim])
-    v = values.copy_compatible_to_dims_raw([*batch, axis, *columns])
+    q = by_head(query, [*batch, *rows, key_dim])
+    k = by_head(keys, [*batch, axis, key_dim])
+    v = by_head(values, [*batch, axis, *columns])
     rank = len(batch)
     row_shape, column_shape = q.shape[rank:-1], v.shape[rank + 1 :]
 
