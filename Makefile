@@ -29,6 +29,7 @@ parity: $(VENV)/has-dev .returnn/has-$(RETURNN)
 benchmark: $(VENV)/has-dev .returnn/has-$(RETURNN)
 	$(BIN)/python -m benchmarks.tiny_ops
 	$(BIN)/python -m benchmarks.against_returnn
+	$(BIN)/python -m benchmarks.ranks
 
 docs: $(VENV)/has-dev
 	$(BIN)/python -m ritorno.config.reference > docs/options.md
