@@ -12,7 +12,7 @@ MISTAKES = [
     ("num_epochs = '3'", "'num_epochs' must be an integer, not '3'"),
     ("save_interval = 0", "save_interval is 0"),
     ("behavior_version = 39", "behavior_version is 39, but must be from 16 to 38"),
-    ("backend = 'tensorflow'", "'backend' must be 'torch'"),
+    ("backend = 'tensorflow'", "written for TensorFlow: it sets backend"),
     ("network = {'output': {}}", "Ritorno runs PyTorch configs only"),
     ("task = 'trian'", "Did you mean 'train'?"),
     ("device = 'tpu'", "device is 'tpu'"),
@@ -63,7 +63,7 @@ MISTAKES = [
     ("optimizer = {'class': 'lion', 'betas': [2, 2]}", "Lion refuses"),
     ("log_format = 'timd'", "Did you mean 'timed'?"),
     ("batch_size = (", "'(' was never closed. A config is Python."),
-    ("import returnn.tf.compat", "Ritorno runs PyTorch configs only"),
+    ("import returnn.tf.compat", "written for TensorFlow: it imports returnn.tf"),
     ("from returnn.util.basic import nothing", "returnn.util.basic.nothing is not supported"),
     ("rf.Linaer", "Did you mean rf.Linear?"),
 ]

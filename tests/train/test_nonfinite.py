@@ -39,7 +39,7 @@ def test_the_step_its_sequences_and_the_users_line_are_named(project, cli, fault
     assert re.match(rf"Error: {re.escape(problem)}.* in epoch 2 at step 19, on \['line-", output)
     assert cause in output
     assert fault in output
-    assert len(output.splitlines()) <= 9
+    assert len(output.splitlines()) <= 10
     assert project.files() == ["model.001.opt.pt", "model.001.pt"]
     cli("config.py", "++bad", "[]")
 

@@ -47,8 +47,6 @@ class BatchOptions:
     batch_size: Limit | Callable[..., Limit] = None
     """The most frames in a batch, padding included. A longer sequence gets a batch of its own."""
     max_seqs: int | Callable[..., int] | None = None
-    packed_batch_size: Limit | Callable[..., Limit] = None
-    """The most frames in a batch, without padding."""
     min_seq_length: Limit = None
     max_seq_length: Limit = None
     chunking: Chunking | None = None
@@ -59,6 +57,8 @@ class BatchOptions:
     shuffle_seed: int = 0
     skip_empty: bool = False
     """Whether to leave out a batch without a single frame."""
+    packed_batch_size: Limit | Callable[..., Limit] = None
+    """The most frames in a batch, without padding."""
 
 
 @dataclass(frozen=True)
