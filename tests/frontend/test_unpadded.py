@@ -78,7 +78,41 @@ def changed_afterwards(d):
     ]
 
 
-CASES = [*MASKED, *(case(function, register=False) for function in (own_layers, changed_afterwards))]
+def relying_on_padding(d):
+    """On padding that was set on purpose, and on the logarithm of other padding being finite."""
+    linear, plain = d.module(rf.Linear(d.F, d.F)), d.module(rf.Linear(d.F, d.F, with_bias=False))
+    real, gain = rf.cast(rf.sequence_mask(d.T), "float32"), d.floats("gain", [d.F])
+    zeroed = linear(d.x) * real, linear(d.x).copy_masked(0) * 2, plain(d.x.copy_masked(0))
+    return [
+        *(rf.reduce_sum(x, axis=d.T, use_mask=False) for x in zeroed),
+        rf.softmax(linear(d.x) + rf.log(real), axis=d.T, use_mask=False),
+        rf.log(rf.cast(rf.softmax(linear(d.x), axis=d.F), "float32")) * gain,
+    ]
+
+
+def looked_at_later(d):
+    block = d.module(rf.encoder.transformer.TransformerEncoderLayer(d.F, num_heads=2, dropout=0, att_dropout=0))
+    linear, rows = d.module(rf.Linear(d.F, d.F)), rf.Dim(3)
+    x, inferred, replaced, source = (linear(d.x) for _ in range(4))
+    again = torch.utils.checkpoint.checkpoint(block, x, spatial_dim=d.T, use_reentrant=False)
+    with torch.inference_mode():
+        assert inferred.raw_tensor.isfinite().all()
+    replaced.raw_tensor = replaced.raw_tensor * 3
+    slope = rf.gradient(rf.reduce_sum(rf.square(replaced), axis=replaced.dims), replaced)
+    rf.pack_padded(source, dims=[d.B, d.T])[0].raw_tensor.mul_(2)
+    time = rf.Dim(rf.convert_to_tensor(d.T.dyn_size, dims=[rows]))
+    static = linear(rf.convert_to_tensor(d.x.raw_tensor, dims=[rows, time, d.F]))
+    centred = rf.reduce_max(static - rf.reduce_mean(linear(static), axis=time), axis=[rows, time])
+    return again, -x, inferred, slope, source, centred
+
+
+CASES = [
+    *MASKED,
+    *(
+        case(function, register=False)
+        for function in (own_layers, changed_afterwards, relying_on_padding, looked_at_later)
+    ),
+]
 
 
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
@@ -95,14 +129,13 @@ def test_a_chain_of_layers_multiplies_no_padding(skipping):
         with torch.profiler.profile(record_shapes=True) as profile:
             result = block(d.x, spatial_dim=d.T)
         rows = {event.input_shapes[1][0] for event in profile.events() if event.name == "aten::addmm"}
-        assert rows == {11 + 7 + 4}
+        assert rows == {11 + 7 + 4 + 1}
         assert repr(result) == repr(copy.copy(result)) == repr(d.x)
         return result
 
     with skipping():
         _, (result,) = run(case(chain, register=False), 38, True, filler=float("nan"))
-    assert not result.raw_tensor[2, 4:].any()
-    assert result.raw_tensor.isfinite().all()
+    assert result.copy_masked(0).raw_tensor.isfinite().all()
 
 
 def test_frames_beyond_all_lengths_are_computed(skipping):
@@ -149,3 +182,4 @@ def test_the_wide_projection_is_torchs(with_bias):
     torch.testing.assert_close(
         *([each, *torch.autograd.grad(each, inputs, weights)] for each in (fast, plain)), atol=1e-4, rtol=0
     )
+    fast[..., 0] -= 1  # as users do to the blank

@@ -38,6 +38,11 @@ def test_a_slow_dev_set_keeps_no_rank_waiting(project, cli, ranks):
 def test_one_callback_gets_all_outputs_in_one_processs_order_and_with_its_own_dims(project, cli, ranks):
     checking = """
 class forward_callback(Collect):
+    def init(self, *, model):
+        super().init(model=model)
+        model.output.bias.assign_add(100.0)
+        exec(config.value("do", ""))
+
     def process_seq(self, *, seq_tag, outputs):
         assert seq_tag not in self.seen and outputs["scores"].dims[1] == outputs["best"].sparse_dim == words
         assert outputs["scores"].dims[0].get_dim_value() == len(outputs["best"].raw_tensor)
@@ -50,6 +55,7 @@ class forward_callback(Collect):
     Path("outputs.json").unlink()
     assert "Forwarded 9 sequences" in ranks("++task", "forward", count=3)
     assert list(project.outputs().items()) == expected
+    assert "init sets model.prior, but runs on rank 0" in ranks("++task", "forward", "++do", "model.prior = 1", code=1)
 
 
 def test_an_interrupted_search_goes_on_with_other_ranks(project, cli, ranks):

@@ -188,3 +188,30 @@ def epoch_start(*, model, epoch, **_):
     ranks()
     assert torch.equal(torch.load("weight.0"), torch.load("weight.1"))
     assert not torch.equal(torch.load("weight.0"), project.checkpoint("model.001.pt")["model"]["output.weight"])
+
+
+HEADS = """
+def get_model():
+    model = Net()
+    model.first, model.second = rf.Linear(words, words), rf.Linear(words, words)
+    return model
+
+def plain_step(*, model, extern_data):
+    labels, ctx = extern_data["data"], rf.get_run_ctx()
+    head = model.first if rank and ctx.epoch == 1 else model.second
+    logits = head(model(labels))
+    rf.cross_entropy(estimated=logits, estimated_type="logits", target=labels, axis=words).mark_as_loss("ce")
+
+optimizer, accum_grad_multiple_step = {"class": "sgd"}, 2
+"""
+
+
+def test_ranks_may_use_different_parameters_also_in_an_update_that_is_dropped(project, ranks):
+    project.configure(BASE + HEADS)
+    results = []
+    for method in METHODS.values():
+        ranks("++torch_distributed", {"shard_data": True, **method})
+        results.append(project.checkpoint("model.002.pt")["model"])
+        project.clear()
+    assert_close(results[0], results[1])
+    assert_close(results[2], results[1])

@@ -22,6 +22,7 @@ from ritorno.data.batching import Batch
 from ritorno.dims import Tensor
 from ritorno.dims.behavior import NEWEST, get_version
 from ritorno.frontend.bridge import wrapped_pt_module_to_rf_module
+from ritorno.frontend.unpadded import skips_padding
 from ritorno.system.frames import is_users_file
 from ritorno.train.model import Model
 
@@ -37,7 +38,7 @@ def check_padding(findings: Findings, model: Model, option: str, step: Step, bat
     if not (keys and (pair := _pair(batches, keys))):
         return "none possible: the sequences are of one length"
     short, long = pair
-    with model.mode(training=False), _exact(model), _trained_look(model):
+    with model.mode(training=False), skips_padding.set_to(False), _exact(model), _trained_look(model):
         try:
             alone = _Run(model, step, short)
         except Exception as error:  # It may be too short for a kernel, which no real batch is.

@@ -12,7 +12,7 @@ from ritorno.report.failure import describe_failure
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import ONLY_RANK, Rank, launched_rank, own_rank
 from ritorno.system.signals import Stopped, requests
-from ritorno.train.parallel.group import barrier, is_lost_peer, joined
+from ritorno.train.parallel.group import is_lost_peer, joined
 from ritorno.train.parallel.lifeline import Lifeline
 from ritorno.train.parallel.options import ParallelOptions
 
@@ -42,7 +42,7 @@ def as_rank(rank: Rank, config: Config, *, full_traceback: bool) -> Iterator[Non
         log.info("Ranks: %d, started by %s", rank.count, rank.launcher)
         try:
             yield
-            barrier()
+            lifeline.wait_for_all()
         except BaseException as error:  # Python's own way out would wait for collectives that never end.
             is_first = False
             with suppress(RuntimeError):  # The store may have gone with its host.

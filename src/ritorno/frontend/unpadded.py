@@ -1,7 +1,7 @@
 """Tensors that hold their real frames alone, behind unchanged dims, so that nothing is computed on padding.
 
 A projection packs its input where that pays. Ops that treat each frame on its own go on with the frames. Whoever else
-reads the raw tensor gets a padded one, with zeros as padding.
+reads the raw tensor gets a padded one, with one frame's values all over its padding.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,24 +34,24 @@ class Packed(Tensor):
     """Its first two dims are packed. Once the raw tensor has been read, it is a Tensor like any other."""
 
     # `rows` is the raw tensor of the frames. `_frames` is that too, for as long as ops may use it.
-    __slots__ = ("_frames", "_padded", "layout", "rows")
+    __slots__ = ("_frames", "_padded", "_zeros", "layout", "rows")
 
-    def __init__(self, frames: Tensor, outer: tuple[Dim, ...], layout: Layout) -> None:
+    def __init__(self, frames: Tensor, outer: tuple[Dim, ...], layout: Layout, *, zeros: bool = False) -> None:
         self._frames = self.rows = frames._raw
-        self.layout = layout
+        self.layout, self._zeros = layout, zeros
         self.dims, self.feature_dim, self.sparse_dim = outer + frames.dims[1:], frames.feature_dim, frames.sparse_dim
         self.name, self._dtype, self.available_for_inference = "result", None, True
 
     @property
     def _raw(self) -> Any:
         if self._frames is not None:
-            with torch.enable_grad():  # A first look under no_grad must not cut later uses off.
-                self._raw = self.layout.packing.unpack(self.rows)
+            with torch.inference_mode(False), torch.enable_grad():  # A first look must not cut later uses off.
+                self._padded, self._frames = self.layout.packing.unpack(self.rows, zeros=self._zeros), None
         return self._padded
 
     @_raw.setter
     def _raw(self, raw: Any) -> None:
-        self._padded, self._frames = raw, None
+        self._padded, self._frames, self.rows = raw, None, None
 
     def frames(self) -> Tensor:
         """As a plain Tensor, with one axis for the two packed ones."""
@@ -61,7 +61,14 @@ class Packed(Tensor):
         """The result of an op on `frames()`."""
         if frames.dims[0] is not self.layout.frames:
             frames = frames.copy_transpose([self.layout.frames, *frames.remaining_dims(self.layout.frames)])
-        return Packed(frames, self.dims[:2], self.layout)
+        return Packed(frames, self.dims[:2], self.layout, zeros=self._zeros)
+
+    def zeroed(self) -> Tensor:
+        """It has zeros as padding once it is unpacked, and so has whatever is computed from it before."""
+        return Packed(self.frames(), self.dims[:2], self.layout, zeros=True)
+
+    def real_rows(self) -> torch.Tensor:
+        return self.rows.split(self.layout.packing.num_real)[0]
 
     def frames_of(self, other: Any) -> Any:
         """`other` as an op on `frames()` needs it. None if it goes by only one of the packed dims."""
@@ -73,7 +80,7 @@ class Packed(Tensor):
             return None
         if other.dims[:2] == self.dims[:2] and other._raw.shape[:2] == self.layout.packing.shape:
             return _pack(other, self.layout).frames() if _are_static(other.dims[2:]) else None
-        return other if _are_static(other.dims) else None
+        return other if _are_static(other.dims) and not any(dim in self.dims[:2] for dim in other.dims) else None
 
     def is_current(self) -> bool:
         """Users may have changed the lengths since."""
@@ -109,7 +116,7 @@ def _operator(name: str) -> Callable[[Packed, Any], Tensor]:
     plain = getattr(Tensor, name)
 
     def method(self: Packed, other: Any) -> Tensor:
-        theirs = None if self._frames is None else self.frames_of(other)
+        theirs = self.frames_of(other) if is_packed(self) else None
         own, others = self.dims, getattr(other, "dims", ())
         keeps_order = others == own or (len(others) < len(own) and all(dim in own for dim in others))
         return self.holding(plain(self.frames(), theirs)) if theirs is not None and keeps_order else plain(self, other)
@@ -123,7 +130,7 @@ for _name in (f"__{side}{kind}__" for side in ("", "r") for kind in ("add", "sub
 
 def is_packed(x: Tensor, *axes: Dim) -> TypeGuard[Packed]:
     """Whether an op along `axes` can work on the frames of `x`."""
-    return x._frames is not None and all(axis.is_static() and axis in x.dims[2:] for axis in axes)
+    return x._frames is not None and all(axis.is_static() and axis in x.dims[2:] for axis in axes) and _runs_once()
 
 
 def packed_for_projection(x: Tensor, inputs: int, outputs: int) -> Tensor:
@@ -132,7 +139,7 @@ def packed_for_projection(x: Tensor, inputs: int, outputs: int) -> Tensor:
         return x
     if (layout := _usable_layout(x)) is None:
         return x
-    spared, kept = len(layout.packing.padding), len(layout.packing.real)
+    spared, kept = len(layout.packing.padding), layout.packing.num_real
     pays = spared * inputs * outputs >= FIXED_COST + COST_OF_A_COPY * kept * (inputs + outputs)
     return _pack(x, layout) if pays else x
 
@@ -144,10 +151,10 @@ def packed(x: Tensor) -> Tensor:
 
 
 def by_head(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor:
-    """`x.copy_compatible_to_dims_raw(dims)`. Packed heads go straight to the layout that attention multiplies in."""
+    """`x.copy_compatible_to_dims_raw(dims)`. Packed heads go straight to attention's layout, with zeros as padding."""
     if not (is_packed(x) and (order := _order_of_heads(x, dims))):
         return x.copy_compatible_to_dims_raw(dims)
-    return x.layout.packing.by_head(x.rows.shape[1], order).unpack(x.rows.flatten(0, 1))
+    return x.layout.packing.by_head(x.rows.shape[1], order).unpack(x.rows.flatten(0, 1), zeros=True)
 
 
 def packed_like(query: Tensor, heads: Tensor) -> Tensor:
@@ -170,7 +177,7 @@ def _pack(x: Tensor, layout: Layout) -> Packed:
 
 def _usable_layout(x: Tensor) -> Layout | None:
     raw = x._raw
-    if not (is_eager() and type(raw) is torch.Tensor and raw.is_cpu and _are_static(x.dims[2:])):
+    if not (_runs_once() and type(raw) is torch.Tensor and raw.is_cpu and _are_static(x.dims[2:])):
         return None
     return _layout(x.dims, raw.shape[:2])
 
@@ -188,10 +195,15 @@ def _layout(dims: tuple[Dim, ...], shape: torch.Size) -> Layout | None:
         mask = extent.mask(shape[place], torch.device("cpu"))
         if len(mask) != shape[1 - place] or not mask[:, -1].any():  # Frames beyond all lengths are there on purpose.
             return None
-        packing = Packing((mask if place else mask.t()).flatten().nonzero()[:, 0], shape)
-        return Layout(packing, Dim(len(packing.real), name="frames"))
+        packing = Packing.of(mask if place else mask.t())
+        return Layout(packing, Dim(len(packing.places), name="frames"))
 
     return extent.cached(("layout", place, shape), make)
+
+
+def _runs_once() -> bool:
+    """A checkpointed block runs again in backward, and must then take the same path, whatever was unpacked since."""
+    return is_eager() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
 def _are_static(dims: tuple[Dim, ...]) -> bool:

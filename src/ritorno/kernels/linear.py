@@ -16,7 +16,10 @@ def wide_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     if not (is_plain and len(weight) % 8 and x.shape[:-1].numel() >= _MANY_ROWS) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return _ByOneDnn.apply(x, weight, bias) if has_onednn else F.linear(x, weight, bias)
+    if not has_onednn:
+        return F.linear(x, weight, bias)
+    rows = _ByOneDnn.apply(x.flatten(0, -2), weight, None if bias is None else bias.contiguous())
+    return rows if x.ndim == 2 else rows.unflatten(0, x.shape[:-1])
 
 
 class _ByOneDnn(torch.autograd.Function):
@@ -27,9 +30,9 @@ class _ByOneDnn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
+        x, weight = ctx.saved_tensors
         return (
             gradient @ weight if ctx.needs_input_grad[0] else None,
-            rows.t() @ x.reshape(len(rows), -1) if ctx.needs_input_grad[1] else None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            gradient.t() @ x if ctx.needs_input_grad[1] else None,
+            gradient.sum(0) if ctx.needs_input_grad[2] else None,
         )

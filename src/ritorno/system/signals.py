@@ -71,6 +71,12 @@ def deferring_stop() -> Iterator[None]:
         requests.are_deferred = before
 
 
+def forgo_restarts() -> None:
+    """torchrun takes any exit code for a failure, and would start the ranks again. A signal ends it for good."""
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and os.getppid() != 1:
+        os.kill(os.getppid(), signal.SIGTERM)
+
+
 def interrupt_process_group() -> None:
     """Send SIGINT to the processes that were started along with this one, or with its torchrun."""
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -23,7 +23,7 @@ from ritorno.train.feed import declare
 from ritorno.train.memory import in_parts
 from ritorno.train.model import Model
 from ritorno.train.options import ForwardOptions
-from ritorno.train.parallel.group import gather_on_first
+from ritorno.train.parallel.group import copy_from, gather_on_first
 from ritorno.train.parallel.turns import split_pass
 from ritorno.train.progress import Pass, Watch
 from ritorno.train.scores import Scores
@@ -62,7 +62,7 @@ def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -
 
     count, began, no_scores = 0, time.monotonic(), Scores()
     with model.mode(training=False), closing(data):
-        begin(model=model.module)
+        _begin_on_all_ranks(begin, model)
         with (
             watch(Pass("Forward", model.device)) as meter,
             closing(split_pass(data, Cursor(model.epoch), run_in_parts, gather_on_first)) as results,
@@ -79,6 +79,25 @@ def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -
                     meter(batch, no_scores, no_scores)
         log.info("Forwarded %d sequences in %.1f s", count, time.monotonic() - began)
         finish()
+
+
+def _begin_on_all_ranks(begin: Callable[..., Any], model: Model) -> None:
+    """What the callback's `init` does to the weights reaches the other ranks. Other changes to the model cannot."""
+
+    def members() -> dict[str, Any]:
+        modules = model.module.named_modules()
+        return {f"{path}.{name}".lstrip("."): id(value) for path, each in modules for name, value in vars(each).items()}
+
+    before = members() | dict.fromkeys(model.torch_module.state_dict()) if own_rank().count > 1 else None
+    begin(model=model.module)
+    if before is not None:
+        after = members() | dict.fromkeys(model.torch_module.state_dict())
+        if changed := [name for name, identity in after.items() if before.get(name, 0) != identity]:
+            raise ConfigError(
+                f"forward_callback.init sets model.{changed[0]}, but runs on rank 0 alone. "
+                "Set that in get_model, or forward with one process."
+            )
+        copy_from(0, [*model.torch_module.parameters(), *model.torch_module.buffers()])
 
 
 def _callback_methods(spec: Any) -> tuple[Callable[..., Any], ...]:

@@ -90,8 +90,10 @@ class Updater:
         if options.gradient_clip:
             for gradient in self._gradients():
                 gradient.clamp_(-options.gradient_clip, options.gradient_clip)
-        if (limit := options.gradient_clip_global_norm) and (gradients := self._gradients()):
-            torch._foreach_mul_(gradients, (limit / (self.gradient_norm() + 1e-6)).clamp(max=1.0))
+        if limit := options.gradient_clip_global_norm:
+            factor = (limit / (self.gradient_norm() + 1e-6)).clamp(max=1.0)  # All ranks take part in the norm.
+            if gradients := self._gradients():
+                torch._foreach_mul_(gradients, factor)
         return scores
 
     def gradient_norm(self) -> torch.Tensor:

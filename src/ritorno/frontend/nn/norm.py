@@ -162,7 +162,7 @@ class BatchNorm(Module):
             order = (*others, self.in_dim)
             x = packed(source if source.dims == order else source.copy_transpose(order))
             if is_packed(x) and x.rows.ndim == 2 and x.dtype == "float32" and x.is_current():
-                normed = x.holding(self._of_frames(x.frames()))
+                normed = x.holding(x.frames().with_raw(self._of_rows(x.real_rows())))
                 return normed if source.dims == order else normed.copy_transpose(source.dims)
         if by_batch and (self.distributed or (use_mask and is_ragged)):
             use_mask = use_mask or (is_ragged and not behavior.is_on("moments_obey_use_mask"))
@@ -175,12 +175,12 @@ class BatchNorm(Module):
         result = F.batch_norm(three_axes, mean, variance, gamma, beta, by_batch, self.momentum, self.eps)
         return wrap(result.view(raw.shape), source.dims, self.in_dim)
 
-    def _of_frames(self, x: Tensor) -> Tensor:
-        """Without padding, torch's fused kernel serves."""
+    def _of_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """Without padding, torch's fused kernel serves. The result has one more row, to stand for the padding."""
         gamma, beta = (None if member is None else member.raw_tensor for member in (self.gamma, self.beta))
-        result, mean, factor = torch.native_batch_norm(x.raw_tensor, gamma, beta, None, None, True, 0.0, self.eps)
+        result, mean, factor = torch.native_batch_norm(rows, gamma, beta, None, None, True, 0.0, self.eps)
         self._track(mean, (factor.detach() ** -2 - self.eps).clamp(min=0))
-        return x.with_raw(result)
+        return torch.cat([result, result[-1:].detach()])
 
     @torch.no_grad()
     def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:

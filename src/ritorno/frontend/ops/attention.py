@@ -11,7 +11,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.frontend.unpadded import by_head
+from ritorno.frontend.unpadded import by_head, is_packed
 from ritorno.kernels.attention import attention
 
 __all__ = ["dot_attention"]
@@ -47,7 +47,7 @@ def dot_attention(
 
 def without_padding(axis: Dim, *tensors: Tensor) -> list[Tensor]:
     """Keys and values with zeros as padding. A weight of 0 does not hide an infinity or a NaN."""
-    return [masked(x, 0, [axis]) for x in tensors]
+    return [x.zeroed() if is_packed(x) and x.is_current() else masked(x, 0, [axis]) for x in tensors]
 
 
 def attend(

@@ -29,9 +29,11 @@ def set_requires_gradient(source: Tensor) -> None:
 
 def gradient(y: Tensor, x: Tensor) -> Tensor:
     """Of the scalar `y` by `x`. The result has a gradient itself."""
-    if isinstance(x, Packed) and x.rows.requires_grad:  # Its raw tensor may be younger than `y`.
-        return x.holding(x.frames().with_raw(torch.autograd.grad(y.raw_tensor, x.rows, create_graph=True)[0]))
-    return x.with_raw(torch.autograd.grad(y.raw_tensor, x.raw_tensor, create_graph=True)[0])
+    if isinstance(x, Packed) and x.rows is not None and x.rows.requires_grad:  # Its raw tensor may be younger than `y`.
+        return x.holding(
+            x.frames().with_raw(torch.autograd.grad(y.raw_tensor, x.rows, create_graph=True)[0].to_dense())
+        )
+    return x.with_raw(torch.autograd.grad(y.raw_tensor, x.raw_tensor, create_graph=True)[0].to_dense())
 
 
 def stop_gradient(source: Tensor) -> Tensor:

@@ -61,8 +61,9 @@ def frame_mask(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor | None:
 @also_on_numpy
 def masked(x: Tensor, value: Any, dims: Sequence[Dim]) -> Tensor:
     """`x` with `value` on the padding of `dims`."""
-    if is_packed(x) and not isinstance(value, Tensor) and value == 0 and x.is_current():
-        return x.holding(x.frames())
+    is_zero = not isinstance(value, Tensor) and value == 0
+    if is_packed(x) and is_zero and any(dim.need_masking() for dim in dims) and x.is_current():
+        return x.with_raw(x.zeroed().raw_tensor)
     mask = frame_mask(x, [dim for dim in dims if _is_ragged(x, dim)])
     return x.with_raw(fill_padding(x.raw_tensor, mask, raw_for(x, value)))
 

@@ -80,4 +80,4 @@ class Averaging(Ranks):
 
 
 def _leader(weights: list[int]) -> int:
-    return weights.index(max(weights))
+    return weights.index(max(weights)) if weights else 0

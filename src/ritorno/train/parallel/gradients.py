@@ -12,6 +12,7 @@ from ritorno.train.parallel.options import ParallelOptions
 from ritorno.train.parallel.shards import local
 from ritorno.train.parallel.team import Objective, Ranks
 from ritorno.train.parallel.turns import Turn
+from ritorno.train.updater import Updater
 
 
 class WholeStep(torch.nn.Module):
@@ -55,6 +56,16 @@ class DuringBackward(AfterBackward):
 
     def __init__(self, model: Model, options: ParallelOptions) -> None:
         super().__init__(model, options)
+        self._wrap()
+
+    def end_epoch(self, updater: Updater) -> None:
+        super().end_epoch(updater)
+        if self._is_mid_update:  # The wrapper would go on waiting for the gradients that were dropped.
+            self._wrapper._remove_autograd_hooks()
+            self._wrap()
+
+    def _wrap(self) -> None:
+        model, options, self._is_mid_update = self.model, self.options, False
         # It also keeps the buckets fixed. Otherwise they change after the first step, and with them the order of
         # the sums, so that a resumed run would round differently.
         settings = {"find_unused_parameters": not options.options.get("static_graph"), **options.options}
@@ -73,6 +84,7 @@ class DuringBackward(AfterBackward):
         return False
 
     def forward(self, objective: Objective, *, ends_update: bool) -> torch.Tensor:
+        self._is_mid_update = not ends_update
         if ends_update:
             return self._wrapper(objective)
         with self._wrapper.no_sync():

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ritorno.system.ranks import Rank, acting_as, meeting_place, own_rank
+from ritorno.train.device import count_gpus
 from ritorno.train.parallel.options import ParallelOptions
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ def joined(rank: Rank, options: ParallelOptions) -> Iterator[dist.Store]:
     shared = dist.TCPStore(host, port, is_master=serves, timeout=patience, wait_for_workers=False, multi_tenant=True)
     store = dist.PrefixStore(_name_of_this_start(shared, rank), shared)
     if not dist.is_initialized():  # by the config
-        has_gpus = torch.cuda.is_available() and dist.is_nccl_available()
+        has_gpus = count_gpus() > 0 and dist.is_nccl_available()
         backend = options.backend or ("cpu:gloo,cuda:nccl" if has_gpus else "gloo")
         dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.count, timeout=timeout)
     _groups.append(dist.new_group(backend="gloo", timeout=timeout))

@@ -30,6 +30,10 @@ class Lifeline:
         self._listener = threading.Thread(target=self._listen, name="ritorno-lifeline", daemon=True)
         self._listener.start()
 
+    def wait_for_all(self) -> None:
+        """With no timeout, since rank 0 may take long to write a job's results."""
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=self._group)
+
     def close(self) -> None:
         """Once all ranks are done."""
         self.say(self._rank.index, 0)

@@ -16,7 +16,7 @@ from ritorno.dims import Tensor
 from ritorno.frontend.bridge import RFModuleAsPTModule, rf_module_to_pt_module
 from ritorno.frontend.nn.intercept import intercept, intercepted
 from ritorno.system.errors import ConfigError
-from ritorno.system.log import log
+from ritorno.system.log import log, warn_once
 from ritorno.train.model import Model
 from ritorno.train.parallel.gradients import AfterBackward, WholeStep
 from ritorno.train.parallel.options import ParallelOptions
@@ -47,7 +47,11 @@ class Sharding(AfterBackward):
             unit.register_forward_hook(lambda _unit, _inputs, output: _without_views(output))
             tables = unit._forward_pre_hooks, unit._forward_hooks
             earlier = {key for table in tables for key in table}
-            fully_shard(unit, mesh=mesh)
+            sharded: Any = fully_shard(unit, mesh=mesh)
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # or ranks would add up different parameters
+                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+            else:
+                warn_once("With this torch, fsdp needs all ranks to use the same parameters in each step.")
             self._hooks += [(table, key) for table in tables for key in table if key not in earlier]
             if isinstance(unit, RFModuleAsPTModule):
                 _CallAsBlock(unit, self._stage)
