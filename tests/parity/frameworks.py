@@ -18,7 +18,7 @@ class Framework:
         self.name = name
         path = [ROOT, RETURNN_FOLDER] if name == "returnn" else [ROOT]
         self.env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}
-        if name == "returnn":  # It would spend minutes on compiling a few formulas, which give the same without.
+        if name == "returnn" and "COMPILED" not in os.environ:  # It would spend minutes on compiling a few formulas.
             self.env["TORCHDYNAMO_DISABLE"] = "1"
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.env

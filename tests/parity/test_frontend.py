@@ -19,7 +19,10 @@ def test_case(ritorno, returnn, function, version, train):
 def test_module_under_autocast(ritorno, returnn, function, version, train):
     """bfloat16 has 8 bits, and fused ops round less often than RETURNN's."""
     ours = ritorno.call(observe, function, version, train, autocast=True)
-    assert_same(ours, returnn.call(observe_without_onednn, function, version, train, autocast=True), tolerance=0.06)
+    theirs = returnn.call(observe_without_onednn, function, version, train, autocast=True)
+    if function.__name__ == "lstm":  # Under autocast, oneDNN's kernel alone gives bfloat16 for a batch without padding.
+        ours, theirs = ({key: seen[key] for key in seen if not key.endswith("dtype")} for seen in (ours, theirs))
+    assert_same(ours, theirs, tolerance=0.06)
 
 
 def observe_without_onednn(*args, **kwargs):

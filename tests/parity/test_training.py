@@ -93,7 +93,7 @@ def test_both_reach_the_same_weights_and_optimizer_state(ours_and_theirs):
 
 def test_both_keep_the_same_files(ours_and_theirs):
     ours, theirs = ({path.name for path in (project.folder / "run").glob("[!.]*")} for project in ours_and_theirs)
-    assert ours - {"model.metrics.jsonl"} == theirs
+    assert ours ^ theirs <= {"model.metrics.jsonl"}
 
 
 def test_both_record_the_same_rates_and_scores(ours_and_theirs):

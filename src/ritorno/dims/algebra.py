@@ -7,7 +7,7 @@ Nothing is cached or interned: building an expression twice gives two equal valu
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class Expr:
 
     op: str
     args: tuple[Node, ...]
+    home: tuple[Leaf, Hashable] | None = field(default=None, compare=False, repr=False)
+    """If it has one dynamic leaf: that, and `key_within` it. Whoever first needs them notes them here."""
 
 
 Node = int | Leaf | Expr

@@ -90,11 +90,18 @@ def extent_of(node: Node) -> Extent:
         if extent is not node.extent:
             node.extent = extent
         return extent
-    sources = _sources(node)
+    assert isinstance(node, algebra.Expr)
     if ops.is_compiling():
-        return _derive(node, sources)
-    owner = next(iter(sources))
-    stamp, known = sources[owner].derived.get(algebra.key_within(owner, node), ([], None))
+        return _derive(node, _sources(node))
+    if node.home is None:
+        sources = _sources(node)
+        owner = next(iter(sources))
+        key = algebra.key_within(owner, node)
+        node.home = (owner, key) if len(sources) == 1 else None
+    else:
+        owner, key = node.home
+        sources = {owner: extent_of(owner)}
+    stamp, known = sources[owner].derived.get(key, ([], None))
     if known is None or not all(
         extent.lengths is lengths and extent.version == version
         for extent, (lengths, version) in zip(sources.values(), stamp, strict=True)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from ritorno.kernels.dropout import dropout as drop
 from ritorno.kernels.eager import is_eager
+from ritorno.kernels.shapes import broadcast_shapes
 
 
 def attention(
@@ -36,7 +37,7 @@ def attention(
         return F.scaled_dot_product_attention(query, keys, values, mask, dropout, causal, scale=scale)
 
     # The fast kernels want exactly [batch, heads, positions, features].
-    batch = batch if is_uniform else torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
+    batch = batch if is_uniform else broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
 
     def four_axes(x: torch.Tensor) -> torch.Tensor:
         return x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), math.prod(batch[-1:]), *x.shape[-2:])

@@ -24,6 +24,7 @@ from ritorno.train.memory import garbage_collect
 from ritorno.train.options import ModelOptions
 from ritorno.train.padding import may_skip_padding
 from ritorno.train.parallel.shards import local
+from ritorno.train.threads import Threads
 from ritorno.train.unfit import noting_unfit
 
 
@@ -51,7 +52,8 @@ class Model:
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
         self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
         self._unbounded = set(self._nonfinite_weights())
-        size = sum(parameter.numel() for parameter in mirror.parameters())
+        self._size = size = sum(parameter.numel() for parameter in mirror.parameters())
+        self._threads: Threads | None = None
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
 
@@ -76,6 +78,10 @@ class Model:
             garbage_collect()
         with ExitStack() as stack:
             stack.callback(reset_run_ctx)
+            if training and self.device.type == "cpu":
+                self._threads = Threads(self._size)
+                stack.callback(setattr, self, "_threads", None)
+                stack.callback(self._threads.restore)
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(rf.set_default_device_ctx(str(self.device)))
             stack.enter_context(skips_padding.set_to(may_skip_padding(self.module)))
@@ -85,6 +91,8 @@ class Model:
 
     def run(self, step_function: Callable[..., Any], feed: Feed, batch: Batch) -> rf.RunCtx:
         """Call the user's step function in the current run context, which then holds what it marked."""
+        if self._threads:
+            self._threads.fit(batch)
         extern_data = feed(batch)
         for tensor in extern_data.data.values() if self._float_dtype else ():
             if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():

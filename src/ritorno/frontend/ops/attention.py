@@ -9,7 +9,7 @@ from ritorno.dims.axes import align, axis_of, union
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
-from ritorno.frontend.ops.masking import masked
+from ritorno.frontend.ops.masking import fill_padding, frame_mask, is_ragged, masked
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.frontend.unpadded import by_head, is_packed
 from ritorno.kernels.attention import attention
@@ -47,6 +47,11 @@ def dot_attention(
 
 def without_padding(axis: Dim, *tensors: Tensor) -> list[Tensor]:
     """Keys and values with zeros as padding. A weight of 0 does not hide an infinity or a NaN."""
+    first = tensors[0]
+    if all(x._frames is None and x.dims[:-1] == first.dims[:-1] for x in tensors) and first.dims[-1] != axis:
+        mask = frame_mask(first, [axis]) if is_ragged(first, axis) else None  # one for all
+        if mask is None or mask.shape[-1] == 1:
+            return [x.with_raw(fill_padding(x.raw_tensor, mask, 0)) for x in tensors]
     return [x.zeroed() if is_packed(x) and x.is_current() else masked(x, 0, [axis]) for x in tensors]
 
 

@@ -39,7 +39,7 @@ def mask_from_lengths(lengths: Any, width: int) -> torch.Tensor:
 
 def ragged_dims(x: Tensor) -> list[Dim]:
     """Those along which `x` has padding. An axis that all sequences share has none."""
-    return [dim for dim in x.dims if _is_ragged(x, dim)]
+    return [dim for dim in x.dims if is_ragged(x, dim)]
 
 
 def frame_mask(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor | None:
@@ -64,7 +64,7 @@ def masked(x: Tensor, value: Any, dims: Sequence[Dim]) -> Tensor:
     is_zero = not isinstance(value, Tensor) and value == 0
     if is_packed(x) and is_zero and any(dim.need_masking() for dim in dims) and x.is_current():
         return x.with_raw(x.zeroed().raw_tensor)
-    mask = frame_mask(x, [dim for dim in dims if _is_ragged(x, dim)])
+    mask = frame_mask(x, [dim for dim in dims if is_ragged(x, dim)])
     return x.with_raw(fill_padding(x.raw_tensor, mask, raw_for(x, value)))
 
 
@@ -118,7 +118,7 @@ def shape_of(dims: Sequence[Dim]) -> list[int]:
     return [width_of(dim) for dim in dims]
 
 
-def _is_ragged(x: Tensor, dim: Dim) -> bool:
+def is_ragged(x: Tensor, dim: Dim) -> bool:
     return dim.need_masking() and _has_dims(x, bound(dim)[0].dims)
 
 
