@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks.against_returnn import run
 from benchmarks.corpus import write_corpus
 
-LARGE = "++workload", "translation", "++size", 3.625, "++batch_size", 100  # 100 million parameters
+LARGE = "++workload", "translation", "++size", 1000 / 256, "++batch_size", 100  # 100 million parameters
 
 
 def on_ranks(count, corpus, options, *arguments):
