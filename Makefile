@@ -21,7 +21,7 @@ test: $(VENV)/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --ignore tests/parity
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/parity
 
 parity: $(VENV)/has-dev .returnn/has-$(RETURNN)
 	$(BIN)/pytest tests/parity

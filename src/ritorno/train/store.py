@@ -113,6 +113,7 @@ class Store:
         if self.writes:
             parts.discard_parts(path, keep=folder)
         log.info("Saved %s in epoch %d at step %d", path, content["epoch"], content["step"])
+        barrier()  # or another rank's word on why the job stops could come before that line
 
     def clean_up(self) -> None:
         if not (self.cleanup and self.prefix and self.writes):
