@@ -17,7 +17,7 @@ from ritorno.frontend.defaults import Setting
 from ritorno.kernels.eager import is_eager
 from ritorno.kernels.packing import Packing
 
-# Measured on the CPU: what the calls for packing cost, and what the copy of one element does, in multiplications.
+# Estimates for the CPU: what the calls for packing cost, and what the copy of one element does, in multiplications.
 FIXED_COST, COST_OF_A_COPY = 1_000_000, 3
 
 skips_padding = Setting(False)
