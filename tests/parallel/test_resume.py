@@ -92,3 +92,9 @@ def test_a_mistake_in_one_ranks_hook_does_not_cost_the_epoch(project, ranks):
     assert "ZeroDivisionError" in ranks("++at", "end", "++do", "1 / 0", code=1)
     assert "Going on in epoch 1 at step 10" in ranks()
     assert seen("train").total() == 80
+
+
+def test_a_rank_passes_the_end_on_before_it_exits(project, ranks):
+    slow = "import torch.distributed as d\nd.send = lambda *a, f=d.send: (clock.sleep(0.5 * (rank == 1)), f(*a))\n"
+    project.configure(BASE + slow)
+    assert "is lost" not in ranks("++at", 1, "++who", 0, "++do", "raise SystemExit(7)", count=3, code=7)

@@ -26,7 +26,7 @@ class Lifeline:
         self.news: tuple[int, int] | None = None
         """The rank that has ended the job, and its exit code."""
         self._rank, self._group = own_rank(), dist.new_group(backend="gloo", timeout=_FOREVER)
-        self._unsaid = threading.Lock()
+        self._speaking, self._has_said = threading.Lock(), False
         self._listener = threading.Thread(target=self._listen, name="ritorno-lifeline", daemon=True)
         self._listener.start()
 
@@ -40,8 +40,10 @@ class Lifeline:
         self._listener.join()
 
     def say(self, origin: int, code: int) -> None:
-        if self._unsaid.acquire(blocking=False):
-            with suppress(RuntimeError):  # The next rank has ended already.
+        """Only the first word counts. Both threads wait until it is out, or an exit would look like a kill."""
+        with self._speaking, suppress(RuntimeError):  # The next rank may have ended already.
+            if not self._has_said:
+                self._has_said = True
                 word = torch.tensor([origin, code], device="cpu")
                 dist.send(word, (self._rank.index + 1) % self._rank.count, self._group)
 
