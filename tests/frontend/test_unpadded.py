@@ -8,8 +8,10 @@ import torch
 import torch.utils.checkpoint
 
 from ritorno.frontend import unpadded
+from ritorno.frontend.nn import thinning
+from ritorno.frontend.nn.block import FeedForward, FeedForwardGated
 from ritorno.kernels import gradient, lengths
-from ritorno.kernels.linear import wide_linear
+from ritorno.kernels import linear as projection
 from ritorno.train.padding import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
@@ -55,6 +57,16 @@ def own_layers(d):
         *(loss, smoothed, rf.cross_entropy(estimated=x, target=d.x, axis=d.F, estimated_type="logits")),
         *(rf.stop_gradient(x), rf.scaled_gradient(x, 0.5), rf.gradient(rf.reduce_sum(loss, axis=loss.dims), x)),
     ]
+
+
+def in_line(d):
+    """The usual way to a loss: logits and targets are packed by the user."""
+    logits, frames = rf.pack_padded(d.module(rf.Linear(d.F, d.V))(d.y), dims=[d.B, d.U])
+    targets, plain = (rf.pack_padded(x, dims=[d.B, d.U], out_dim=frames)[0] for x in (d.labels, d.y))
+    smoothed = rf.label_smoothed_log_prob_gradient(rf.log_softmax(logits, axis=d.V), 0.1, axis=d.V)
+    loss = rf.cross_entropy(estimated=smoothed, target=targets, axis=d.V, estimated_type="log-probs")
+    again = d.module(rf.Linear(d.V, d.F))(logits)
+    return loss, again + plain, rf.reduce_mean(again, axis=frames), rf.pad_packed(again, in_dim=frames, dims=[d.B, d.U])
 
 
 def changed_afterwards(d):
@@ -110,7 +122,7 @@ CASES = [
     *MASKED,
     *(
         case(function, register=False)
-        for function in (own_layers, changed_afterwards, relying_on_padding, looked_at_later)
+        for function in (own_layers, in_line, changed_afterwards, relying_on_padding, looked_at_later)
     ),
 ]
 
@@ -121,6 +133,25 @@ def test_results_and_gradients_stay_the_same(function, skipping):
     plain = observe(function, 38, train)
     with skipping():
         assert_same(observe(function, 38, train), plain)
+
+
+@pytest.mark.parametrize("kind", [FeedForward, FeedForwardGated])
+def test_units_that_dropout_takes_from_all_frames_are_not_computed(kind, skipping, monkeypatch):
+    widths = []
+
+    def block(d):
+        layer = d.module(kind(d.F, ff_dim=64, dropout=0.5, with_bias=True))
+        torch.manual_seed(0)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            result = layer(d.x)
+        widths.append([event.input_shapes[1][1] for event in profile.events() if event.name == "aten::addmm"][-1])
+        return result
+
+    plain = observe(case(block, register=False), 38, True)
+    monkeypatch.setattr(thinning, "FEWEST_FRAMES", 0)
+    with skipping():
+        assert_same(observe(block, 38, True), plain)
+    assert widths[0] == 64 > widths[-1]
 
 
 def test_a_chain_of_layers_multiplies_no_padding(skipping):
@@ -175,10 +206,11 @@ def test_returnns_packing_functions_keep_the_real_frames():
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
-def test_the_wide_projection_is_torchs(with_bias):
+def test_the_wide_projection_is_torchs(with_bias, monkeypatch):
+    monkeypatch.setattr(projection, "_WIDE", 13)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 50, 6), (6, 13), (13,)][: 2 + with_bias]]
-    arguments, weights = (inputs[0], inputs[1].t(), inputs[2] if with_bias else None), torch.randn(3, 50, 13)
-    fast, plain = wide_linear(*arguments), torch.nn.functional.linear(*arguments)
+    bias, weights = inputs[2] if with_bias else None, torch.randn(3, 50, 13)
+    fast, plain = projection.linear(*inputs[:2], bias), torch.nn.functional.linear(inputs[0], inputs[1].t(), bias)
     torch.testing.assert_close(
         *([each, *torch.autograd.grad(each, inputs, weights)] for each in (fast, plain)), atol=1e-4, rtol=0
     )

@@ -1,24 +1,38 @@
 import pytest
 import torch
 
-from ritorno.kernels.attention import attention, distances_to_positions, plain_attention
+from ritorno.kernels import attention as kernel
+from ritorno.kernels.attention import ByDistance, Mask, attention, distances_to_positions
+
+
+def plain_attention(query, keys, values, mask=None, bias=0, causal=False):
+    if isinstance(bias, ByDistance):
+        positions = torch.arange(5)
+        bias = (bias.queries @ bias.encodings)[..., positions[:, None], positions - positions[:, None] + 4]
+    seen = torch.ones(5, 5).tril().bool() if causal else torch.tensor(True) if mask is None else mask.seen
+    weights = (query @ keys.mT * 0.4 + bias).exp() * seen
+    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-20) @ values
 
 
 @pytest.mark.parametrize(
-    ("query_batch", "key_batch"), [((), ()), ((3,), (3,)), ((3, 2), (3, 2)), ((2, 3, 2), (1, 3, 1))]
+    ("query_batch", "key_batch"), [((), ()), ((3,), (3,)), ((3, 2), (3, 2)), ((3, 2), (3, 1)), ((2, 3, 2), (1, 3, 1))]
 )
-@pytest.mark.parametrize("extras", [(), ("mask",), ("bias",), ("mask", "bias"), ("causal",), ("causal", "bias")])
-def test_fused_attention_equals_the_plain_one(query_batch, key_batch, extras):
-    query, bias = torch.randn(*query_batch, 5, 4), torch.randn(*query_batch, 5, 5)
-    keys, values = torch.randn(*key_batch, 5, 4), torch.randn(*key_batch, 5, 3)
-    mask = torch.rand(*key_batch, 5, 5) < 0.7
-    mask[..., 2, :] = False  # a query that sees nothing
-    inputs = [x.requires_grad_() for x in (query, keys, values, bias)][: 3 + ("bias" in extras)]
-    options = {name: {"mask": mask, "bias": bias, "causal": True}[name] for name in extras}
-
-    results = [function(query, keys, values, scale=0.4, **options) for function in (attention, plain_attention)]
-    torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), inputs) for result in results))
+@pytest.mark.parametrize("queries_per_block", [None, 2, 64])
+def test_attention_equals_its_formula(query_batch, key_batch, queries_per_block, monkeypatch):
+    monkeypatch.setattr(kernel, "SCORES_PER_BLOCK", 0)
+    monkeypatch.setattr(kernel, "FEWEST_QUERIES", queries_per_block or 3)
+    shapes = [(*query_batch, 5, size) for size in (4, 4, 5)] + [(*key_batch, *end) for end in ((5, 4), (5, 3), (4, 9))]
+    query, rows, dense, keys, values, encodings = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    seen = torch.rand(*key_batch, 5, 5) < 0.7
+    seen[..., 2, :] = False  # a query that sees nothing
+    dropout = 1e-12 if queries_per_block else 0.0  # which drops nothing, but leaves torch's fused kernel
+    for sight in {}, {"causal": True}, {"mask": Mask(seen)}, {"mask": Mask(seen[..., :1, :])}:
+        for options in sight, sight | {"bias": dense}, sight | {"bias": ByDistance(rows, encodings)}:
+            ours = attention(query, keys, values, scale=0.4, dropout=dropout, **options)
+            both = ours, plain_attention(query, keys, values, **options)
+            gradients = [torch.autograd.grad(each.square().sum(), inputs, materialize_grads=True) for each in both]
+            torch.testing.assert_close(*both)
+            torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("length", "keys"), [(1, 1), (2, 2), (5, 5), (3, 6), (4, 2)])

@@ -16,6 +16,23 @@ def test_it_has_the_distribution_of_torchs(rate):
     assert dropped.mean(0).tolist() == pytest.approx([rate] * 4, abs=0.005)
 
 
+def test_a_small_or_shared_mask_has_that_distribution_too():
+    torch.manual_seed(0)
+    masks = torch.stack([dropout(torch.ones(3, 1000), 0.2, [1, 1000]) for _ in range(50)])
+    assert masks.unique().tolist() == [0, 1.25]
+    assert torch.equal(masks[:, 0], masks[:, 2])
+    assert masks.mean().item() == pytest.approx(1, abs=0.01)
+
+
+def test_torchs_seed_decides_a_large_mask():
+    def draw(seed):
+        torch.manual_seed(seed)
+        return dropout(torch.ones(50_000), 0.5)
+
+    assert torch.equal(draw(1), draw(1))
+    assert not torch.equal(draw(1), draw(2))
+
+
 def test_odd_sizes_and_half_precision():
     for shape in (), (0, 3), (5,):
         result = dropout(torch.ones(shape, dtype=torch.bfloat16), 0.5)

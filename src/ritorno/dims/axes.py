@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ritorno.dims.late_ops import ops
 from ritorno.dims.origin import tell_origins
 from ritorno.system.errors import DimError
 
@@ -26,6 +27,10 @@ def axis_of(dims: Sequence[Dim], dim: Dim) -> int:
 
 def axis_order(dims: Sequence[Dim], target: Sequence[Dim]) -> list[int | None]:
     """For each dim of `target`, its axis in `dims`, or None. All of `dims` must find a place."""
+    if len(dims) == len(target) and not ops.is_compiling():
+        places = {id(dim): axis for axis, dim in enumerate(dims)}
+        if None not in (permutation := [places.pop(id(dim), None) for dim in target]):
+            return permutation
     free = list(range(len(dims)))
     order: list[int | None] = []
     for dim in target:

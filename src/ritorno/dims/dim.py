@@ -97,7 +97,10 @@ class Dim:
             self.dyn_size_ext = sizes.copy()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dim) and self._node == other._node
+        if not isinstance(other, Dim):
+            return False
+        mine, theirs = self._node, other._node  # Most comparisons end before the slow one of two expressions.
+        return mine is theirs or (type(mine) is type(theirs) and mine == theirs)
 
     def __hash__(self) -> int:
         return hash(self._node)

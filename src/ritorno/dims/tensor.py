@@ -63,7 +63,7 @@ class Tensor(Copies):
     """
 
     __slots__ = ("_dtype", "available_for_inference", "name")
-    _frames: Any = None  # set only in the frontend's subclass that holds no padding
+    _is_packed = False  # true only in the frontend's subclass that holds no padding
     __array_ufunc__ = None  # makes `numpy_scalar * tensor` come to our operators
 
     def __init__(

@@ -31,41 +31,52 @@ class Layout(NamedTuple):
 
 
 class Packed(Tensor):
-    """Its first two dims are packed. Once the raw tensor has been read, it is a Tensor like any other."""
+    """Its first dims, `outer`, are packed. Once the raw tensor has been read, it is a Tensor like any other."""
 
-    # `rows` is the raw tensor of the frames. `_frames` is that too, for as long as ops may use it.
-    __slots__ = ("_frames", "_padded", "_zeros", "layout", "rows")
+    # `rows` is the raw tensor of the frames. Ops may use it while `_is_packed`.
+    __slots__ = ("_is_packed", "_padded", "_zeros", "layout", "rows")
 
     def __init__(self, frames: Tensor, outer: tuple[Dim, ...], layout: Layout, *, zeros: bool = False) -> None:
-        self._frames = self.rows = frames._raw
-        self.layout, self._zeros = layout, zeros
+        self.rows, self.layout, self._zeros, self._is_packed = frames._raw, layout, zeros, True
         self.dims, self.feature_dim, self.sparse_dim = outer + frames.dims[1:], frames.feature_dim, frames.sparse_dim
         self.name, self._dtype, self.available_for_inference = "result", None, True
 
     @property
     def _raw(self) -> Any:
-        if self._frames is not None:
+        if self._is_packed:
             with torch.inference_mode(False), torch.enable_grad():  # A first look must not cut later uses off.
-                self._padded, self._frames = self.layout.packing.unpack(self.rows, zeros=self._zeros), None
+                self._padded, self._is_packed = self.layout.packing.unpack(self.rows, zeros=self._zeros), False
         return self._padded
 
     @_raw.setter
     def _raw(self, raw: Any) -> None:
-        self._padded, self._frames, self.rows = raw, None, None
+        self._padded, self._is_packed, self.rows = raw, False, None
+
+    @property
+    def outer(self) -> tuple[Dim, ...]:
+        return self.dims[: len(self.layout.packing.shape)]
+
+    @property
+    def inner(self) -> tuple[Dim, ...]:
+        return self.dims[len(self.layout.packing.shape) :]
 
     def frames(self) -> Tensor:
-        """As a plain Tensor, with one axis for the two packed ones."""
-        return wrap(self.rows, (self.layout.frames, *self.dims[2:]), self.feature_dim, self.sparse_dim)
+        """As a plain Tensor, with one axis for the packed ones."""
+        return wrap(self.rows, (self.layout.frames, *self.inner), self.feature_dim, self.sparse_dim)
 
     def holding(self, frames: Tensor) -> Tensor:
         """The result of an op on `frames()`."""
         if frames.dims[0] is not self.layout.frames:
             frames = frames.copy_transpose([self.layout.frames, *frames.remaining_dims(self.layout.frames)])
-        return Packed(frames, self.dims[:2], self.layout, zeros=self._zeros)
+        return Packed(frames, self.outer, self.layout, zeros=self._zeros)
 
     def zeroed(self) -> Tensor:
         """It has zeros as padding once it is unpacked, and so has whatever is computed from it before."""
-        return Packed(self.frames(), self.dims[:2], self.layout, zeros=True)
+        return Packed(self.frames(), self.outer, self.layout, zeros=True)
+
+    def along(self, dim: Dim) -> Tensor:
+        """The real frames one after another, without a copy."""
+        return Packed(self.frames(), (dim,), Layout(self.layout.packing.in_line, self.layout.frames))
 
     def real_rows(self) -> torch.Tensor:
         return self.rows.split(self.layout.packing.num_real)[0]
@@ -74,23 +85,24 @@ class Packed(Tensor):
         """`other` as an op on `frames()` needs it. None if it goes by only one of the packed dims."""
         if not isinstance(other, Tensor):
             return other if isinstance(other, int | float) else None
-        if isinstance(other, Packed) and other._frames is not None and other.layout is self.layout:
-            return other.frames() if other.dims[:2] == self.dims[:2] else None
+        if isinstance(other, Packed) and other._is_packed and other.layout is self.layout:
+            return other.frames() if other.outer == self.outer else None
         if other.device != self.device or not isinstance(other._raw, torch.Tensor):
             return None
-        if other.dims[:2] == self.dims[:2] and other._raw.shape[:2] == self.layout.packing.shape:
-            return _pack(other, self.layout).frames() if _are_static(other.dims[2:]) else None
-        return other if _are_static(other.dims) and not any(dim in self.dims[:2] for dim in other.dims) else None
+        rank = len(outer := self.outer)
+        if other.dims[:rank] == outer and other._raw.shape[:rank] == self.layout.packing.shape:
+            return _pack(other, self.layout).frames() if _are_static(other.dims[rank:]) else None
+        return other if _are_static(other.dims) and not any(dim in outer for dim in other.dims) else None
 
     def is_current(self) -> bool:
         """Users may have changed the lengths since."""
-        return _layout(self.dims, self.layout.packing.shape) is self.layout
+        return len(self.outer) == 2 and _layout(self.dims, self.layout.packing.shape) is self.layout
 
     # What needs no padded tensor
 
     @property
     def dtype(self) -> str:
-        return super().dtype if self._frames is None else dtype_name(self.rows.dtype)
+        return dtype_name(self.rows.dtype) if self._is_packed else super().dtype
 
     @dtype.setter
     def dtype(self, dtype: str) -> None:
@@ -98,10 +110,10 @@ class Packed(Tensor):
 
     @property
     def device(self) -> str | None:
-        return super().device if self._frames is None else str(self.rows.device)
+        return str(self.rows.device) if self._is_packed else super().device
 
     def get_dim(self, axis: int) -> Any:
-        if self._frames is None:
+        if not self._is_packed:
             return super().get_dim(axis)
         return (*self.layout.packing.shape, *self.rows.shape[1:])[axis]
 
@@ -116,10 +128,10 @@ def _operator(name: str) -> Callable[[Packed, Any], Tensor]:
     plain = getattr(Tensor, name)
 
     def method(self: Packed, other: Any) -> Tensor:
-        theirs = self.frames_of(other) if is_packed(self) else None
         own, others = self.dims, getattr(other, "dims", ())
         keeps_order = others == own or (len(others) < len(own) and all(dim in own for dim in others))
-        return self.holding(plain(self.frames(), theirs)) if theirs is not None and keeps_order else plain(self, other)
+        theirs = self.frames_of(other) if keeps_order and is_packed(self) else None
+        return plain(self, other) if theirs is None else self.holding(plain(self.frames(), theirs))
 
     return method
 
@@ -130,12 +142,14 @@ for _name in (f"__{side}{kind}__" for side in ("", "r") for kind in ("add", "sub
 
 def is_packed(x: Tensor, *axes: Dim) -> TypeGuard[Packed]:
     """Whether an op along `axes` can work on the frames of `x`."""
-    return x._frames is not None and all(axis.is_static() and axis in x.dims[2:] for axis in axes) and _runs_once()
+    if not (isinstance(x, Packed) and x._is_packed):
+        return False
+    return all(axis.is_static() and axis in x.inner for axis in axes) and _runs_once()
 
 
 def packed_for_projection(x: Tensor, inputs: int, outputs: int) -> Tensor:
     """`x`, packed if that costs less than to multiply its padding with a matrix of that size."""
-    if x._frames is not None or len(x.dims) < 3 or x._raw.numel() * outputs < FIXED_COST:
+    if x._is_packed or len(x.dims) < 3 or x._raw.numel() * outputs < FIXED_COST:
         return x
     if (layout := _usable_layout(x)) is None:
         return x
@@ -146,7 +160,7 @@ def packed_for_projection(x: Tensor, inputs: int, outputs: int) -> Tensor:
 
 def packed(x: Tensor) -> Tensor:
     """`x`, packed if its first two dims are a batch and a time with padding."""
-    layout = _usable_layout(x) if x._frames is None and len(x.dims) >= 2 else None
+    layout = _usable_layout(x) if not x._is_packed and len(x.dims) >= 2 else None
     return x if layout is None else _pack(x, layout)
 
 
@@ -168,11 +182,12 @@ def packed_like(query: Tensor, heads: Tensor) -> Tensor:
 
 def _order_of_heads(x: Packed, dims: Sequence[Dim]) -> tuple[int, ...] | None:
     fits = len(dims) == len(x.dims) == len(set(x.dims)) == 4 and dims[3] == x.dims[3] and set(dims) == set(x.dims)
-    return tuple(map(x.dims.index, dims[:3])) if fits else None
+    return tuple(map(x.dims.index, dims[:3])) if fits and len(x.outer) == 2 else None
 
 
 def _pack(x: Tensor, layout: Layout) -> Packed:
-    return Packed(x.with_raw(layout.packing.pack(x._raw), (layout.frames, *x.dims[2:])), x.dims[:2], layout)
+    rank = len(layout.packing.shape)
+    return Packed(x.with_raw(layout.packing.pack(x._raw), (layout.frames, *x.dims[rank:])), x.dims[:rank], layout)
 
 
 def _usable_layout(x: Tensor) -> Layout | None:

@@ -1,6 +1,7 @@
 """Attention on raw tensors of shape [..., positions, features]."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,45 @@ from ritorno.kernels.dropout import dropout as drop
 from ritorno.kernels.eager import is_eager
 from ritorno.kernels.shapes import broadcast_shapes
 
+SCORES_PER_BLOCK, FEWEST_QUERIES = 2**20, 64
+
+
+class Mask:
+    """`seen` is [..., queries, keys], and true where a key may be seen. All layers share what is made of it."""
+
+    def __init__(self, seen: torch.Tensor) -> None:
+        self.seen = seen
+        self._terms: dict[tuple[torch.Size, torch.dtype], tuple[torch.Tensor, torch.Tensor | None]] = {}
+
+    def as_term(self, batch: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """With one batch axis: what to add to the scores, and which queries see no key, if there are any."""
+        if (batch, dtype) not in self._terms:
+            seen = _flat(self.seen, batch)
+            blind = ~seen.any(-1, keepdim=True)
+            term = torch.where(seen | blind, 0.0, -torch.inf).to(dtype)  # A whole row of -inf would give NaN.
+            self._terms[batch, dtype] = term, blind if blind.any() else None
+        return self._terms[batch, dtype]
+
+
+class ByDistance(NamedTuple):
+    """A bias on self-attention's scores: query i and key j get `queries[i] @ encodings[:, j - i + length - 1]`."""
+
+    queries: torch.Tensor
+    encodings: torch.Tensor
+
+    def bias(self) -> torch.Tensor:
+        return distances_to_positions(shared_matmul(self.queries, self.encodings))
+
+    def blocks(self, size: int) -> list["ByDistance"]:
+        """Each for `size` queries, with only the distances that those have to the keys."""
+        length = self.queries.shape[-2]
+        if length <= size:
+            return [self]
+        return [
+            ByDistance(rows, self.encodings[..., length - start - rows.shape[-2] : 2 * length - start - 1])
+            for start, rows in zip(range(0, length, size), self.queries.split(size, -2), strict=True)
+        ]
+
 
 def attention(
     query: torch.Tensor,
@@ -16,68 +56,81 @@ def attention(
     values: torch.Tensor,
     *,
     scale: float,
-    mask: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
+    mask: Mask | None = None,
+    bias: torch.Tensor | ByDistance | None = None,
     causal: bool = False,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    """Fused attention. All inputs have the same rank, and their leading axes broadcast.
+    """All inputs have the same rank, and their leading axes broadcast.
 
-    `mask` (true where a key may be seen) and `bias` (added to the scaled scores) are [..., queries, keys].
-    `causal` goes with no mask. A query that sees no key gives zeros.
+    `bias` is added to the scaled scores. `causal` goes with no mask. A query that sees no key gives zeros.
     """
-    if dropout and query.is_cpu:  # torch has no fused kernel for that, and its fallback is slower than ours
-        return plain_attention(query, keys, values, scale=scale, mask=mask, bias=bias, causal=causal, dropout=dropout)
-    if bias is not None:
-        mask, causal = (_triangle(bias) if causal else mask), False
-        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     batch = query.shape[:-2]
     is_uniform = keys.shape[:-2] == batch == values.shape[:-2]
-    if len(batch) == 2 and is_uniform:
-        return F.scaled_dot_product_attention(query, keys, values, mask, dropout, causal, scale=scale)
-
-    # The fast kernels want exactly [batch, heads, positions, features].
     batch = batch if is_uniform else broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
+    if (dropout or isinstance(bias, ByDistance)) and query.is_cpu and is_eager():  # torch has no fused kernel for it
+        result = _in_blocks(batch, query, keys, values, scale, mask, bias, causal, dropout)
+        return result.view(*batch, *result.shape[1:])
+    term = None if mask is None else mask.seen
+    if bias is not None:
+        bias = bias.bias() if isinstance(bias, ByDistance) else bias
+        if causal:
+            term, causal = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).tril(), False
+        term = bias if term is None else torch.where(term, bias, -torch.inf)
+    if len(batch) == 2 and is_uniform:
+        return F.scaled_dot_product_attention(query, keys, values, term, dropout, causal, scale=scale)
 
     def four_axes(x: torch.Tensor) -> torch.Tensor:
+        """The fast kernels want exactly [batch, heads, positions, features]."""
         return x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), math.prod(batch[-1:]), *x.shape[-2:])
 
-    mask = None if mask is None else four_axes(mask)
+    term = None if term is None else four_axes(term)
     result = F.scaled_dot_product_attention(
-        four_axes(query), four_axes(keys), four_axes(values), mask, dropout, causal, scale=scale
+        four_axes(query), four_axes(keys), four_axes(values), term, dropout, causal, scale=scale
     )
     return result.reshape(*batch, *result.shape[-2:])
 
 
-def plain_attention(
+def _in_blocks(
+    batch: torch.Size,
     query: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
-    *,
     scale: float,
-    mask: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    causal: bool = False,
-    dropout: float = 0.0,
+    mask: Mask | None,
+    bias: torch.Tensor | ByDistance | None,
+    causal: bool,
+    dropout: float,
 ) -> torch.Tensor:
-    """`attention`, step by step."""
-    scores = (query * scale) @ keys.mT
-    if causal:
-        mask = _triangle(scores)
-    if bias is not None:
-        scores = scores + bias
-    if mask is not None:  # not -inf, which would make NaN of a row without keys
-        scores = scores + ~mask * scores.new_full((), torch.finfo(scores.dtype).min / 2)
-    weights = scores.softmax(-1)
-    result = (drop(weights, dropout) if dropout else weights) @ values
-    if mask is None or causal:
-        return result
-    sees = mask.any(-1, keepdim=True)
-    return result if is_eager() and sees.is_cpu and sees.all() else result * sees
+    """Some queries at a time, so that their scores stay in the cache. The result has one batch axis."""
+    query, keys, values = _flat(query, batch), _flat(keys, batch), _flat(values, batch)
+    length, width = query.shape[1], keys.shape[1]
+    size = max(SCORES_PER_BLOCK // max(batch.numel() * width, 1), FEWEST_QUERIES)
+    count = max(-(-length // size), 1)
+
+    def blocks(x: torch.Tensor) -> list[torch.Tensor]:
+        return list(x.split(size, 1)) if count > 1 and x.shape[1] > 1 else [x] * count
+
+    hiding, blind = (query.new_zeros(1, 1, 1), None) if mask is None else mask.as_term(batch, query.dtype)
+    hidden = blocks(hiding)
+    biases = bias.blocks(size) if isinstance(bias, ByDistance) else [] if bias is None else blocks(_flat(bias, batch))
+    results = []
+    for index, rows in enumerate(blocks(query)):
+        end = min(index * size + rows.shape[1], width) if causal else width
+        seen, contents = (keys, values) if end == width else (keys[:, :end], values[:, :end])
+        start = rows.new_full((rows.shape[1], end), -torch.inf).triu_(index * size + 1) if causal else hidden[index]
+        scores = torch.baddbmm(start, rows, seen.mT, alpha=scale)
+        if biases:
+            term = _flat(own.bias(), batch) if isinstance(own := biases[index], ByDistance) else own
+            scores += term if end == width else term[..., :end]
+        weights = scores.softmax(-1)
+        results.append(torch.bmm(drop(weights, dropout) if dropout else weights, contents))
+    result = results[0] if count == 1 else torch.cat(results, 1)
+    return result if blind is None else result.masked_fill(blind, 0)
 
 
-def _triangle(scores: torch.Tensor) -> torch.Tensor:
-    return torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+def _flat(x: torch.Tensor, batch: torch.Size) -> torch.Tensor:
+    return (x if x.shape[:-2] == batch else x.expand(*batch, -1, -1)).reshape(batch.numel(), *x.shape[-2:])
 
 
 def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,44 @@
-"""Dropout with a mask for every element."""
+"""Dropout. On the CPU, torch's own spends most of its time on drawing the mask."""
 
+import math
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-_LEVELS = 1 << 16
+from ritorno.kernels.eager import is_eager
+
+_LEVELS, _LARGE = 1 << 16, 1 << 14
 
 
-def dropout(x: torch.Tensor, rate: float) -> torch.Tensor:
-    """`F.dropout`. On the CPU, where drawing is most of the cost, each draw of 64 bits decides four elements.
+def dropout(x: torch.Tensor, rate: float, shape: Sequence[int] | None = None) -> torch.Tensor:
+    """`F.dropout`. With a `shape`, the mask has that one and is broadcast."""
+    if x.is_cpu and is_eager():
+        factors = _factors(x.shape if shape is None else shape, rate)
+        return x * (factors if factors.dtype == x.dtype else factors.to(x.dtype))
+    return F.dropout(x, rate) if shape is None else x * x.new_empty(shape).bernoulli_(1 - rate).div_(1 - rate)
+
+
+def kept_units(count: int, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of a mask of `count` elements: the places that are kept, and their factors.
+
+    Some that are dropped fill them up to a multiple of 16, since matrix products are faster on aligned rows.
+    """
+    factors = _factors([count], rate)
+    size = max(-(-int(factors.count_nonzero()) // 16), 1) * 16
+    units = factors.argsort(descending=True, stable=True)[:size]
+    return units, factors[units]
+
+
+def _factors(shape: Sequence[int], rate: float) -> torch.Tensor:
+    """For a large mask, torch seeds a faster generator, and each draw of 64 bits decides four elements.
 
     The rate is then rounded to a multiple of 1/65,536, and the scale fits the rounded rate.
     """
-    dropped = round(rate * _LEVELS)
-    if not x.is_cpu or torch.compiler.is_compiling() or not 0 < dropped < _LEVELS:
-        return F.dropout(x, rate)
-    bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    kept = bits[: x.numel()].view(x.shape) >= dropped - _LEVELS // 2
-    return x * kept.to(x.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+    count, dropped = math.prod(shape), round(rate * _LEVELS)
+    if count < _LARGE or not 0 < dropped < _LEVELS:
+        return torch.rand(shape, dtype=torch.float32, device="cpu").ge_(rate).mul_(1 / (1 - rate))
+    bits = np.random.SFC64(int(torch.randint(2**62, (), device="cpu"))).random_raw(-(-count // 4))
+    levels = torch.from_numpy(bits.view(np.int16)[:count].reshape(shape)).float()  # Comparing floats is far faster.
+    return levels.ge_(dropped - _LEVELS // 2).mul_(_LEVELS / (_LEVELS - dropped))

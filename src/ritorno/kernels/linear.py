@@ -1,4 +1,4 @@
-"""The projection to a vocabulary."""
+"""Projections with a weight of [in, out]."""
 
 from typing import Any
 
@@ -7,19 +7,26 @@ import torch.nn.functional as F
 
 from ritorno.kernels.eager import is_eager
 
-WIDE, _MANY_ROWS = 4096, 128
+_WIDE, _MANY_ROWS = 4096, 128
 
 
-def wide_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`F.linear`. If the result's rows are long and not aligned in memory, MKL can take twice as long as oneDNN."""
-    is_plain = is_eager() and x.is_cpu and type(x) is torch.Tensor and x.dtype == weight.dtype == torch.float32
-    if not (is_plain and len(weight) % 8 and x.shape[:-1].numel() >= _MANY_ROWS) or torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight, bias)
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear`, without the two transpositions that it would take here, each with a step in backward."""
+    if not (is_eager() and type(x) is torch.Tensor and x.numel()):
+        return F.linear(x, weight.t(), bias)
+    rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+    if weight.shape[1] >= _WIDE and _suits_onednn(rows, weight):
+        rows = _ByOneDnn.apply(rows, weight.t(), None if bias is None else bias.contiguous())
+    else:
+        rows = torch.mm(rows, weight) if bias is None else torch.addmm(bias, rows, weight)
+    return rows if x.ndim == 2 else rows.view(*x.shape[:-1], -1)
+
+
+def _suits_onednn(rows: torch.Tensor, weight: torch.Tensor) -> bool:
+    """If the result's rows are long and not aligned in memory, MKL can take twice as long as oneDNN."""
+    is_plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if not has_onednn:
-        return F.linear(x, weight, bias)
-    rows = _ByOneDnn.apply(x.flatten(0, -2), weight, None if bias is None else bias.contiguous())
-    return rows if x.ndim == 2 else rows.unflatten(0, x.shape[:-1])
+    return is_plain and has_onednn and weight.shape[1] % 8 != 0 and len(rows) >= _MANY_ROWS
 
 
 class _ByOneDnn(torch.autograd.Function):

@@ -4,6 +4,7 @@ So padding that was set on purpose, to 0 or -inf, keeps its effect, and other pa
 a logarithm is finite. Padding never has a gradient.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ class Packing:
         """`mask` is true on real frames, and false somewhere."""
         flat = mask.flatten()
         return cls(torch.cat([flat.nonzero()[:, 0], (~flat).nonzero()[0]]), mask.shape)
+
+    @cached_property
+    def in_line(self) -> "Packing":
+        """For the same rows, and a tensor that has just the real ones."""
+        places = torch.arange(len(self.places), device=self.places.device) % self.num_real
+        return Packing(places, torch.Size([self.num_real]), len(places) - self.num_real)
 
     def by_head(self, heads: int, order: tuple[int, ...]) -> "Packing":
         """For rows by frame and head, and a padded tensor that has the two packed axes and the heads in this order."""

@@ -26,7 +26,8 @@ def _direct_adam(general_step: Any) -> Any:
 
     @torch.no_grad()
     def step(self: torch.optim.Adam, closure: Any = None) -> Any:
-        calls = [_kernel_arguments(self, group) for group in self.param_groups]
+        by_id = {id(weight): state for weight, state in self.state.items()}  # A tensor's hash is Python code.
+        calls = [_kernel_arguments(group, by_id) for group in self.param_groups]
         if closure or hasattr(self, "found_inf") or None in calls:  # the gradient scaler sets that attribute
             return general_step(self, closure)
         for group, tensors in zip(self.param_groups, calls, strict=True):
@@ -42,12 +43,12 @@ def _direct_adam(general_step: Any) -> Any:
     return step
 
 
-def _kernel_arguments(optimizer: torch.optim.Adam, group: dict[str, Any]) -> Any:
+def _kernel_arguments(group: dict[str, Any], by_id: dict[int, Any]) -> Any:
     """The tensors of a group's update. None if it needs the general way, as the first does, which makes the state."""
     weights = [weight for weight in group["params"] if weight.grad is not None]
     if not weights:
         return ()
-    states = [optimizer.state[weight] for weight in weights]
+    states: list[Any] = [by_id.get(id(weight)) for weight in weights]
     is_uniform = len({(weight.dtype, weight.get_device()) for weight in weights}) == 1
     if not (group["fused"] and is_uniform and all(states)) or group["amsgrad"]:
         return None

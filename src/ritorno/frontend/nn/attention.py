@@ -62,7 +62,7 @@ class _MultiHead(Module):
         if self.proj is None:
             return merge_dims(heads, dims=parts, out_dim=self.value_dim_total)[0]
         others = heads.remaining_dims(parts)  # joined as the last axis, the heads need no second copy to be projected
-        if is_packed(q) and list(q.dims[:2]) == list(others):
+        if is_packed(q) and list(q.outer) == others:
             return self.proj(merge_dims(packed_like(q, heads), dims=parts, out_dim=self.value_dim_total)[0])
         joined = heads.copy_compatible_to_dims_raw([*others, *parts]).flatten(-2)
         return self.proj(wrap(joined, (*others, self.value_dim_total)))

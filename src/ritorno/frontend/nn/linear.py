@@ -11,7 +11,7 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
 from ritorno.frontend.unpadded import is_packed, packed_for_projection, skips_padding
-from ritorno.kernels.linear import WIDE, wide_linear
+from ritorno.kernels.linear import linear
 from ritorno.system.errors import DimError
 
 __all__ = ["Embedding", "Linear"]
@@ -28,14 +28,7 @@ class Linear(Module):
         self.bias = Parameter([out_dim], initial=0.0) if with_bias else None
 
     def __call__(self, source: Tensor) -> Tensor:
-        dims = _require_tensor(self, source).dims
-        if skips_padding.value and dims and self.in_dim.dimension and self.out_dim.dimension:
-            if dims[-1] != self.in_dim:
-                source = source.copy_transpose([*source.remaining_dims(self.in_dim), self.in_dim])
-            source = packed_for_projection(source, self.in_dim.dimension, self.out_dim.dimension)
-        if source._frames is not None and is_packed(source, self.in_dim):
-            return source.holding(_project(self, source.frames()))
-        return _project(self, source)
+        return project(_require_tensor(self, source), self.in_dim, self.out_dim, in_by_out(self), bias_of(self))
 
 
 class Embedding(Module):
@@ -50,24 +43,31 @@ class Embedding(Module):
         if _require_tensor(self, source).sparse_dim != self.in_dim:
             raise DimError(f"This Embedding takes labels with sparse_dim {self.in_dim!r}, but got {source!r}.")
         labels = source.raw_tensor
-        vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), _in_by_out(self))
+        vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), in_by_out(self))
         return wrap(vectors, (*source.dims, self.out_dim), self.out_dim)
 
 
-def _project(linear: Linear, source: Tensor) -> Tensor:
+def project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bias: torch.Tensor | None) -> Tensor:
+    if skips_padding.value and source.dims and in_dim.dimension and out_dim.dimension:
+        if source.dims[-1] is not in_dim and source.dims[-1] != in_dim:
+            source = source.copy_transpose([*source.remaining_dims(in_dim), in_dim])
+        source = packed_for_projection(source, in_dim.dimension, out_dim.dimension)
+    if source._is_packed and is_packed(source, in_dim):
+        return source.holding(_project(source.frames(), in_dim, out_dim, weight, bias))
+    return _project(source, in_dim, out_dim, weight, bias)
+
+
+def _project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bias: torch.Tensor | None) -> Tensor:
     dims, raw = source.dims, source._raw
-    if dims and dims[-1] is linear.in_dim:
+    if dims and dims[-1] is in_dim:
         dims = dims[:-1]
     else:
-        axis = axis_of(dims, linear.in_dim)
+        axis = axis_of(dims, in_dim)
         dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
-    parameter = linear.bias if linear.with_bias else None
-    bias = None if parameter is None else parameter._raw
-    is_wide = (linear.out_dim.dimension or 0) >= WIDE
-    result = (wide_linear if is_wide else F.linear)(raw, _in_by_out(linear).t(), bias)
+    result = linear(raw, weight, bias)
     if bias is not None and result.dtype != bias.dtype:
         result = in_output_dtype(result, result.dtype, bias.dtype)
-    return wrap(result, (*dims, linear.out_dim), linear.out_dim)
+    return wrap(result, (*dims, out_dim), out_dim)
 
 
 def in_output_dtype(result: torch.Tensor, input_dtype: torch.dtype, parameter_dtype: torch.dtype) -> torch.Tensor:
@@ -84,11 +84,16 @@ def _weight(in_dim: Dim, out_dim: Dim) -> Parameter:
     return Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=Glorot())
 
 
-def _in_by_out(module: Linear | Embedding) -> torch.Tensor:
+def in_by_out(module: Linear | Embedding) -> torch.Tensor:
     """A weight that is tied to another module's may lie the other way round."""
     weight = module.weight
     is_usual = weight.dims[1] is module.out_dim or axis_of(weight.dims, module.in_dim) == 0
     return weight._raw if is_usual else weight._raw.t()
+
+
+def bias_of(module: Linear) -> torch.Tensor | None:
+    parameter = module.bias if module.with_bias else None
+    return None if parameter is None else parameter._raw
 
 
 def _require_tensor(module: Module, source: Tensor) -> Tensor:

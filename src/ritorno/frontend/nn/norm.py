@@ -36,7 +36,7 @@ class _FeatureNorm(Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         parameter = self.scale
-        if x._frames is not None and is_packed(x, *parameter.dims):
+        if x._is_packed and is_packed(x, *parameter.dims):
             return x.holding(self._of(x.frames(), parameter))
         return self._of(x, parameter)
 

@@ -7,6 +7,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor, single_step_dim
 from ritorno.dims.axes import axis_of, union
+from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.attention import SelfAttentionBase
@@ -14,11 +15,11 @@ from ritorno.frontend.nn.linear import Linear
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.nn.position import LearnedRelativePositionalEncoding, relative_positional_encoding
 from ritorno.frontend.nn.self_attention import CausalSelfAttention, Queries
-from ritorno.frontend.ops.attention import without_padding
+from ritorno.frontend.ops.attention import Relative, without_padding
 from ritorno.frontend.ops.dropout import dropout
+from ritorno.frontend.ops.matmul import matmul
 from ritorno.frontend.ops.shape import unpadded_dim
-from ritorno.frontend.unpadded import by_head
-from ritorno.kernels.attention import distances_to_positions, shared_matmul
+from ritorno.kernels.attention import distances_to_positions
 from ritorno.system.log import warn_once
 
 __all__ = ["RelPosCausalSelfAttention", "RelPosSelfAttention"]
@@ -58,8 +59,8 @@ class _Relative(SelfAttentionBase):
     def _for_content(self, q: Tensor) -> Tensor:
         return q if (bias := self.pos_bias_u) is None else q + bias
 
-    def _by_distance(self, q: Tensor, order: list[Dim], queries: Dim, keys: Dim) -> torch.Tensor:
-        """The scaled scores for each distance from `queries` to `keys`, as [*order, distance]."""
+    def _by_distance(self, q: Tensor, queries: Dim, keys: Dim) -> Relative:
+        """The factors of the scaled scores for each distance from `queries` to `keys`."""
         encode: Any = self.learned_pos_emb or functools.partial(
             relative_positional_encoding, feat_dim=self.pos_emb_feat_dim, device=q.device
         )
@@ -69,12 +70,8 @@ class _Relative(SelfAttentionBase):
             encoding = self.linear_pos(encoding)
         if self.separate_pos_emb_per_head:
             (encoding,) = self._by_head(encoding, self.key_dim_total, self.key_dim_per_head)
-        features = self.key_dim_per_head
-        rows = by_head(q if (bias := self.pos_bias_v) is None else q + bias, [*order, features])
-        columns = encoding.copy_compatible_to_dims_raw([*order, features, distance]) * rows.shape[-1] ** -0.5
-        if order[-1] in encoding.dims:
-            return (rows.unsqueeze(-2) @ columns).squeeze(-2)
-        return shared_matmul(rows, columns.squeeze(-3))
+        rows = q if (bias := self.pos_bias_v) is None else q + bias
+        return Relative(rows, encoding * width_of(self.key_dim_per_head) ** -0.5, distance)
 
 
 class RelPosSelfAttention(_Relative):
@@ -84,8 +81,7 @@ class RelPosSelfAttention(_Relative):
         if unused:
             warn_once(f"RelPosSelfAttention's call has no use for {', '.join(unused)}.")
         q, k, v = self.forward_qkv(source)
-        order = [self.num_heads, *q.remaining_dims([self.num_heads, axis, self.key_dim_per_head]), axis]
-        bias = wrap(distances_to_positions(self._by_distance(q, order, axis, axis)), (*order, axis))
+        bias = self._by_distance(q, axis, axis)
         k, v = without_padding(axis, k, v)
         return self._attention(self._for_content(q), k, v, axis, bias=bias)
 
@@ -111,7 +107,8 @@ class RelPosCausalSelfAttention(_Relative, CausalSelfAttention):
         width, positions = k.raw_tensor.shape[axis_of(k.dims, history)], queries.positions()
         others = q.remaining_dims([self.num_heads, self.key_dim_per_head])
         order = [self.num_heads, *union(others, positions.dims)]
-        scores = self._by_distance(q, order, single_step_dim, unpadded_dim(width, "distance"))  # from 1 - width to 0
+        rows, encodings, distance = self._by_distance(q, single_step_dim, unpadded_dim(width, "distance"))
+        scores = matmul(rows, encodings, reduce=self.key_dim_per_head).copy_compatible_to_dims_raw([*order, distance])
         distances = torch.arange(width, device=scores.device) - positions.copy_compatible_to_dims_raw(order)[..., None]
-        scores = scores.take_along_dim((distances + width - 1).clamp(0, width - 1), -1)
+        scores = scores.take_along_dim((distances + width - 1).clamp(0, width - 1), -1)  # those end at distance 0
         return self._for_content(q), k, wrap(scores, (*order, history))

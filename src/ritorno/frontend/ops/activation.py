@@ -23,7 +23,7 @@ __all__ = [
 
 def _elementwise(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Tensor], Tensor]:
     def op(a: Tensor) -> Tensor:
-        if a._frames is not None and is_packed(a):
+        if a._is_packed and is_packed(a):
             return a.holding(op(a.frames()))
         raw = a.raw_tensor
         return a.with_raw(function(from_numpy(raw)).numpy() if holds_numpy(a) else function(raw))

@@ -1,6 +1,7 @@
 """Dot-product attention between Tensors with any further dims."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -9,10 +10,11 @@ from ritorno.dims.axes import align, axis_of, union
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
-from ritorno.frontend.ops.masking import fill_padding, frame_mask, is_ragged, masked
+from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.frontend.unpadded import by_head, is_packed
-from ritorno.kernels.attention import attention
+from ritorno.kernels.attention import ByDistance, Mask, attention
+from ritorno.kernels.eager import is_eager
 
 __all__ = ["dot_attention"]
 
@@ -46,13 +48,24 @@ def dot_attention(
 
 
 def without_padding(axis: Dim, *tensors: Tensor) -> list[Tensor]:
-    """Keys and values with zeros as padding. A weight of 0 does not hide an infinity or a NaN."""
-    first = tensors[0]
-    if all(x._frames is None and x.dims[:-1] == first.dims[:-1] for x in tensors) and first.dims[-1] != axis:
-        mask = frame_mask(first, [axis]) if is_ragged(first, axis) else None  # one for all
-        if mask is None or mask.shape[-1] == 1:
-            return [x.with_raw(fill_padding(x.raw_tensor, mask, 0)) for x in tensors]
-    return [x.zeroed() if is_packed(x) and x.is_current() else masked(x, 0, [axis]) for x in tensors]
+    """Keys and values whose padding a weight of 0 hides, as it does not an infinity or a NaN."""
+    return [
+        x.zeroed() if is_packed(x) and x.is_current() else x if _is_tame(x.raw_tensor) else masked(x, 0, [axis])
+        for x in tensors
+    ]
+
+
+def _is_tame(raw: torch.Tensor) -> bool:
+    """Whether the host sees that not even a square overflows. That look costs less than a mask and its gradient."""
+    return raw.is_cpu and is_eager() and math.isfinite(torch.linalg.vector_norm(raw.detach()))
+
+
+class Relative(NamedTuple):
+    """Scores by distance: the products of these queries with the encodings, which go from -length to length."""
+
+    queries: Tensor
+    encodings: Tensor
+    distance: Dim
 
 
 def attend(
@@ -66,7 +79,7 @@ def attend(
     dropout_broadcast: bool | None,
     causal_dim: Dim | None = None,
     scale: float | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Relative | None = None,
 ) -> Tensor:
     """`dot_attention`, with a `bias` on the scaled scores whose last axis stands for the keys' positions.
 
@@ -78,8 +91,10 @@ def attend(
         rows = [dim for dim in query_dims if dim not in key_batch]
     else:
         rows = [query.dims[axis_of(query.dims, causal_dim)]]
-    batch = union([dim for dim in query_dims if dim not in rows], key_batch)
+    batch = outer = union([dim for dim in query_dims if dim not in rows], key_batch)
     columns = [dim for dim in values.remaining_dims(axis) if dim not in batch]
+    if isinstance(bias, Relative):  # With the heads first, all sequences share one product with the encodings.
+        batch = union([dim for dim in batch if dim in bias.encodings.dims], batch)
 
     if not (dropout_rate and get_run_ctx().is_train_flag_enabled(func=dropout)):
         dropout_rate = 0.0
@@ -106,20 +121,29 @@ def attend(
     if causal_dim is None and axis.need_masking():  # in causal attention, a real frame sees no padding anyway
         sizes, extent = bound(axis)
         if not extent.fills(k.shape[-2]):
-            mask = by_row(extent.mask(k.shape[-2], k.device), sizes.dims)
+            places = tuple(dim in sizes.dims and sizes.dims.index(dim) + 1 for dim in (*batch, *rows))
+            key = "attention", places, row_shape, k.shape[-2], k.device
+            mask = extent.cached(key, lambda: Mask(by_row(extent.mask(k.shape[-2], k.device), sizes.dims)))
+    term: torch.Tensor | ByDistance | None = None
+    if isinstance(bias, Relative):
+        encodings = bias.encodings.copy_compatible_to_dims_raw([*batch, key_dim, bias.distance])
+        term = ByDistance(by_head(bias.queries, [*batch, *rows, key_dim]), encodings)
+    elif bias is not None:
+        term = by_row(bias.raw_tensor, bias.dims[:-1])
     result = attention(
-        by_row(q, (*batch, *rows)),
+        q if len(rows) == 1 else by_row(q, (*batch, *rows)),
         k,
         v if len(columns) == 1 else v.reshape(*v.shape[: rank + 1], math.prod(column_shape)),
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         mask=mask,
-        bias=None if bias is None else by_row(bias.raw_tensor, bias.dims[:-1]),
+        bias=term,
         causal=causal_dim is not None,
         dropout=dropout_rate,
     )
     if len(rows) != 1 or len(columns) != 1:
         result = result.reshape([*result.shape[:rank], *row_shape, *column_shape])
-    return wrap(result, (*batch, *rows, *columns), values.feature_dim if values.feature_dim in columns else None)
+    heads = wrap(result, (*batch, *rows, *columns), values.feature_dim if values.feature_dim in columns else None)
+    return heads if batch is outer else heads.copy_transpose((*outer, *rows, *columns))
 
 
 def attention_dropout_is_shared() -> bool:

@@ -9,7 +9,7 @@ from ritorno.dims.axes import axis_of
 from ritorno.frontend.ops.masking import as_dims, raw_for
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.frontend.unpadded import is_packed
-from ritorno.kernels.dropout import dropout as full_dropout
+from ritorno.kernels.dropout import dropout as raw_dropout
 from ritorno.system.errors import UserError
 
 __all__ = ["dropout", "dropout_broadcast_default"]
@@ -31,19 +31,17 @@ def dropout(
     if not (on_forward or get_run_ctx().is_train_flag_enabled(func=dropout)):
         return source
     axes = None if axis is None or axis is False else as_dims(axis)  # type: ignore[arg-type]  # it refuses True
-    if source._frames is not None and is_packed(source, *axes or ()) and not isinstance(drop_prob, Tensor):
+    if source._is_packed and is_packed(source, *axes or ()) and not isinstance(drop_prob, Tensor):
         return source.holding(dropout(source.frames(), drop_prob, axis=axis, on_forward=True))
-    raw = source.raw_tensor
-    shape = list(raw.shape)
+    raw, shape = source.raw_tensor, None
     if axes is not None:
         own = [axis_of(source.dims, dim) for dim in axes]
-        shape = [size if index in own else 1 for index, size in enumerate(shape)]
-    elif not isinstance(drop_prob, Tensor):
-        return source.with_raw(full_dropout(raw, drop_prob))
+        shape = [size if index in own else 1 for index, size in enumerate(raw.shape)]
+    if not isinstance(drop_prob, Tensor):
+        return source.with_raw(raw_dropout(raw, drop_prob, shape))
     keep = raw_for(source, 1 - drop_prob)
-    if isinstance(drop_prob, Tensor):
-        return source.with_raw(raw * ((torch.rand(shape, device=raw.device) < keep) / keep).to(raw.dtype))
-    return source.with_raw(raw * raw.new_empty(shape).bernoulli_(keep).div_(keep))
+    draws = torch.rand(raw.shape if shape is None else shape, device=raw.device)
+    return source.with_raw(raw * ((draws < keep) / keep).to(raw.dtype))
 
 
 def dropout_broadcast_default() -> bool:

@@ -30,7 +30,7 @@ def also_on_numpy(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 
 def holds_numpy(x: Tensor) -> bool:
-    return x._frames is None and isinstance(x.raw_tensor, (np.ndarray, np.generic))
+    return not x._is_packed and isinstance(x.raw_tensor, (np.ndarray, np.generic))
 
 
 def from_numpy(array: Any) -> torch.Tensor:

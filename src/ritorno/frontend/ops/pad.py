@@ -73,6 +73,8 @@ def _pad_axis(
     reads_frames = mode != "constant" or (each and ragged_start)
     out_width = before + width + after if out_dim.is_static() or not each else width_of(out_dim)
 
+    if each and not (reads_frames or isinstance(value, Tensor)) and isinstance(left, int):
+        x, each = masked(x, value, [dim]), False  # What follows a sequence's end is then right already.
     if reads_frames or each or isinstance(value, Tensor):
         start = left.get_size_tensor(device=x.device) if each and isinstance(left, Dim) else before
         position = combine_bc(wrap(torch.arange(out_width, device=x.raw_tensor.device), (out_dim,)), "-", start)

@@ -60,9 +60,9 @@ def pack_padded(
     """Only the real frames of `dims`, one after another, on a new first axis."""
     if enforce_sorted:
         raise UserError("rf.pack_padded does not support enforce_sorted=True.")
-    if is_packed(source) and source.dims[:2] == tuple(dims) and source.is_current():
+    if is_packed(source) and source.outer == tuple(dims) and source.is_current():
         out_dim = _packed_dim(source.layout.packing.num_real, dims, out_dim)
-        return source.with_raw(source.real_rows().clone(), (out_dim, *source.dims[2:])), out_dim
+        return source.along(out_dim), out_dim
     shape = [source.get_dim(source.get_axis_from_description(dim)) for dim in dims]
     return _select(source, _real_positions(dims, shape), dims, out_dim)
 

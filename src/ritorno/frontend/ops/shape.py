@@ -93,7 +93,7 @@ def split_dims(
         chosen(dims[0], axis.ceildiv_right(math.prod(sizes[1:])))
     if -1 not in sizes and math.prod(sizes) != source.raw_tensor.shape[index]:
         raise DimError(f"Cannot split {axis!r} into {list(dims)}: the sizes do not multiply to it.")
-    return source.with_raw(source.raw_tensor.unflatten(index, sizes), replaced(source.dims, index, *dims))
+    return source.with_raw(torch.unflatten(source.raw_tensor, index, sizes), replaced(source.dims, index, *dims))
 
 
 def reshape(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> Tensor:
@@ -116,7 +116,7 @@ def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor
     sizes = [width_of(dim) for dim in out_dims]
     if sum(sizes) != source.raw_tensor.shape[index]:
         raise DimError(f"Cannot split {axis!r} into {list(out_dims)}: the sizes do not add up to it.")
-    parts = source.raw_tensor.split(sizes, index)
+    parts = source.raw_tensor.split_with_sizes(sizes, index)
     return tuple(with_new_dim(source, part, index, dim) for part, dim in zip(parts, out_dims, strict=True))
 
 

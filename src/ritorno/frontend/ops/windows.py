@@ -110,7 +110,8 @@ def slide(
     """Run a torch kernel, which takes [batch, channels, spatial axes], over `raw` with any number of batch axes."""
     count = len(windows)
     batch, widths = raw.shape[: -count - 1], raw.shape[-count:]
-    raw = raw.reshape(math.prod(batch), *raw.shape[-count - 1 :])
+    if len(batch) != 1:  # Even a reshape that changes nothing can lose a layout with the channels innermost.
+        raw = raw.reshape(math.prod(batch), *raw.shape[-count - 1 :])
     inner, out_widths = [], []
     outer: list[int] = []
     is_traced = torch.jit.is_tracing()  # The amounts can depend on the width, and a graph's kernels take fixed ones.
@@ -129,4 +130,4 @@ def slide(
         chosen(given, window.out_dim(dim))
         for window, dim, given in zip(windows, in_dims, per_axis(given_dims or None, count), strict=True)
     ]
-    return result.reshape(*batch, *result.shape[1:]), dims
+    return result if len(batch) == 1 else result.reshape(*batch, *result.shape[1:]), dims
