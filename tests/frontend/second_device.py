@@ -43,7 +43,7 @@ def dispatch(func, args, kwargs):
         is_remote, plain_kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
     result = func(*plain_args, **plain_kwargs)
     if func._schema.is_mutable:
-        return args[0]
+        return args[0] if func._schema.returns else None
     if func is aten._pack_padded_sequence.default and is_remote:
         return Remote(result[0]), result[1]
     return tree_map_only(torch.Tensor, Remote, result) if is_remote else result

@@ -38,7 +38,7 @@ class Lesson:
     def __init__(self, findings: Findings, config: Config, model: Model, sample: Sample) -> None:
         self._findings, self._model, self._sample = findings, model, sample
         self._num_epochs, self._options = build_store(config).options.num_epochs, read_options(config, TrainOptions)
-        self._feed = model.feed(sample.loader.dataset, with_targets=True)
+        self._feed = model.feed(sample.loader, with_targets=True)
         options, rates = replace(read_update_options(config), accum_grad_multiple_step=1), build_rates(config)
         self._updater = Updater(options, rates.options, model)
         self._updater.epoch_rate = rates.of_epoch(1, {})

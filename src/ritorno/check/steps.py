@@ -51,7 +51,7 @@ class Steps:
             evaluator = Evaluator(model, loaders, replace(options, epoch_end=None))
             for name in loaders:
                 evaluator.score(name, _unwatched)
-            feed = model.feed(sample.loader.dataset, with_targets=True)
+            feed = model.feed(sample.loader, with_targets=True)
             self._seek_leaks("train_step", step, sample)
 
     def forward(self, options: ForwardOptions, sample: Sample) -> None:
@@ -65,7 +65,7 @@ class Steps:
 
         with self._trying("forward_step", "forward", [sample]):
             forward(model, _few(sample), options, _unwatched)
-            feed = model.feed(sample.loader.dataset, with_targets=False)
+            feed = model.feed(sample.loader, with_targets=False)
             self._seek_leaks("forward_step", step, sample)
 
     def search(self, options: SearchOptions, sample: Sample) -> None:

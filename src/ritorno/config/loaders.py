@@ -50,7 +50,8 @@ class DataOptions:
     )
     dataset_random_seed_offset: int | None = option("The default of each dataset's `random_seed_offset`.", None)
     torch_dataloader_opts: Mapping[str, Any] | None = option(
-        "Its `num_workers` is the number of [processes that read](datasets.md#workers). It never changes the batches.",
+        "Its `num_workers` is the number of [processes that read](datasets.md#workers). It never changes the batches. "
+        "With `pin_memory`, batches go to the GPU through pinned memory.",
         None,
     )
     sort_dataset: bool = option("Forward the longest sequences first.", True)
@@ -126,11 +127,14 @@ def build_loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_em
     workers = settings.pop("num_workers", None)
     if not (workers is None or (isinstance(workers, int) and workers >= 0)):
         raise ConfigError(f"num_workers in torch_dataloader_opts must be 0 or more, not {workers!r}.")
+    pins_memory = bool(settings.pop("pin_memory", False))
     if settings:
-        warn_once(f"Of torch_dataloader_opts, only num_workers has an effect, and not {', '.join(settings)}.")
+        warn_once(
+            f"Only num_workers and pin_memory of torch_dataloader_opts have an effect, not {', '.join(settings)}."
+        )
     if workers is not None:
         workers = max(workers, dataset.num_workers)
-    return Loader(dataset, options, num_workers=workers, shipping=job_shipping())
+    return Loader(dataset, options, num_workers=workers, shipping=job_shipping(), pins_memory=pins_memory)
 
 
 def _batch_limits(data: DataOptions, training: bool) -> dict[str, Any]:

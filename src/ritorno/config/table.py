@@ -117,8 +117,7 @@ REFUSED = _each(
 NO_EFFECT = _each(
     {
         "Ritorno does not have that yet": """
-            debug_shell_before_train_loop gpu_local_cpu_affinity torch_cuda_graph torch_optimizer_step
-            use_hot_reloading""",
+            debug_shell_before_train_loop gpu_local_cpu_affinity torch_optimizer_step use_hot_reloading""",
         "Ritorno leaves padding out by itself where that pays": """
             packed_fallback_allowed packed_tensors rf_packed_att_fast_paths rf_packed_warn_regap""",
         "Ritorno has no need of it": """
@@ -138,4 +137,4 @@ NO_EFFECT = _each(
 IDLE_VALUES = {"cache_size": "0", "start_batch": "auto", "window": 1}
 
 # For these, even False or an empty dict asks for something.
-ON_UNLESS_NONE = {"decouple_constraints", "need_data", "torch_cuda_graph"}
+ON_UNLESS_NONE = {"decouple_constraints", "need_data"}

@@ -61,7 +61,7 @@ class Extent:
 
     def fills(self, width: int) -> bool:
         """Whether the host knows that no sequence is shorter than `width`, so that a mask can be skipped."""
-        if ops.is_compiling() or ops.is_tracing() or not getattr(self.lengths, "is_cpu", True):
+        if ops.is_compiling() or ops.is_tracing() or ops.is_captured() or not getattr(self.lengths, "is_cpu", True):
             return False
         if self._shortest is None:
             self._shortest = width if 0 in self.lengths.shape else int(self.lengths.min())
@@ -146,14 +146,14 @@ def _derive(node: Node, sources: dict[Leaf, Extent]) -> Extent:
         return Extent(first.copy_template_new_dim_tags(dims))
 
     if len(sizes) > 1 and len({size.device for size in sizes.values()}) > 1:
-        sizes = {leaf: ops.copy_to_device(size, "cpu") for leaf, size in sizes.items()}
+        sizes = {leaf: ops.copy_to_device(size, ops.device_of_lengths()) for leaf, size in sizes.items()}
 
     def lengths_of(leaf: Leaf) -> Any:
         return align(sizes[leaf].raw_tensor, sizes[leaf].dims, dims) if leaf in sizes else leaf.size
 
     result = first.with_raw(algebra.evaluate(node, lengths_of), dims)
     ragged = [leaf for leaf, size in sizes.items() if size.dims]
-    if len(ragged) > 1 or (ragged and algebra.shrinks_with(node, ragged[0])):
+    if (len(ragged) > 1 and not ops.is_captured()) or any(algebra.shrinks_with(node, leaf) for leaf in ragged):
         return Extent(result)  # the longest inputs need not give the longest result
     return Extent(result, algebra.evaluate(node, lambda leaf: sources[leaf].width if leaf in sizes else leaf.size))
 

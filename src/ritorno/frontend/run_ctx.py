@@ -13,6 +13,7 @@ from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
 from ritorno.dims.axes import axis_order
 from ritorno.frontend.ops.create import cast, convert_to_tensor
 from ritorno.frontend.ops.logic import truth
+from ritorno.frontend.ops.masking import device_of_lengths
 from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.shape import chosen, unpadded_dim
@@ -181,10 +182,10 @@ class RunCtx:
 
 
 def _count(x: Tensor) -> Any:
-    """The number of real elements. It is worked out on the host."""
+    """The number of real elements. It is worked out where the lengths are."""
     if not any(dim.need_masking() for dim in x.dims):
         return x.raw_tensor.numel()
-    return _total(num_elements_of_shape(x.dims, source=x, device="cpu"))
+    return _total(num_elements_of_shape(x.dims, source=x, device=device_of_lengths()))
 
 
 def _total(value: Tensor | torch.Tensor | float) -> Any:
@@ -229,6 +230,10 @@ def get_run_ctx() -> RunCtx:
 
 def get_run_ctx_step() -> Tensor:
     return _current.ctx.get_step_tensor()
+
+
+def set_run_ctx(ctx: RunCtx) -> None:
+    _current.ctx = ctx
 
 
 def reset_run_ctx() -> None:

@@ -25,7 +25,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
 def _suits_onednn(rows: torch.Tensor, weight: torch.Tensor) -> bool:
     """If the result's rows are long and not aligned in memory, MKL can take twice as long as oneDNN."""
     is_plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     return is_plain and has_onednn and weight.shape[1] % 8 != 0 and len(rows) >= _MANY_ROWS
 
 

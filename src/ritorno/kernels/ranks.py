@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ritorno.kernels.eager import NotCapturableError, is_captured
+
 
 class _Part:
     """How this rank takes part."""
@@ -56,6 +58,8 @@ def reduce_over_ranks(x: torch.Tensor, mode: str) -> torch.Tensor:
     """`mode` is "sum", "max" or "min". Only the sum has a gradient."""
     if not has_peers():
         return x
+    if is_captured():
+        raise NotCapturableError("ranks talk within it")
     _Part.has_reduced = True
     if mode == "sum":
         return _Sum.apply(x * 0 if _Part.is_idle else x)

@@ -42,7 +42,7 @@ class Evaluator:
         self._model, self._loaders, self._options = model, loaders, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self._hooks = Hooks(options, model)
-        self._feeds = {name: model.feed(loader.dataset, with_targets=True) for name, loader in loaders.items()}
+        self._feeds = {name: model.feed(loader, with_targets=True) for name, loader in loaders.items()}
 
     def score(
         self, name: str, watch: Watch, *, label: str | None = None, pause: Callable[[], None] = lambda: None

@@ -33,7 +33,16 @@ def declare(name: str, declarations: Mapping[str, Any] | TensorDict) -> TensorDi
 class Feed:
     """Checks once that a dataset fits `extern_data`, and then binds each of its batches to the declared dims."""
 
-    def __init__(self, templates: TensorDict, dataset: Dataset, device: torch.device, *, with_targets: bool) -> None:
+    def __init__(
+        self,
+        templates: TensorDict,
+        dataset: Dataset,
+        device: torch.device,
+        *,
+        with_targets: bool,
+        pins_memory: bool = False,
+    ) -> None:
+        self._pins_memory = pins_memory and device.type == "cuda"
         self._dataset = dataset.name
         self._device = device
         self._templates: dict[str, Tensor] = {}
@@ -71,28 +80,54 @@ class Feed:
                 raise ConfigError(f"extern_data declares {key!r} as {template!r}, but batch_dim must come first.")
 
     def __call__(self, batch: Batch) -> TensorDict:
-        """Gives each dynamic dim a new Extent, which frees all that the last step derived from the old one."""
-        self._bind_width(self.batch_dim, len(batch.tags))
-        bound: dict[Dim, str] = {}
-        extern_data = TensorDict()
-        extern_data._why_absent = self._why_absent
-        for key, template in self._templates.items():
-            array = batch.arrays.get(key, batch.positions)
-            self._check_values(key, template, array, batch)
-            for axis, dim in enumerate(template.dims[1:], 1):
-                if axis > 1 or key not in batch.lengths:
-                    self._bind_width(dim, array.shape[axis])
-                elif dim.is_dynamic() and bound.setdefault(dim, key) == key:
-                    set_lengths(dim, wrap(torch.from_numpy(batch.lengths[key]), (self.batch_dim,)), array.shape[1])
-                elif dim.is_dynamic() and not np.array_equal(batch.lengths[key], batch.lengths[bound[dim]]):
-                    warn_once(
-                        f"In extern_data, {key!r} shares the time dim {dim.name!r} with {bound[dim]!r}, but has other "
-                        f"lengths in the {self._dataset} dataset. They are lost: give it a Dim of its own."
-                    )
-            extern_data.data[key] = tensor = template.copy()
-            tensor.raw_tensor = move(torch.from_numpy(array), self._device) if array.dtype.kind in "biufc" else array
+        values = {key: self._on_device(array) for key, array in self.arrays(batch).items()}
+        lengths = {key: torch.from_numpy(each) for key, each in batch.lengths.items()}
+        extern_data = self.bind(len(batch.tags), values, lengths)
         extern_data.data["seq_tag"] = wrap(batch.tags, (self.batch_dim,))
         return extern_data
+
+    def arrays(self, batch: Batch) -> dict[str, np.ndarray]:
+        """Those of the declared keys, checked."""
+        arrays = {key: batch.arrays.get(key, batch.positions) for key in self._templates}
+        for key, array in arrays.items():
+            self._check_values(key, self._templates[key], array, batch)
+        owners: dict[Dim, str] = {}
+        for key, dim in self.time_dims(batch).items():
+            owner = owners.setdefault(dim, key)
+            if owner != key and not np.array_equal(batch.lengths[key], batch.lengths[owner]):
+                warn_once(
+                    f"In extern_data, {key!r} shares the time dim {dim.name!r} with {owner!r}, but has other "
+                    f"lengths in the {self._dataset} dataset. They are lost: give it a Dim of its own."
+                )
+        return arrays
+
+    def time_dims(self, batch: Batch) -> dict[str, Dim]:
+        dims = {key: template.dims[1] for key, template in self._templates.items() if key in batch.lengths}
+        return {key: dim for key, dim in dims.items() if dim.is_dynamic()}
+
+    def bind(self, size: int, values: Mapping[str, Any], lengths: Mapping[str, torch.Tensor]) -> TensorDict:
+        """Gives each dynamic dim a new Extent, which frees all that the last step derived from the old one."""
+        self._bind_width(self.batch_dim, size)
+        bound: set[Dim] = set()
+        extern_data = TensorDict()
+        extern_data._why_absent = self._why_absent
+        for key, raw in values.items():
+            template = self._templates[key]
+            for axis, dim in enumerate(template.dims[1:], 1):
+                if axis > 1 or key not in lengths:
+                    self._bind_width(dim, raw.shape[axis])
+                elif dim.is_dynamic() and dim not in bound:
+                    bound.add(dim)
+                    set_lengths(dim, wrap(lengths[key], (self.batch_dim,)), raw.shape[1])
+            extern_data.data[key] = tensor = template.copy()
+            tensor.raw_tensor = raw
+        return extern_data
+
+    def _on_device(self, array: np.ndarray) -> Any:
+        if array.dtype.kind not in "biufc":
+            return array
+        raw = torch.from_numpy(array)
+        return move(raw.pin_memory() if self._pins_memory else raw, self._device)
 
     @staticmethod
     def _bind_width(dim: Dim, width: int) -> None:

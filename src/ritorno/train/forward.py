@@ -40,7 +40,7 @@ class _Values(NamedTuple):
 def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -> None:
     forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
     expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
-    feed = model.feed(data.dataset, with_targets=False)
+    feed = model.feed(data, with_targets=False)
     # The callback usually writes files, so rank 0 alone has it, and is sent the outputs of the others.
     begin, process_seq, finish = _callback_methods(
         ForwardCallbackIface if own_rank().index else options.forward_callback

@@ -5,7 +5,7 @@ watch if a value is not finite.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,9 @@ from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.train.compiling import compiled
 from ritorno.train.feed import Feed
+from ritorno.train.graphs.options import GraphOptions
+from ritorno.train.graphs.recorder import Recorder
+from ritorno.train.graphs.steps import CapturedSteps
 from ritorno.train.memory import halves, is_out_of_memory
 from ritorno.train.model import Model
 from ritorno.train.options import TrainOptions
@@ -55,21 +58,44 @@ class _Step:
 
 
 class Learner:
-    """`scores` covers the updates that were made. `num_skipped` counts the non-finite ones since the last of those."""
+    """`scores` covers the updates that were made. `num_skipped` counts the non-finite ones since the last of those.
+
+    Steps can be captured only with `limits`, which is `batch_size` by key.
+    """
 
     def __init__(
-        self, model: Model, updater: Updater, feed: Feed, options: TrainOptions, team: Team | None = None
+        self,
+        model: Model,
+        updater: Updater,
+        feed: Feed,
+        options: TrainOptions,
+        team: Team | None = None,
+        limits: Mapping[str, float] | None = None,
     ) -> None:
         self.scores, self.num_skipped = Scores(), 0
         self._team = team or Team(model)
         self._unpooled: list[Scores] = []
         self._model, self._updater, self._feed, self._options = model, updater, feed, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
-        if options.torch_compile is not False:
+        self.graphs: CapturedSteps | None = None
+        if limits is not None and options.torch_cuda_graph is not None:
+            self.graphs = self._captured(GraphOptions.read(options.torch_cuda_graph), limits)
+        if options.torch_compile is not False and not self.graphs:
             self._train_step = compiled(self._train_step, options.torch_compile)
         self._pending: list[_Step] = []
         self._running: tuple[_Step, int] | None = None  # and the index of its part
         self._restore_buffers: Callable[[], None] = lambda: None
+
+    def _captured(self, options: GraphOptions, limits: Mapping[str, float]) -> CapturedSteps | None:
+        if options.capture and not Recorder.works_on(self._model.device):
+            warn_once('torch_cuda_graph has no effect on the CPU. With {"capture": False} it tries its fixed shapes.')
+        elif not self._team.repeats_steps:
+            warn_once("torch_cuda_graph has no effect if ranks talk within a step. Use reduce_type 'grad_explicit'.")
+        else:
+            if self._options.torch_compile is not False:
+                warn_once("torch_compile has no effect beside torch_cuda_graph.")
+            return CapturedSteps(options, self._model, self._updater, self._train_step, self._feed, limits)
+        return None
 
     @property
     def num_pending(self) -> int:
@@ -152,6 +178,11 @@ class Learner:
             earlier = self._pending[:-1]
 
     def _backward(self, step: _Step) -> None:
+        if self.graphs and len(step.parts) == 1 and step.turn.is_own:
+            begin, with_exp = partial(self._begin, step, 0), self._options.calculate_exp_loss
+            if scores := self.graphs.add_gradient(step.parts[0], step.number, begin, with_exp=with_exp):
+                step.scores = scores
+                return
         counts = self._count(step) if len(step.parts) > 1 else {}
         step.scores = Scores()
 
@@ -189,11 +220,14 @@ class Learner:
                     )
         return {name: count for name, (_, count, _) in whole.state().items()}
 
-    def _run(self, step: _Step, index: int) -> rf.RunCtx:
+    def _begin(self, step: _Step, index: int) -> None:
         self._running = step, index
         rank = own_rank().index
         self._model.reseed("train", self._model.epoch, step.number, index, *[rank] * bool(rank))
         ranks.set_idle(not step.turn.is_own)
+
+    def _run(self, step: _Step, index: int) -> rf.RunCtx:
+        self._begin(step, index)
         rf.init_train_step_run_ctx(train_flag=True, step=step.number, epoch=self._model.epoch)
         return self._model.run(self._train_step, self._feed, step.parts[index])
 

@@ -11,7 +11,8 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch
-from ritorno.data.dataset import Dataset
+from ritorno.data.loader import Loader
+from ritorno.dims import TensorDict
 from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
 from ritorno.frontend.unpadded import skips_padding
@@ -67,8 +68,8 @@ class Model:
         np.random.seed(seed >> 24)
         random.seed(seed)
 
-    def feed(self, dataset: Dataset, *, with_targets: bool) -> Feed:
-        return Feed(self._templates, dataset, self.device, with_targets=with_targets)
+    def feed(self, data: Loader, *, with_targets: bool) -> Feed:
+        return Feed(self._templates, data.dataset, self.device, with_targets=with_targets, pins_memory=data.pins_memory)
 
     @contextmanager
     def mode(self, *, training: bool) -> Iterator[None]:
@@ -89,7 +90,7 @@ class Model:
                 stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
             yield
 
-    def run(self, step_function: Callable[..., Any], feed: Feed, batch: Batch) -> rf.RunCtx:
+    def run(self, step_function: Callable[..., Any], feed: Callable[[Batch], TensorDict], batch: Batch) -> rf.RunCtx:
         """Call the user's step function in the current run context, which then holds what it marked."""
         if self._threads:
             self._threads.fit(batch)

@@ -71,7 +71,7 @@ class Trainer:
             raise DataError(f"The ranks find different checkpoints of {self.store.prefix}. All must share that folder.")
 
         self.model = model = Model(training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0)
-        feed = model.feed(training.data.dataset, with_targets=True)
+        feed = model.feed(training.data, with_targets=True)
         self._evaluator = Evaluator(model, training.evaluation, training.options)
         self._share = Share(training.data, training.parallel)
         self._hooks = Hooks(training.options, model)
@@ -79,7 +79,8 @@ class Trainer:
         model.allow_present_nonfinite()
         self._team = form_team(model, training.parallel)
         self.updater = Updater(training.update, training.rates.options, model)
-        self._learner = Learner(model, self.updater, feed, training.options, self._team)
+        limits = training.data.frame_limits() if training.options.torch_cuda_graph is not None else None
+        self._learner = Learner(model, self.updater, feed, training.options, self._team, limits)
         self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state(start.optimizer)
@@ -190,6 +191,8 @@ class Trainer:
             )
             place = Place(place.first_step, place.first_rate)
         self._team.begin_epoch(place.tally)
+        if graphs := self._learner.graphs:
+            graphs.begin_epoch(had_hooks=bool(self._training.options.epoch_start or self._training.options.epoch_end))
         count_unfit()  # whatever ran before is not this epoch's
         self._learner.scores, self._learner.num_skipped = Scores(place.scores), place.num_skipped
         updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ritorno.frontend.ops.unfit import latest_fits, take_unfit_targets
+from ritorno.frontend.ops.unfit import is_counting, latest_fits, take_unfit_targets
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.system.errors import DataError
 from ritorno.system.log import log
@@ -24,7 +24,7 @@ def noting_unfit(tags: np.ndarray) -> Iterator[None]:
     """The scope of a step on the sequences `tags`."""
     latest_fits.clear()
     yield
-    for fits in latest_fits if get_run_ctx().stage == "train_step" else ():
+    for fits in latest_fits if get_run_ctx().stage == "train_step" and is_counting() else ():
         if len(fits) == len(tags) and not (fits.is_cpu and fits.all()):
             _suspects.append((tags, fits))
 

@@ -9,11 +9,12 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import combine_bc, maximum, minimum, where
-from ritorno.frontend.ops.masking import move, raw_for
+from ritorno.frontend.ops.masking import device_of_lengths, move, raw_for
 from ritorno.frontend.ops.random import random_uniform
 from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.kernels.eager import is_captured
 from ritorno.kernels.lengths import length_mask
 
 
@@ -51,7 +52,8 @@ def specaugment(
         isinstance(max_consecutive_spatial_dims, Tensor) or max_consecutive_spatial_dims > 0
     ):
         per_sequence = behavior.is_on("masks_per_sequence") if num_masks_per_seq is None else num_masks_per_seq
-        basis = spatial_dim.get_size_tensor(device="cpu") if per_sequence else x.get_dim(axis_of(x.dims, spatial_dim))
+        lengths = spatial_dim.get_size_tensor(device=device_of_lengths())
+        basis = lengths if per_sequence else x.get_dim(axis_of(x.dims, spatial_dim))
         most = maximum(basis // num_spatial_mask_factor, 2) * (first + second + 2 * third)
         counts = {"min_num": minimum(basis, second + third), "max_num": minimum(most, basis)}
         x = random_mask(
@@ -77,17 +79,17 @@ def random_mask(
 
     They are the same along `broadcast_axis`, and drawn anew along all other dims.
     """
-    # The masks are small, and drawing them on the host spares the device a wait for their number.
+    device = device_of_lengths()  # The masks are small, and on the host nothing waits for their number.
     others = x.remaining_dims([mask_axis, *([broadcast_axis] if isinstance(broadcast_axis, Dim) else broadcast_axis)])
-    counts = random_uniform(others, minval=min_num, maxval=max_num + 1, dtype="int64", device="cpu")
-    lengths = raw_for(counts, mask_axis.get_size_tensor(device="cpu")).expand(counts.raw_tensor.shape)
+    counts = random_uniform(others, minval=min_num, maxval=max_num + 1, dtype="int64", device=device)
+    lengths = raw_for(counts, mask_axis.get_size_tensor(device=device)).expand(counts.raw_tensor.shape)
     width = x.get_dim(axis_of(x.dims, mask_axis))
-    real, most = length_mask(lengths, width), min(int(counts.raw_tensor.max()), width)
-    starts = torch.rand(real.shape).masked_fill(~real, -1).topk(most).indices
-    longest = torch.as_tensor(raw_for(counts, max_dims))[..., None]
-    sizes = (1 + (torch.rand(starts.shape) * longest).long()) * length_mask(counts.raw_tensor, most)
-    offsets = torch.arange(width) - starts.unsqueeze(-1)
-    hidden = ((offsets >= 0) & (offsets < sizes.unsqueeze(-1))).any(-2) & real
+    real, most = length_mask(lengths, width), width if is_captured() else min(int(counts.raw_tensor.max()), width)
+    starts = torch.rand(real.shape, device=device).masked_fill(~real, -1).topk(most).indices
+    longest = raw_for(counts, max_dims)[..., None] if isinstance(max_dims, Tensor) else max_dims
+    sizes = (1 + (torch.rand(starts.shape, device=device) * longest).long()) * length_mask(counts.raw_tensor, most)
+    ends = torch.zeros(real.shape, dtype=torch.int64, device=device).scatter(-1, starts, starts + sizes)
+    hidden = (ends.cummax(-1).values > torch.arange(width, device=device)) & real
     return where(wrap(move(hidden, x.device), (*others, mask_axis)), mask_value, x)
 
 

@@ -16,6 +16,7 @@ from ritorno.frontend.ops.masking import masked, move
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.ops.unfit import counted_loss
 from ritorno.kernels import automaton as kernel
+from ritorno.kernels.eager import is_captured
 from ritorno.kernels.lengths import length_mask
 from ritorno.system.errors import DimError, UserError, brief
 
@@ -124,7 +125,7 @@ def _inputs(
 
 def _checked(indices: torch.Tensor, name: str, dim: Dim) -> torch.Tensor:
     """Only on the host, where reading them waits for nothing."""
-    can_read = indices.is_cpu and not torch.compiler.is_compiling()
+    can_read = indices.is_cpu and not (torch.compiler.is_compiling() or is_captured())
     if can_read and len(wrong := indices[(indices < 0) | (indices >= width_of(dim))]):
         raise DimError(f"The automaton's {name} include {int(wrong[0])}, which is outside of {dim!r}.")
     return indices

@@ -23,6 +23,7 @@ from ritorno.frontend.ops.shape import chosen, feature_dim_of
 from ritorno.frontend.ops.unfit import count_targets, counted_loss
 from ritorno.kernels import topologies
 from ritorno.kernels.automaton import full_sum, viterbi
+from ritorno.kernels.eager import is_captured
 from ritorno.system.errors import DimError
 from ritorno.system.log import warn_once
 
@@ -57,7 +58,7 @@ def ctc_loss(
         logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
     )
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
-    if max_approx or not label_loop:
+    if max_approx or not label_loop or is_captured():  # torch's kernel reads the lengths on the host
         paths = log_probs, frames, topologies.ctc(labels, lengths, blank_index, label_loop)
         raw = counted_loss(viterbi(*paths).score if max_approx else full_sum(*paths), "CTC")
     else:

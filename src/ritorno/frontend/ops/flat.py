@@ -7,6 +7,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import union
+from ritorno.frontend.ops.masking import device_of_lengths
 from ritorno.kernels.shapes import broadcast_shapes
 
 
@@ -19,8 +20,10 @@ class FlatBatch:
         self.shape = broadcast_shapes(*(raw.shape[: len(self.dims)] for raw in raws))
         self.raws = [self._flat(raw) for raw in raws]
 
-    def lengths(self, dim: Dim, device: str | None = "cpu") -> torch.Tensor:
-        return self._flat(dim.get_size_tensor(device=device).copy_compatible_to_dims_raw(self.dims))
+    def lengths(self, dim: Dim, device: str | None = None) -> torch.Tensor:
+        return self._flat(
+            dim.get_size_tensor(device=device or device_of_lengths()).copy_compatible_to_dims_raw(self.dims)
+        )
 
     def _flat(self, raw: torch.Tensor) -> torch.Tensor:
         rest = raw.shape[len(self.dims) :]

@@ -13,6 +13,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
 from ritorno.frontend.ops.on_numpy import also_on_numpy, from_numpy
 from ritorno.frontend.unpadded import is_packed
+from ritorno.kernels.eager import is_captured
 from ritorno.kernels.lengths import filled, length_mask
 from ritorno.system.errors import DimError
 
@@ -26,6 +27,11 @@ def move(raw: Any, device: Any) -> Any:
             return raw
         raw = from_numpy(raw)
     return raw if device is None else raw.to(device, non_blocking=str(device) != "cpu")
+
+
+def device_of_lengths() -> str | None:
+    """The host, so that nothing waits for the device, but for a step that is captured."""
+    return get_default_device() if is_captured() else "cpu"
 
 
 def raw_for(x: Tensor, value: Any) -> Any:

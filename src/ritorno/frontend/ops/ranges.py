@@ -15,7 +15,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device, get_default_float_dtype, get_default_int_dtype, torch_dtype
 from ritorno.frontend.ops.binary import ceil_divide, combine_bc, maximum
 from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
-from ritorno.frontend.ops.masking import as_dims, masked, shape_of
+from ritorno.frontend.ops.masking import as_dims, device_of_lengths, masked, shape_of
 from ritorno.frontend.ops.on_numpy import holds_numpy
 from ritorno.frontend.ops.shape import chosen
 from ritorno.kernels.ranks import reduce_over_ranks
@@ -101,13 +101,13 @@ def num_elements_of_shape(
     count: Any = math.prod([width for dim, width in zip(dims, widths, strict=True) if dim not in counted])
     if not distributed and all(dim.is_static() for dim in dims):
         return count
-    count = convert_to_tensor(count, device="cpu")
+    count = convert_to_tensor(count, device=device_of_lengths())
     for dim in (dim for dim in ragged if dim not in outer):
-        count = combine_bc(count, "*", dim.get_size_tensor(device="cpu"))
+        count = combine_bc(count, "*", dim.get_size_tensor(device=count.device))
     if outer:
         kept = tuple(count.remaining_dims(outer))
         count = wrap(masked(count, 0, outer).raw_tensor.sum([axis_of(count.dims, dim) for dim in outer]), kept)
-    count = copy_to_device(count, device or ("cpu" if source is None else source.device))
+    count = copy_to_device(count, device or (count if source is None else source).device)
     return count.with_raw(reduce_over_ranks(count.raw_tensor.long(), "sum")) if distributed else count
 
 

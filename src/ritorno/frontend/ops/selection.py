@@ -12,11 +12,13 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import maximum, where
 from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
 from ritorno.frontend.ops.index import gather
-from ritorno.frontend.ops.masking import frame_mask, masked, move, ragged_dims, shape_of
+from ritorno.frontend.ops.masking import device_of_lengths, frame_mask, masked, move, ragged_dims, shape_of
 from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.scatter import Scattering
 from ritorno.frontend.ops.shape import fitting, resized
 from ritorno.frontend.unpadded import is_packed
+from ritorno.kernels.eager import NotCapturableError, is_captured
+from ritorno.kernels.lengths import length_mask
 from ritorno.system.errors import DimError, UserError
 
 __all__ = ["limit_repeats", "masked_scatter", "masked_select", "pack_padded", "pad_packed", "repeat"]
@@ -30,7 +32,7 @@ def masked_select(
     if outer or (ragged_dims(mask) and behavior.is_on("no_padding_anywhere")):
         mask = mask.copy_masked(False)
     if not outer:
-        return _select(tensor, mask.copy_compatible_to_dims_raw(dims).flatten().nonzero()[:, 0], dims, out_dim)
+        return _select(tensor, *_positions(mask.copy_compatible_to_dims_raw(dims)), dims, out_dim)
     mask = mask.copy_transpose([*outer, *dims])
     counts = mask.raw_tensor.flatten(len(outer)).sum(-1, dtype=torch.int32)
     out_dim = fitting(out_dim, Dim(wrap(counts.cpu(), tuple(outer)), name="selected"), mask.dims)
@@ -46,7 +48,7 @@ def masked_scatter(
     outer = _outer_dims(mask, dims)
     mask = mask.copy_masked(False)
     if not outer:
-        return _put_back(source, mask.copy_compatible_to_dims_raw(dims).flatten().nonzero()[:, 0], dims, in_dim, backup)
+        return _put_back(source, *_positions(mask.copy_compatible_to_dims_raw(dims)), dims, in_dim, backup)
     if source.get_dim(source.get_axis_from_description(in_dim)) == 0:  # a gather needs something to read
         source, in_dim = resized(source, in_dim, one := Dim(1, name="none")), one
     mask = copy_to_device(mask, source.device)
@@ -64,12 +66,12 @@ def pack_padded(
         out_dim = _packed_dim(source.layout.packing.num_real, dims, out_dim)
         return source.along(out_dim), out_dim
     shape = [source.get_dim(source.get_axis_from_description(dim)) for dim in dims]
-    return _select(source, _real_positions(dims, shape), dims, out_dim)
+    return _select(source, *_real_positions(dims, shape), dims, out_dim)
 
 
 def pad_packed(source: Tensor, *, in_dim: Dim, dims: Sequence[Dim]) -> Tensor:
     """The reverse of `pack_padded`, with zeros as padding."""
-    return _put_back(source, _real_positions(dims, shape_of(dims)), dims, in_dim, None)
+    return _put_back(source, *_real_positions(dims, shape_of(dims)), dims, in_dim, None)
 
 
 def repeat(
@@ -118,9 +120,17 @@ def _ranks(mask: Tensor, num_outer: int) -> Tensor:
     )
 
 
-def _select(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], out_dim: Dim | None) -> tuple[Tensor, Dim]:
+def _select(
+    source: Tensor, index: torch.Tensor, count: torch.Tensor | None, dims: Sequence[Dim], out_dim: Dim | None
+) -> tuple[Tensor, Dim]:
     rest = [dim for dim in source.dims if dim not in dims]
-    out_dim = _packed_dim(index.shape[0], dims, out_dim)
+    if count is None:
+        out_dim = _packed_dim(index.shape[0], dims, out_dim)
+    else:  # The surplus repeats a chosen element, since padding may hold what no op can take.
+        if out_dim is not None and out_dim.capacity != len(index):
+            raise NotCapturableError(f"it packs into {out_dim.name!r}, a dim that no earlier packing has made")
+        out_dim = out_dim or Dim(wrap(count, ()), name="packed", capacity=len(index))
+        index = torch.where(length_mask(count, len(index)), index, index[:1])
     raw = source.copy_compatible_to_dims_raw([*dims, *rest], unbroadcast=True).flatten(0, len(dims) - 1)
     return source.with_raw(raw.index_select(0, move(index, raw.device)), (out_dim, *rest)), out_dim
 
@@ -129,19 +139,37 @@ def _packed_dim(size: int, dims: Sequence[Dim], given: Dim | None) -> Dim:
     return fitting(given, Dim(wrap(torch.full((), size), ()), name="packed"), dims)
 
 
-def _put_back(source: Tensor, index: torch.Tensor, dims: Sequence[Dim], in_dim: Dim, backup: Tensor | None) -> Tensor:
+def _put_back(
+    source: Tensor,
+    index: torch.Tensor,
+    count: torch.Tensor | None,
+    dims: Sequence[Dim],
+    in_dim: Dim,
+    backup: Tensor | None,
+) -> Tensor:
     rest, shape = source.remaining_dims(in_dim), shape_of(dims)
     raw = source.copy_compatible_to_dims_raw([in_dim, *rest])
     if len(raw) < len(index):
         raise DimError(f"{len(index)} places are to be filled, but {source!r} has only {len(raw)} along {in_dim!r}.")
     start = raw.new_zeros(()) if backup is None else align(backup.raw_tensor, backup.dims, [*dims, *rest])
     start = start.to(raw).expand(*shape, *raw.shape[1:]).reshape(math.prod(shape), *raw.shape[1:])
-    filled = start.index_copy(0, move(index, raw.device), raw[: index.shape[0]])
+    raw = raw[: index.shape[0]]
+    if count is not None:
+        raw = torch.where(length_mask(count, len(index)).view(-1, *[1] * len(rest)), raw, start[index])
+    filled = start.index_copy(0, move(index, raw.device), raw)
     return source.with_raw(filled.unflatten(0, shape), (*dims, *rest))
 
 
-def _real_positions(dims: Sequence[Dim], shape: Sequence[int]) -> torch.Tensor:
-    """Flat indices, found on the host, so that nothing waits for the device to count them."""
-    everywhere = convert_to_tensor(True, device="cpu").raw_tensor.expand(list(shape))
+def _real_positions(dims: Sequence[Dim], shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """They are found where the lengths are, so that nothing waits for the device to count them."""
+    everywhere = convert_to_tensor(True, device=device_of_lengths()).raw_tensor.expand(list(shape))
     mask = frame_mask(wrap(everywhere, tuple(dims)), dims)
-    return torch.arange(everywhere.numel()) if mask is None else (everywhere & mask).flatten().nonzero()[:, 0]
+    if mask is None:
+        return torch.arange(everywhere.numel(), device=everywhere.device), None
+    return _positions(everywhere & mask)
+
+
+def _positions(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The flat indices of the true elements. A captured step gets all indices, those first, and their count."""
+    flat = mask.flatten()
+    return ((~flat).byte().argsort(stable=True), flat.sum()) if is_captured() else (flat.nonzero()[:, 0], None)

@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ class _Tally:
 
     unfit: Any = 0
     total = 0
+    is_paused = False
 
 
 _tally = _Tally()
@@ -29,10 +32,26 @@ def take_unfit_targets() -> tuple[int, int]:
     return counts
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For a step that is only tried, or whose `latest_fits` are counted afterwards."""
+    _tally.is_paused = True
+    try:
+        yield
+    finally:
+        _tally.is_paused = False
+
+
+def is_counting() -> bool:
+    return not _tally.is_paused
+
+
 def count_targets(fits: torch.Tensor, kind: str) -> None:
     if fits.is_meta or torch.compiler.is_compiling():
         return
     latest_fits.append(fits)
+    if _tally.is_paused:
+        return
     unfit = len(fits) - fits.sum()
     _tally.unfit, _tally.total = _tally.unfit + unfit, _tally.total + len(fits)
     if fits.is_cpu and unfit:

@@ -50,7 +50,7 @@ def decode(
     speller = Speller(data.dataset.spec, templates.data, options)
     for key in {target, label_key(target, templates.data)} - data.dataset.spec.keys():
         templates.data.pop(key, None)  # Data to be decoded often has no targets.
-    feed = Feed(templates, data.dataset, model.device, with_targets=False)
+    feed = Feed(templates, data.dataset, model.device, with_targets=False, pins_memory=data.pins_memory)
 
     def run(batch: Batch) -> list[Decoded]:
         found = _with_room(partial(_search, model, step, feed), batch)
