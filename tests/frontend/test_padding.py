@@ -32,6 +32,8 @@ def ours_alone(d):
         *(spread(d.x, in_spatial_dim=d.T)[0], relative(d.x, d.T, state=relative(d.y, d.U)[1])[0]),
         rf.stft(d.x, in_spatial_dim=d.T, frame_step=1, frame_length=2, fft_length=4, window_use_frame_length=False)[0],
         *(rf.ctc_loss(**ctc, max_approx=True), rf.ctc_loss(**ctc, label_loop=False), rf.ctc_best_path(**ctc)),
+        rf.shift_left(rf.range_over_dim(d.T) + 1, axis=d.T, pad_value=9) + rf.zeros([d.B, d.T], dtype="int32"),
+        rf.dot_attention(d.x, d.y, rf.tanh(d.y), key_dim=d.F, axis=d.U, causal_query_spatial_dim=d.T),
         rf.edit_distance(d.labels, d.U, d.ints("other", [d.B, d.T], d.V), d.T),
         rf.masked_select(d.y, mask=d.labels > 1, dims=[d.B, d.U])[0],
     ]

@@ -69,6 +69,13 @@ def in_line(d):
     return loss, again + plain, rf.reduce_mean(again, axis=frames), rf.pad_packed(again, in_dim=frames, dims=[d.B, d.U])
 
 
+def packed_to_be_rid_of_padding(d):
+    linear, real = d.module(rf.Linear(d.F, d.F)), rf.cast(rf.sequence_mask(d.T), "float32")
+    zeros, infinite = rf.sigmoid(linear(d.x)) * real, linear(d.x) + rf.log(real)
+    zeros, infinite = (rf.pack_padded(x, dims=[d.B, d.T])[0] for x in (zeros, infinite))
+    return rf.log(zeros), rf.square(infinite), linear(infinite)
+
+
 def changed_afterwards(d):
     linear = d.module(rf.Linear(d.F, d.F))
     looked_at, doubled, shortened = linear(d.x), linear(d.x), linear(d.y)
@@ -122,7 +129,14 @@ CASES = [
     *MASKED,
     *(
         case(function, register=False)
-        for function in (own_layers, in_line, changed_afterwards, relying_on_padding, looked_at_later)
+        for function in (
+            own_layers,
+            in_line,
+            packed_to_be_rid_of_padding,
+            changed_afterwards,
+            relying_on_padding,
+            looked_at_later,
+        )
     ),
 ]
 
@@ -215,3 +229,16 @@ def test_the_wide_projection_is_torchs(with_bias, monkeypatch):
         *([each, *torch.autograd.grad(each, inputs, weights)] for each in (fast, plain)), atol=1e-4, rtol=0
     )
     fast[..., 0] -= 1  # as users do to the blank
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_teacher_in_inference_mode_leaves_no_mask_to_its_student(packs, skipping):
+    def distilled(d, mode):
+        block = d.module(rf.encoder.conformer.ConformerEncoderLayer(d.F, num_heads=2, conv_kernel_size=3))
+        with mode():
+            block(d.x, spatial_dim=d.T)
+        return rf.reduce_max(block(d.x, spatial_dim=d.T), axis=d.T)
+
+    with skipping(), unpadded.skips_padding.set_to(packs):
+        modes = torch.inference_mode, torch.no_grad
+        assert_same(*(observe(case(lambda d, m=m: distilled(d, m), register=False), 38, False) for m in modes))

@@ -57,6 +57,9 @@ class TapeRecorder(Recorder):
     def works_on(device):
         return True
 
+    def leave_pool(self):
+        pass
+
     def aside(self):
         return nullcontext()
 

@@ -10,7 +10,7 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno import batch_dim
-from ritorno.data.batching import Batch, Cursor
+from ritorno.data.batching import Batch, BatchOptions, Cursor
 from ritorno.data.source import Field
 from ritorno.train import learner
 from ritorno.train import model as model_module
@@ -66,7 +66,7 @@ def speech(seed):
 class Bench:
     """Runs `mark(model, audio, labels)` on batches, captured or as usual."""
 
-    def __init__(self, get_model, mark):
+    def __init__(self, get_model, mark, **options):
         extern_data = {
             "audio": {"dims": [batch_dim, SAMPLES], "dtype": "float32"},
             "labels": {"dims": [batch_dim, POSITIONS], "sparse_dim": WORDS, "dtype": "int32"},
@@ -78,7 +78,9 @@ class Bench:
         self.feed = self.model.feed(SimpleNamespace(dataset=dataset, pins_memory=True), with_targets=True)
         self.mark, self.calls = mark, 0
         updater = SimpleNamespace(backward=torch.Tensor.backward)
-        self.graphs = steps.CapturedSteps(GraphOptions(), self.model, updater, self.step, self.feed, {})
+        self.graphs = steps.CapturedSteps(
+            GraphOptions(**options), self.model, updater, self.step, self.feed, BatchOptions()
+        )
 
     def step(self, model, extern_data):
         self.calls += 1
@@ -162,6 +164,7 @@ def test_an_lstm_and_a_selection_are_captured(device):
         (lambda x: np.random.rand(), "it draws random numbers on the host"),
         (lambda x: torch.rand(()), "it draws random numbers on the host"),
         (lambda x: rf.get_run_ctx().step / 100, "it computes with the step's number on the host"),
+        (lambda x: {2: 5}.get(rf.get_run_ctx().step, 1), "it computes with the step's number on the host"),
         (
             lambda x: rf.convert_to_tensor([next(COUNT)]).raw_tensor.sum(),
             "that change from step to step",
@@ -172,7 +175,7 @@ def test_what_a_replay_would_freeze_is_refused(device, factor, cause, caplog):
     def mark(model, _, labels):
         rf.get_run_ctx().mark_as_loss(model(labels).raw_tensor.sum() * factor(labels.raw_tensor), "main")
 
-    bench = Bench(lambda: rf.Embedding(WORDS, WIDTH), mark)
+    bench = Bench(lambda: rf.Embedding(WORDS, WIDTH), mark, allow_leaks=True)
     assert [bench.captured(number) for number in range(3)][1:] == [None, None]
     assert cause in caplog.text
 
@@ -229,19 +232,85 @@ def test_a_step_that_cannot_be_captured_runs_as_usual(project, cli, tape):
     assert project.result() == fallen_back
 
 
-def test_a_loss_that_reads_padding_is_pointed_out(project, cli, tape):
-    leak = """
-def train_step(model, extern_data):
-    rf.get_run_ctx().mark_as_loss(model(extern_data["data"]).raw_tensor.exp().sum(), "raw")
+def raw_sum(model, audio):
+    return (audio.raw_tensor * model.gamma.raw_tensor[0]).exp().sum()
+
+
+def unmasked_norm(model, audio):
+    return rf.abs(model(rf.expand_dim(audio, WIDTH) + 9.0))
+
+
+def raw_after_packing(model, audio):
+    return raw_sum(model, rf.pack_padded(audio, dims=audio.dims)[0])
+
+
+@pytest.mark.parametrize(("leak", "width"), [(raw_sum, None), (unmasked_norm, None), (raw_after_packing, 4000)])
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_loss_that_reads_the_added_padding_is_refused(tape, leak, width, allowed, caplog):
+    def mark(model, audio, _):
+        rf.get_run_ctx().mark_as_loss(leak(model, audio), "main")
+
+    options = {"allow_leaks": allowed, "dim_capacity": {"audio": width}}
+    bench = Bench(lambda: rf.BatchNorm(WIDTH, use_mask=False), mark, **options)
+    assert (bench.captured(0) is not None) == allowed == ("with more padding, the loss 'main' is" not in caplog.text)
+    assert allowed or not bench.model.module.running_mean.raw_tensor.any()
+
+
+def test_no_batch_gets_wider_than_its_capacity(tape):
+    def mark(model, audio, labels):
+        widths.add(audio.raw_tensor.shape[1])
+        model(labels).mark_as_loss("main")
+
+    bench, widths = (
+        Bench(lambda: rf.Embedding(WORDS, WIDTH), mark, allow_leaks=True, dim_capacity={"audio": 3999}),
+        set(),
+    )
+    assert all(bench.captured(number) for number in range(4))
+    assert widths == {4000, 3999}
+    assert tape.replays == 2
+
+
+@pytest.mark.parametrize("grows_once", [True, False])
+def test_a_tensor_that_the_model_replaces_is_not_frozen(tape, grows_once, caplog):
+    def mark(model, _, labels):
+        if not (grows_once and hasattr(model, "count")):
+            model.count = getattr(model, "count", torch.zeros(())) + 1
+        model(labels).mark_as_loss("main")
+        rf.get_run_ctx().mark_as_loss(model.count, "count", as_error=True)
+
+    bench = Bench(lambda: rf.Embedding(WORDS, WIDTH), mark, allow_leaks=True)
+    counts = [(bench.captured(number) or bench.usual(number)).read()["count"] for number in range(4)]
+    assert (counts, tape.replays) == (([1, 1, 1, 1], 2) if grows_once else ([1, 2, 3, 4], 0))
+    assert grows_once or "it replaces the model's 'count'" in caplog.text
+
+
+def test_graphs_give_their_memory_to_a_warm_up_that_needs_it(tape):
+    def mark(model, audio, labels):
+        if audio.raw_tensor.shape[1] == 3999 and any(bench.graphs._graphs.values()):
+            raise torch.OutOfMemoryError
+        model(labels).mark_as_loss("main")
+
+    bench = Bench(lambda: rf.Embedding(WORDS, WIDTH), mark, allow_leaks=True, dim_capacity={"audio": 1})
+    numbers = [0, 0, 1, 1, 0]
+    torch.testing.assert_close(*(bench.outcome(run, numbers) for run in (bench.usual, bench.captured)))
+    assert (tape.captures, tape.replays) == (3, 3)
+
+
+def test_a_schedule_finds_the_steps_number_after_a_replay(project, cli, tape):
+    schedule = """
+def dynamic_learning_rate(*, global_train_step, epoch, **_):
+    assert epoch > 1 or not global_train_step or 1 + rf.get_run_ctx().step == global_train_step
+    return 0.01
 """
-    project.configure(GRAPHS + "max_seq_length = 7\n" + leak)
-    assert "With the padding that torch_cuda_graph adds, the loss 'raw' is" in cli("config.py")
+    project.configure(GRAPHS + schedule)
+    cli("config.py")
+    assert tape.replays
 
 
 def test_its_keys_are_checked_and_reported(project, cli):
-    project.configure("num_epochs, torch_cuda_graph = 1, {'batch_size_bound': 200, 'dim_capacity': {'data': 9}}")
+    project.configure("num_epochs, torch_cuda_graph = 1, {'batch_size_bound': 200, 'dump_fx_dir': 'here'}")
     output = cli("config.py")
-    assert "batch_size_bound and dim_capacity has no effect" in output
+    assert all(f"{key} has no effect" in output for key in ("batch_size_bound", "dump_fx_dir"))
     assert "torch_cuda_graph has no effect on the CPU" in output
     project.configure("torch_cuda_graph = {'max_graph': 3}")
     assert "max_graphs" in cli("config.py", code=1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ritorno.data.account import Account
 from ritorno.data.batchers import cut
-from ritorno.data.batching import CHUNK_BITS, Batch, BatchOptions, Cursor, limits_by_key, places
+from ritorno.data.batching import CHUNK_BITS, Batch, BatchOptions, Cursor, places
 from ritorno.data.dataset import Dataset, naming_dataset
 from ritorno.data.epoch import Epoch, digest_of
 from ritorno.data.piece import Piece
@@ -42,11 +42,6 @@ class Loader:
         """What the log names in place of the epoch, where that is not the training's."""
         self.account: dict[str, Any] = {}
         """Where the sequences went, of the last epoch that was read to its end."""
-
-    def frame_limits(self) -> dict[str, float]:
-        """The most frames of a batch, padding included, for each key that has a fixed `batch_size`."""
-        limit = self.options.batch_size
-        return {} if callable(limit) or self.options.batcher else limits_by_key("batch_size", limit, self.dataset.spec)
 
     def batches(
         self, epoch: int, start: Cursor | None = None, *, shard: int = 0, num_shards: int = 1

@@ -78,6 +78,7 @@ class Extent:
         """What `make` computes from these lengths, once."""
         if ops.is_compiling():
             return make()
+        key = key, ops.is_inferring()
         if key not in self._cache:
             self._cache[key] = make()
         return self._cache[key]

@@ -13,6 +13,11 @@ class _LateOps:
         return False
 
     @staticmethod
+    def is_inferring() -> bool:
+        """Whether torch's inference mode is on, whose tensors no backward pass may use."""
+        return False
+
+    @staticmethod
     def is_tracing() -> bool:
         """Whether an export is recording. Sizes are then 0-d tensors, and what the host reads becomes a constant."""
         return False

@@ -75,6 +75,7 @@ vars(_late_ops).update(
     device_of_lengths=_masking.device_of_lengths,
     is_captured=_is_captured,
     is_compiling=_torch.compiler.is_compiling,
+    is_inferring=_torch.is_inference_mode_enabled,
     is_tracing=_torch.jit.is_tracing,
     length_mask=_masking.mask_from_lengths,
     masked=_masking.masked,

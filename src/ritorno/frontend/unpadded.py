@@ -75,8 +75,9 @@ class Packed(Tensor):
         return Packed(self.frames(), self.outer, self.layout, zeros=True)
 
     def along(self, dim: Dim) -> Tensor:
-        """The real frames one after another, without a copy."""
-        return Packed(self.frames(), (dim,), Layout(self.layout.packing.in_line, self.layout.frames))
+        """The real frames one after another, without a copy. Users pack to be rid of all that padding holds."""
+        layout = Layout(self.layout.packing.in_line, Dim(self.layout.packing.num_real, name="frames"))
+        return Packed(self.with_raw(self.real_rows(), (layout.frames, *self.inner)), (dim,), layout)
 
     def real_rows(self) -> torch.Tensor:
         return self.rows.split(self.layout.packing.num_real)[0]

@@ -16,7 +16,7 @@ def dropout(x: torch.Tensor, rate: float, shape: Sequence[int] | None = None) ->
     """`F.dropout`. With a `shape`, the mask has that one and is broadcast."""
     if x.is_cpu and is_eager():
         factors = _factors(x.shape if shape is None else shape, rate)
-        return x * (factors if factors.dtype == x.dtype else factors.to(x.dtype))
+        return x * (factors if factors.dtype == x.dtype or not x.is_floating_point() else factors.to(x.dtype))
     return F.dropout(x, rate) if shape is None else x * x.new_empty(shape).bernoulli_(1 - rate).div_(1 - rate)
 
 

@@ -28,9 +28,8 @@ class Packing:
 
     @cached_property
     def in_line(self) -> "Packing":
-        """For the same rows, and a tensor that has just the real ones."""
-        places = torch.arange(len(self.places), device=self.places.device) % self.num_real
-        return Packing(places, torch.Size([self.num_real]), len(places) - self.num_real)
+        """For the real rows alone, and a tensor that has just those."""
+        return Packing(torch.arange(self.num_real, device=self.places.device), torch.Size([self.num_real]), 0)
 
     def by_head(self, heads: int, order: tuple[int, ...]) -> "Packing":
         """For rows by frame and head, and a padded tensor that has the two packed axes and the heads in this order."""

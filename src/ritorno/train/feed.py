@@ -43,7 +43,7 @@ class Feed:
         pins_memory: bool = False,
     ) -> None:
         self._pins_memory = pins_memory and device.type == "cuda"
-        self._dataset = dataset.name
+        self._dataset, self.spec = dataset.name, dataset.spec
         self._device = device
         self._templates: dict[str, Tensor] = {}
         spec = {"seq_idx": Field("int64", ()), **dataset.spec}

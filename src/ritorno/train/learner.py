@@ -5,7 +5,7 @@ watch if a value is not finite.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 import ritorno.frontend as rf
-from ritorno.data.batching import Batch
+from ritorno.data.batching import Batch, BatchOptions
 from ritorno.kernels import ranks
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import UserError, brief
@@ -60,7 +60,7 @@ class _Step:
 class Learner:
     """`scores` covers the updates that were made. `num_skipped` counts the non-finite ones since the last of those.
 
-    Steps can be captured only with `limits`, which is `batch_size` by key.
+    Steps can be captured only with the `batching` that their shapes follow from.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Learner:
         feed: Feed,
         options: TrainOptions,
         team: Team | None = None,
-        limits: Mapping[str, float] | None = None,
+        batching: BatchOptions | None = None,
     ) -> None:
         self.scores, self.num_skipped = Scores(), 0
         self._team = team or Team(model)
@@ -78,15 +78,15 @@ class Learner:
         self._model, self._updater, self._feed, self._options = model, updater, feed, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self.graphs: CapturedSteps | None = None
-        if limits is not None and options.torch_cuda_graph is not None:
-            self.graphs = self._captured(GraphOptions.read(options.torch_cuda_graph), limits)
+        if batching and options.torch_cuda_graph is not None and options.torch_cuda_graph is not False:
+            self.graphs = self._captured(GraphOptions.read(options.torch_cuda_graph), batching)
         if options.torch_compile is not False and not self.graphs:
             self._train_step = compiled(self._train_step, options.torch_compile)
         self._pending: list[_Step] = []
         self._running: tuple[_Step, int] | None = None  # and the index of its part
         self._restore_buffers: Callable[[], None] = lambda: None
 
-    def _captured(self, options: GraphOptions, limits: Mapping[str, float]) -> CapturedSteps | None:
+    def _captured(self, options: GraphOptions, batching: BatchOptions) -> CapturedSteps | None:
         if options.capture and not Recorder.works_on(self._model.device):
             warn_once('torch_cuda_graph has no effect on the CPU. With {"capture": False} it tries its fixed shapes.')
         elif not self._team.repeats_steps:
@@ -94,7 +94,7 @@ class Learner:
         else:
             if self._options.torch_compile is not False:
                 warn_once("torch_compile has no effect beside torch_cuda_graph.")
-            return CapturedSteps(options, self._model, self._updater, self._train_step, self._feed, limits)
+            return CapturedSteps(options, self._model, self._updater, self._train_step, self._feed, batching)
         return None
 
     @property
@@ -174,11 +174,14 @@ class Learner:
             assert self._running is not None
             culprit, index = self._running
             self._updater.drop_gradients()
+            if self.graphs:
+                self.graphs.release()
             culprit.parts[index : index + 1] = halves(culprit.parts[index], cause)
             earlier = self._pending[:-1]
 
     def _backward(self, step: _Step) -> None:
-        if self.graphs and len(step.parts) == 1 and step.turn.is_own:
+        self._running = step, 0
+        if self.graphs and step.turn.is_own and all(len(each.parts) == 1 for each in self._pending):
             begin, with_exp = partial(self._begin, step, 0), self._options.calculate_exp_loss
             if scores := self.graphs.add_gradient(step.parts[0], step.number, begin, with_exp=with_exp):
                 step.scores = scores

@@ -185,8 +185,8 @@ class TrainOptions:
     torch_compile: bool | Mapping[str, Any] = option(
         "[Compile](performance.md#compiling) `train_step` for training. A dict has arguments of `torch.compile`.", False
     )
-    torch_cuda_graph: Mapping[str, Any] | None = option(
-        "With a dict, even an empty one, the training steps are [replayed](performance.md#cuda-graphs).", None
+    torch_cuda_graph: Mapping[str, Any] | bool | None = option(
+        "With `True` or a dict, even an empty one, the training steps are [replayed](performance.md#cuda-graphs).", None
     )
     calculate_exp_loss: bool = option("Also score each loss's exponential, its perplexity, as `<name>:exp`.", False)
     stop_on_nonfinite_train_score: bool = option("Stop at a loss or a gradient that is infinite or NaN.", True)

@@ -79,8 +79,7 @@ class Trainer:
         model.allow_present_nonfinite()
         self._team = form_team(model, training.parallel)
         self.updater = Updater(training.update, training.rates.options, model)
-        limits = training.data.frame_limits() if training.options.torch_cuda_graph is not None else None
-        self._learner = Learner(model, self.updater, feed, training.options, self._team, limits)
+        self._learner = Learner(model, self.updater, feed, training.options, self._team, training.data.options)
         self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state(start.optimizer)

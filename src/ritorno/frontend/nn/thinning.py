@@ -20,7 +20,8 @@ _BY_UNIT = [getattr(activation, name) for name in ("relu", "relu_square", "silu"
 
 def can_thin(x: Tensor, first: Linear, second: Linear, rate: float, *activations: Callable[[Tensor], Tensor]) -> bool:
     """Hooks and parametrizations change a module's class, so those still see every call."""
-    if not (type(first) is Linear is type(second) and isinstance(rate, float) and 0 < rate < 1 and is_eager()):
+    is_plain = type(first) is Linear is type(second) and isinstance(x, Tensor) and is_eager()
+    if not (is_plain and isinstance(rate, float) and 0 < rate < 1):
         return False
     frames = math.prod(x.get_dim(axis) for axis, dim in enumerate(x.dims) if dim != first.in_dim)
     pays = frames >= FEWEST_FRAMES and x.device == "cpu" and get_run_ctx().is_train_flag_enabled(func=dropout)

@@ -57,7 +57,8 @@ def without_padding(axis: Dim, *tensors: Tensor) -> list[Tensor]:
 
 def _is_tame(raw: torch.Tensor) -> bool:
     """Whether the host sees that not even a square overflows. That look costs less than a mask and its gradient."""
-    return raw.is_cpu and is_eager() and math.isfinite(torch.linalg.vector_norm(raw.detach()))
+    may_look = raw.is_cpu and is_eager() and not torch.is_autocast_enabled("cpu")
+    return may_look and math.isfinite(torch.linalg.vector_norm(raw.detach()))
 
 
 class Relative(NamedTuple):
@@ -117,13 +118,17 @@ def attend(
             raw = raw.expand(*raw.shape[:rank], *row_shape, -1)
         return raw.reshape(*raw.shape[:rank], math.prod(raw.shape[rank:-1]), raw.shape[-1])
 
+    def seen() -> Mask:
+        real = by_row(extent.mask(k.shape[-2], k.device), sizes.dims)
+        return Mask(real if causal_dim is None else real.expand(*real.shape[:-2], *row_shape, -1).tril())
+
     mask = None
-    if causal_dim is None and axis.need_masking():  # in causal attention, a real frame sees no padding anyway
+    if axis.need_masking() and causal_dim != axis:  # A real frame sees no padding in its own past.
         sizes, extent = bound(axis)
         if not extent.fills(k.shape[-2]):
             places = tuple(dim in sizes.dims and sizes.dims.index(dim) + 1 for dim in (*batch, *rows))
-            key = "attention", places, row_shape, k.shape[-2], k.device
-            mask = extent.cached(key, lambda: Mask(by_row(extent.mask(k.shape[-2], k.device), sizes.dims)))
+            key = "attention", places, row_shape, k.shape[-2], k.device, causal_dim is None
+            mask = extent.cached(key, seen)
     term: torch.Tensor | ByDistance | None = None
     if isinstance(bias, Relative):
         encodings = bias.encodings.copy_compatible_to_dims_raw([*batch, key_dim, bias.distance])
@@ -137,7 +142,7 @@ def attend(
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         mask=mask,
         bias=term,
-        causal=causal_dim is not None,
+        causal=causal_dim is not None and mask is None,
         dropout=dropout_rate,
     )
     if len(rows) != 1 or len(columns) != 1:

@@ -16,6 +16,8 @@ __all__ = ["is_packed", "pack", "pack_import", "packed_flat_content", "packed_re
 def pack(source: Tensor, *, dims: Sequence[Dim] | None = None, out_dim: Dim | None = None, **layout: Any) -> Tensor:
     """The same dims and real frames. On the CPU, layers leave its padding out if it begins with batch and time."""
     _report_unused(layout)
+    if dims is not None and tuple(dims) != source.dims[:2] and out_dim is None:
+        warn_once("The dims of rf.pack have no effect: it packs a tensor's first two, if they are batch and time.")
     if out_dim is not None:
         pack_padded(source, dims=dims or _ragged_with_batch(source), out_dim=out_dim)  # which gives it its length
     return unpadded.packed(source)

@@ -13,7 +13,7 @@ from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import combine_bc, maximum, minimum, where
 from ritorno.frontend.ops.index import gather
-from ritorno.frontend.ops.masking import masked
+from ritorno.frontend.ops.masking import is_ragged, masked
 from ritorno.frontend.ops.ranges import range_over_dim, range_over_dim_strided
 from ritorno.frontend.ops.shape import chosen, fitting, replaced, resized, unpadded_dim, with_new_dim
 from ritorno.system.errors import UserError, did_you_mean
@@ -73,7 +73,7 @@ def _pad_axis(
     reads_frames = mode != "constant" or (each and ragged_start)
     out_width = before + width + after if out_dim.is_static() or not each else width_of(out_dim)
 
-    if each and not (reads_frames or isinstance(value, Tensor)) and isinstance(left, int):
+    if each and not (reads_frames or isinstance(value, Tensor)) and isinstance(left, int) and is_ragged(x, dim):
         x, each = masked(x, value, [dim]), False  # What follows a sequence's end is then right already.
     if reads_frames or each or isinstance(value, Tensor):
         start = left.get_size_tensor(device=x.device) if each and isinstance(left, Dim) else before

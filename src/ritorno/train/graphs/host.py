@@ -15,6 +15,7 @@ from ritorno.dims import Tensor
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.run_ctx import RunCtx
 from ritorno.kernels.eager import NotCapturableError
+from ritorno.train.model import Model
 
 _READ_NAMES = "__bool__ __float__ __index__ __int__ cpu item masked_select nonzero numpy tolist unique"
 _READS = {
@@ -65,7 +66,8 @@ def _comparison(test: Callable[[Any, Any], bool]) -> Callable[[_Step, Any], bool
 
 for _name in "lt", "le", "gt", "ge":
     setattr(_Step, f"__{_name}__", _comparison(getattr(operator, _name)))
-for _name in "eq", "ne", "bool", "index", "float", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow":
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
+for _name in "eq", "ne", "bool", "hash", "index", "neg", *_ARITHMETIC, *(f"r{each}" for each in _ARITHMETIC):
     setattr(_Step, f"__{_name}__", _refuse)
 
 
@@ -88,6 +90,29 @@ class CapturedCtx(RunCtx):
 
     def get_epoch_tensor(self) -> Tensor:
         return wrap(self._clock.tensors["epoch"], ())
+
+
+class Members:
+    """The tensors that a model's modules hold. A graph goes on using those that it was captured with."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._tensors = self._now()  # Kept, so that no new one gets an old one's address.
+        self._places = {name: (each.data_ptr(), each.requires_grad) for name, each in self._tensors.items()}
+
+    def replaced(self) -> str | None:
+        """The name of one that is new, has moved, or was frozen or thawed."""
+        now = self._now().items()
+        return next((name for name, x in now if self._places.get(name) != (x.data_ptr(), x.requires_grad)), None)
+
+    def _now(self) -> dict[str, torch.Tensor]:
+        own, mirror = self._model.module, self._model.torch_module
+        found = {**dict(mirror.named_parameters()), **dict(mirror.named_buffers())}
+        for path, module in (*own.named_modules(), *mirror.named_modules()):
+            for name, value in vars(module).items():
+                if isinstance(raw := value.raw_tensor if isinstance(value, Tensor) else value, torch.Tensor):
+                    found.setdefault(f"{path}.{name}".lstrip("."), raw)
+        return {name: each for name, each in found.items() if each.is_leaf and each.layout == torch.strided}
 
 
 class Traffic(TorchFunctionMode):

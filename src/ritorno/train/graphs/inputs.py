@@ -4,23 +4,26 @@ Only the time axes are widened. The number of sequences stays as it is, so no mo
 """
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import torch
 
-from ritorno.data.batching import Batch
+from ritorno.data.batching import Batch, BatchOptions, limits_by_key
 from ritorno.dims import Dim, TensorDict
 from ritorno.train.feed import Feed
+from ritorno.train.graphs.options import GraphOptions
 
 Shape = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class Inputs:
-    """`limits` has the most frames that a batch may have, for each key that `batch_size` limits."""
-
-    def __init__(self, feed: Feed, device: torch.device, limits: Mapping[str, float], widths_per_octave: int) -> None:
-        self._feed, self._device, self._limits, self._widths_per_octave = feed, device, limits, widths_per_octave
+    def __init__(self, feed: Feed, device: torch.device, batching: BatchOptions, options: GraphOptions) -> None:
+        self._feed, self._device, self._widths_per_octave = feed, device, options.widths_per_octave
+        frames = None if callable(batching.batch_size) or batching.batcher else batching.batch_size
+        self._most_frames = limits_by_key("batch_size", frames, feed.spec)
+        # A model may have no position beyond these.
+        self._longest = limits_by_key("max_seq_length", batching.max_seq_length, feed.spec)
+        self._longest |= limits_by_key("dim_capacity", options.dim_capacity, feed.spec)
         self._memory: dict[tuple[str, str], torch.Tensor] = {}
         self._places: dict[Shape, dict[tuple[str, str], torch.Tensor]] = {}
 
@@ -29,11 +32,14 @@ class Inputs:
         arrays = {key: array for key, array in self._feed.arrays(batch).items() if array.dtype.kind in "biufc"}
         widths: dict[Dim, int] = {}
         shapes = {key: array.shape for key, array in arrays.items()}
-        for key, dim in self._feed.time_dims(batch).items():
-            if key in arrays:
-                size, width, *rest = shapes[key]
-                wide = widths.setdefault(dim, self._widened(width, self._limits.get(key, 0) // size))
-                shapes[key] = size, max(wide, width), *rest
+        timed = {key: dim for key, dim in self._feed.time_dims(batch).items() if key in arrays}
+        for key, dim in timed.items():
+            size, width, *_ = shapes[key]
+            wide = widths.get(dim) or self._widened(width, self._most_frames.get(key, 0) // size)
+            widths[dim] = int(min(wide, self._longest.get(key, wide)))
+        for key, dim in timed.items():
+            size, width, *rest = shapes[key]
+            shapes[key] = size, max(widths[dim], width), *rest
         shape = tuple(shapes.items())
         places = self._places.setdefault(shape, {})
         contents = [(("values", key), array, shapes[key]) for key, array in arrays.items()]

@@ -10,10 +10,13 @@ from ritorno.system.log import warn_once
 
 # RETURNN's keys, by the reason why they have no effect.
 _IDLE_KEYS = {
-    "the bounds follow from the batches": "batch_size_bound dim_capacity mask_padding_seqs packed_total_bound",
+    "the bounds follow from the batches": "batch_size_bound mask_padding_seqs packed_total_bound",
     "each shape gets one step to warm up": "warmup_steps",
     "the optimizer runs outside of the graphs": "capture_optimizer",
-    "a captured step is not compiled": "activation_memory_budget aggressive_recomputation compile partitioned",
+    "a captured step is not compiled": "activation_memory_budget aggressive_recomputation compile partitioned "
+    "dump_fx_dir inductor_conservative inductor_nan_asserts",
+    "a step that fails is run again without a graph, and explained": "debug_aot_eager debug_dump_buffer_names "
+    "debug_eager_bound debug_nan_dump_inputs debug_nan_report debug_zero_init_buffers dump_memory_snapshot",
 }
 
 
@@ -21,13 +24,15 @@ _IDLE_KEYS = {
 class GraphOptions:
     """docs/performance.md explains them."""
 
+    allow_leaks: bool = False
     capture: bool = True
+    dim_capacity: Mapping[str, int] | None = None
     max_graphs: int = 256
     widths_per_octave: int = 4
 
     @classmethod
-    def read(cls, given: Mapping[str, Any]) -> "GraphOptions":
-        own = dict(given)
+    def read(cls, given: Mapping[str, Any] | bool) -> "GraphOptions":
+        own = dict(given) if isinstance(given, Mapping) else {}
         for reason, keys in _IDLE_KEYS.items():
             if idle := [key for key in keys.split() if own.pop(key, None)]:
                 warn_once(f"In torch_cuda_graph, {' and '.join(idle)} has no effect: {reason}.")

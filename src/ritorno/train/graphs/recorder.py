@@ -15,6 +15,10 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
+    def leave_pool(self) -> None:
+        """CUDA's pool ends with its last graph, and cannot be used again."""
+        self._pool = torch.cuda.graph_pool_handle()
+
     @staticmethod
     def works_on(device: torch.device) -> bool:
         return device.type == "cuda"
@@ -33,6 +37,7 @@ class Recorder:
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Nothing is computed until the first replay."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # If a capture fails, torch leaves its stream as the current one. `aside` goes back.
+        with self.aside(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = work()
         return graph.replay, result

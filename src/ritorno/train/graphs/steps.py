@@ -1,7 +1,6 @@
 """A shape's first batch warms up under watch, its second is captured, and later ones are replayed."""
 
 import copy
-import math
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -11,20 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 import ritorno.frontend as rf
-from ritorno.data.batching import Batch
-from ritorno.dims import TensorDict
+from ritorno.data.batching import Batch, BatchOptions
 from ritorno.frontend.ops.unfit import count_targets, latest_fits, uncounted
 from ritorno.frontend.run_ctx import Loss, set_run_ctx
-from ritorno.kernels import ranks
 from ritorno.kernels.eager import NotCapturableError, capturing
 from ritorno.system.frames import is_users_file
 from ritorno.system.log import log, warn_once
 from ritorno.train.feed import Feed
-from ritorno.train.graphs.host import CapturedCtx, Clock, Traffic
+from ritorno.train.graphs.host import CapturedCtx, Clock, Members, Traffic
 from ritorno.train.graphs.inputs import Inputs, Shape
+from ritorno.train.graphs.leaks import refuse_leaks
 from ritorno.train.graphs.options import GraphOptions
 from ritorno.train.graphs.recorder import Recorder
-from ritorno.train.memory import is_out_of_memory
+from ritorno.train.memory import garbage_collect, is_out_of_memory
 from ritorno.train.model import Model
 from ritorno.train.scores import Scores
 from ritorno.train.unfit import noting_unfit
@@ -47,35 +45,46 @@ class CapturedSteps:
         updater: Updater,
         train_step: Callable[..., Any],
         feed: Feed,
-        limits: Mapping[str, float],
+        batching: BatchOptions,
     ) -> None:
         self._options, self._model, self._updater, self._train_step = options, model, updater, train_step
-        self._feed, self._inputs = feed, Inputs(feed, model.device, limits, options.widths_per_octave)
+        self._feed, self._inputs = feed, Inputs(feed, model.device, batching, options)
+        self._recorder = Recorder(model.device) if options.capture else None
         self._parameters = list(model.torch_module.parameters())
         self._sums: dict[int, torch.Tensor] = {}
-        self._is_checked = self._has_failed = False
+        self._graphs: dict[Shape, tuple[Callable[[], None], _Result] | None] = {}  # None if it is just warmed up
+        self._unchecked = set() if options.allow_leaks else {"widened", "as it is"}
+        self._growing: set[Shape] = set()
+        self._has_failed = False
         self.forget()
 
+    def release(self) -> bool:
+        """Free the graphs' memory, and tell whether they had any. Each is captured anew when its shape comes."""
+        had_any, self._graphs = any(self._graphs.values()), dict.fromkeys(self._graphs)
+        if self._recorder:
+            self._recorder.leave_pool()
+        return had_any
+
     def forget(self) -> None:
-        """Drop all graphs. They have frozen the model's Python attributes, such as a dropout rate."""
+        """Start over. The graphs have frozen the model's Python attributes, such as a dropout rate."""
+        self._graphs = {}
+        self.release()
         device = self._model.device
-        self._graphs: dict[Shape, tuple[Callable[[], None], _Result] | None] = {}
-        self._recorder = Recorder(device) if self._options.capture else None
-        self._clock, self._traffic, self._layout = Clock(device), Traffic(device), self._model_layout()
+        self._clock, self._traffic, self._members = Clock(device), Traffic(device), Members(self._model)
 
     def begin_epoch(self, *, had_hooks: bool) -> None:
-        if had_hooks or self._layout != self._model_layout():
+        if had_hooks or self._members.replaced():
             self.forget()
 
     def add_gradient(self, batch: Batch, step: int, reseed: Callable[[], None], *, with_exp: bool) -> Scores | None:
         """None means that nothing was changed, and that the batch must take the usual way."""
         if self._has_failed:
             return None
-        now = {"step": step, "epoch": self._model.epoch}
-        self._clock.set_to(**now)
+        epoch = self._model.epoch
+        self._clock.set_to(step=step, epoch=epoch)
         if not self._clock.conditions_hold():
             self.forget()
-            self._clock.set_to(**now)
+            self._clock.set_to(step=step, epoch=epoch)
         shape = self._inputs.load(batch)
         self._start_sums()
         result = None if self._graphs.get(shape) else self._tried(shape, batch, reseed)
@@ -83,6 +92,7 @@ class CapturedSteps:
             replay, result = graph
             reseed()
             replay()
+        rf.init_train_step_run_ctx(train_flag=True, step=step, epoch=epoch)  # for schedules and hooks
         if result is None:
             return None
         for index in result.used:
@@ -97,18 +107,24 @@ class CapturedSteps:
         restore = self._model.snapshot_buffers()
         is_widened = any(batch.arrays[key].shape != sizes for key, sizes in shape if key in batch.lengths)
         try:
-            if is_widened and not self._is_checked:
-                self._compare_losses(shape, batch, reseed)
-                restore()
+            if (kind := "widened" if is_widened else "as it is") in self._unchecked:
+                refuse_leaks(self._model, self._train_step, batch, self._feed, partial(self._inputs.extern_data, shape))
+                self._unchecked.remove(kind)
             reseed()
             return self._capture_or_warm_up(shape, batch)
         except Exception as error:
             restore()
             if not is_out_of_memory(error) or shape in self._graphs:
-                self._has_failed = True
-                self.forget()
-                warn_once(f"torch_cuda_graph cannot capture the step, which runs as usual: {_cause(error)}")
+                self._give_up(_cause(error))
+        if not self.release():
             return None
+        garbage_collect()  # A warm-up cannot use the graphs' memory, so it gets another try without them.
+        return self._tried(shape, batch, reseed)
+
+    def _give_up(self, cause: str) -> None:
+        self._has_failed = True
+        self.forget()
+        warn_once(f"torch_cuda_graph cannot capture the step, which runs as usual: {cause}")
 
     def _capture_or_warm_up(self, shape: Shape, batch: Batch) -> _Result | None:
         set_run_ctx(CapturedCtx(self._clock))  # which frees the last step's autograd nodes, bound to their stream
@@ -119,7 +135,12 @@ class CapturedSteps:
             return None
         with recorder.aside() if recorder else nullcontext():
             result = self._pass(shape, batch, is_warm_up=True)
-        if recorder and len(self._graphs) < self._options.max_graphs:
+        if name := self._members.replaced():  # A table that grows with the width does so once for a shape.
+            if shape in self._growing:
+                self._give_up(f"it replaces the model's {name!r}. Change that tensor in place.")
+            self._growing.add(shape)
+            self.forget()
+        elif recorder and len(self._graphs) < self._options.max_graphs:
             self._graphs[shape] = None
         elif recorder:
             warn_once(
@@ -157,36 +178,6 @@ class CapturedSteps:
                 self._parameters[index].grad = total.copy_(gradient)
         if unused:
             torch._foreach_zero_(unused)
-
-    @torch.no_grad()
-    def _compare_losses(self, shape: Shape, batch: Batch, reseed: Callable[[], None]) -> None:
-        """Wider padding changes the results of a model that reads it."""
-
-        def losses(feed: Callable[[Batch], TensorDict]) -> dict[str, float]:
-            reseed()
-            rf.init_train_step_run_ctx(train_flag=False, **self._clock.now)
-            with uncounted(), ranks.alone():
-                return Scores.of(self._model.run(self._train_step, feed, batch).losses, with_exp=False).read()
-
-        modes = {module: module.training for module in self._model.torch_module.modules()}
-        self._model.torch_module.eval()
-        try:
-            usual = losses(self._feed)
-            with capturing():
-                wide = losses(partial(self._inputs.extern_data, shape))
-        finally:
-            for module, was_training in modes.items():
-                module.training = was_training
-        self._is_checked, tolerance = True, 0.02 if self._model.autocast_dtype else 1e-3
-        for name in (name for name in usual if not math.isclose(usual[name], wide[name], rel_tol=tolerance)):
-            warn_once(
-                f"With the padding that torch_cuda_graph adds, the loss {name!r} is {wide[name]:.4g} and not "
-                f"{usual[name]:.4g}. `ritorno check` finds where the model reads padding."
-            )
-
-    def _model_layout(self) -> list[tuple[int, bool]]:
-        module = self._model.torch_module
-        return [(each.data_ptr(), each.requires_grad) for each in (*module.parameters(), *module.buffers())]
 
 
 def _copies(losses: Mapping[str, Loss]) -> dict[str, Loss]:
