@@ -4,6 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ritorno.frontend.audio import mel
+
 aten = torch.ops.aten
 # As on a GPU, these also take tensors from the CPU.
 MAY_MIX = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._pack_padded_sequence}
@@ -29,6 +31,16 @@ class Remote(torch.Tensor):
 
 
 class SecondDevice(TorchDispatchMode):
+    """Filters that are cached for torch's own meta device have no values, so it shares none with that."""
+
+    def __enter__(self):
+        mel._triangles.cache_clear()
+        return super().__enter__()
+
+    def __exit__(self, *failure):
+        mel._triangles.cache_clear()
+        return super().__exit__(*failure)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return dispatch(func, args, kwargs or {})
 
