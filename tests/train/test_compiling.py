@@ -3,6 +3,11 @@
 import pytest
 import torch
 
+import ritorno.frontend as rf
+from ritorno import batch_dim
+from ritorno.train.compiling import compiled
+from tests.frontend import models
+
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers split the step into many parts")
 SMALL = """
 optimizer, num_epochs, max_seqs = {"class": "sgd"}, 1, 4
@@ -32,6 +37,23 @@ def test_all_shapes_take_few_compilations_and_give_the_same_weights(project, cli
     torch.testing.assert_close(project.checkpoint("model.001.pt")["model"], plain)
     assert 1 <= output.count("Compiled ") <= 3, output
     assert "Warning" not in output
+
+
+def test_a_conformer_and_a_decoder_make_one_graph_for_all_shapes_and_steps():
+    model, graphs = models.Recogniser(), []
+
+    def step(audio, labels):
+        encoded, frames = model.encode(audio)
+        memory = model.decoder.transform_encoder(encoded, axis=frames)
+        start = model.decoder.default_initial_state(batch_dims=[batch_dim])
+        return model.decoder(labels, spatial_dim=models.POSITIONS, state=start, encoder=memory)[0].raw_tensor
+
+    fast = compiled(step, {"backend": lambda graph, inputs: graphs.append(graph) or graph.forward, "fullgraph": True})
+    for index, positions in enumerate([[5, 3, 4], [6, 9, 2, 2], [10, 1, 3, 4, 4]]):
+        rf.init_train_step_run_ctx(step=10 + index)
+        logits = fast(*models.speech_batch([2000 * count for count in positions], positions))
+        assert logits.shape == (len(positions), max(positions), 7)
+    assert len(graphs) == 1
 
 
 def test_a_failing_compiler_is_reported_once_and_the_training_goes_on(project, cli):

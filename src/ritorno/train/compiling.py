@@ -12,6 +12,7 @@ from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
 
 MOST_VERSIONS = 8  # of one function, for shapes or branches that those before do not cover
+_VARYING = r".*\.(_width|step|epoch)$"  # Dims and the run context are globals, whose ints would count as constants.
 
 
 def compiled(step: Callable[..., Any], arguments: Mapping[str, Any] | bool) -> Callable[..., Any]:
@@ -22,6 +23,8 @@ def compiled(step: Callable[..., Any], arguments: Mapping[str, Any] | bool) -> C
         step = torch.compile(step, backend=_falling_back(make(mode, options, settings["dynamic"])), **settings)
     except (TypeError, RuntimeError) as error:
         raise ConfigError(f"torch_compile: {_first_line(error)}") from None
+    if settings["dynamic"] is not False and _VARYING not in (named := torch.compiler.config.dynamic_sources):
+        torch.compiler.config.dynamic_sources = f"{named},{_VARYING}"
     torch._dynamo.config.recompile_limit = MOST_VERSIONS
     torch._dynamo.config.suppress_errors = not settings.get("fullgraph")
     logging.getLogger("torch._dynamo.convert_frame").addFilter(_in_short)

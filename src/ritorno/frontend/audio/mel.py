@@ -28,7 +28,8 @@ def mel_filterbank(
     raw = x.copy_compatible_to_dims_raw([*others, in_dim])
     bins_per_hertz = (fft_length or 2 * (width_of(in_dim) - 1)) / sampling_rate
     band = (f_min or 0, f_max or sampling_rate / 2)
-    triangles = _triangles(width_of(in_dim), width_of(out_dim), band, bins_per_hertz, raw.dtype, raw.device)
+    make = _triangles.__wrapped__ if torch.compiler.is_compiling() else _triangles  # The compiler warns of caches.
+    triangles = make(width_of(in_dim), width_of(out_dim), band, bins_per_hertz, raw.dtype, raw.device)
     return wrap(raw @ triangles, (*others, out_dim), out_dim)
 
 

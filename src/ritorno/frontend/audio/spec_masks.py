@@ -14,7 +14,7 @@ from ritorno.frontend.ops.random import random_uniform
 from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.kernels.eager import is_captured
+from ritorno.kernels.eager import is_eager
 from ritorno.kernels.lengths import length_mask
 
 
@@ -40,7 +40,7 @@ def specaugment(
     if only_on_train and not ctx.is_train_flag_enabled(func=specaugment):
         return x
     feature_dim = feature_dim or feature_dim_of(x, "feature_dim")
-    first, second, third = (int(not global_train_step_dependent or ctx.step >= step) for step in steps)
+    first, second, third = (0 if global_train_step_dependent and ctx.step < step else 1 for step in steps)
 
     widest = (
         x.get_dim(axis_of(x.dims, feature_dim)) // 5
@@ -84,7 +84,7 @@ def random_mask(
     counts = random_uniform(others, minval=min_num, maxval=max_num + 1, dtype="int64", device=device)
     lengths = raw_for(counts, mask_axis.get_size_tensor(device=device)).expand(counts.raw_tensor.shape)
     width = x.get_dim(axis_of(x.dims, mask_axis))
-    real, most = length_mask(lengths, width), width if is_captured() else min(int(counts.raw_tensor.max()), width)
+    real, most = length_mask(lengths, width), min(int(counts.raw_tensor.max()), width) if is_eager() else width
     starts = torch.rand(real.shape, device=device).masked_fill(~real, -1).topk(most).indices
     longest = raw_for(counts, max_dims)[..., None] if isinstance(max_dims, Tensor) else max_dims
     sizes = (1 + (torch.rand(starts.shape, device=device) * longest).long()) * length_mask(counts.raw_tensor, most)

@@ -148,7 +148,7 @@ def attend(
     if len(rows) != 1 or len(columns) != 1:
         result = result.reshape([*result.shape[:rank], *row_shape, *column_shape])
     heads = wrap(result, (*batch, *rows, *columns), values.feature_dim if values.feature_dim in columns else None)
-    return heads if batch is outer else heads.copy_transpose((*outer, *rows, *columns))
+    return heads if batch == outer else heads.copy_transpose((*outer, *rows, *columns))
 
 
 def attention_dropout_is_shared() -> bool:

@@ -32,7 +32,7 @@ def _by_name(name: str) -> Callable[[Any, Any], Any]:
         if type(a) is type(b) is torch.Tensor:
             return on_tensors(a, b)
         if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
-            dtype = torch.result_type(a, b)
+            dtype = (a * b).dtype if torch.compiler.is_compiling() else torch.result_type(a, b)  # which it can't trace
             return on_tensors(*(x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=dtype) for x in (a, b)))
         return on_arrays(a, b)
 

@@ -150,7 +150,7 @@ def _uniform(like: torch.Tensor, generator: Any, minval: Any = 0, maxval: Any = 
         return like.uniform_(generator=generator) * ((1 if maxval is None else maxval) - minval) + minval
     if maxval is None:
         raise UserError("Uniform integers need `maxval` or a `sparse_dim`.")
-    share = torch.rand(like.shape, dtype=torch.float64, device=like.device, generator=generator)
+    share = torch.empty_like(like, dtype=torch.float64).uniform_(generator=generator)
     return (share * (maxval - minval)).floor() + minval
 
 
