@@ -6,7 +6,7 @@ import torch
 import ritorno.frontend as rf
 from ritorno import batch_dim
 from ritorno.train.compiling import compiled
-from tests.frontend import models
+from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, Recogniser, speech_batch
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers split the step into many parts")
 SMALL = """
@@ -40,18 +40,19 @@ def test_all_shapes_take_few_compilations_and_give_the_same_weights(project, cli
 
 
 def test_a_conformer_and_a_decoder_make_one_graph_for_all_shapes_and_steps():
-    model, graphs = models.Recogniser(), []
+    model, graphs = Recogniser(), []
 
-    def step(audio, labels):
-        encoded, frames = model.encode(audio)
-        memory = model.decoder.transform_encoder(encoded, axis=frames)
+    def step(signal, labels):  # with no subsampling, since torch takes minutes to reason about such widths
+        features = rf.audio.specaugment(signal * rf.ones([WIDTH]), spatial_dim=SAMPLES, feature_dim=WIDTH)
+        encoded = model.encoder.layers(features, spatial_dim=SAMPLES)
+        memory = model.decoder.transform_encoder(encoded, axis=SAMPLES)
         start = model.decoder.default_initial_state(batch_dims=[batch_dim])
-        return model.decoder(labels, spatial_dim=models.POSITIONS, state=start, encoder=memory)[0].raw_tensor
+        return model.decoder(labels, spatial_dim=POSITIONS, state=start, encoder=memory)[0].raw_tensor
 
     fast = compiled(step, {"backend": lambda graph, inputs: graphs.append(graph) or graph.forward, "fullgraph": True})
     for index, positions in enumerate([[5, 3, 4], [6, 9, 2, 2], [10, 1, 3, 4, 4]]):
         rf.init_train_step_run_ctx(step=10 + index)
-        logits = fast(*models.speech_batch([2000 * count for count in positions], positions))
+        logits = fast(*speech_batch([11 * count for count in positions], positions))
         assert logits.shape == (len(positions), max(positions), 7)
     assert len(graphs) == 1
 
