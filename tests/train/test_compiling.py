@@ -6,7 +6,7 @@ import torch
 import ritorno.frontend as rf
 from ritorno import batch_dim
 from ritorno.train.compiling import compiled
-from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, Recogniser, speech_batch
+from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser, speech_batch
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers split the step into many parts")
 SMALL = """
@@ -23,7 +23,7 @@ torch_compile = {"backend": broken}
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    with torch._dynamo.config.patch(suppress_errors=False):
+    with torch._dynamo.config.patch(suppress_errors=False, nested_graph_breaks=False):
         yield
     torch.compiler.reset()
 
@@ -55,6 +55,32 @@ def test_a_conformer_and_a_decoder_make_one_graph_for_all_shapes_and_steps():
         logits = fast(*speech_batch([11 * count for count in positions], positions))
         assert logits.shape == (len(positions), max(positions), 7)
     assert len(graphs) == 1
+
+
+def test_a_function_with_ops_that_end_a_graph_keeps_its_layers_in_one_and_gives_the_same_gradients():
+    layers, graphs = [rf.Linear(WIDTH, WIDTH) for _ in range(3)] + [rf.Linear(WIDTH, WORDS + 1)], []
+    weights = [layer.weight.raw_tensor for layer in layers]
+    no_grad = torch.no_grad  # A function that names torch would be traced in any case.
+
+    def loss_of(signal, labels):
+        x = signal * rf.ones([WIDTH])
+        for layer in layers:
+            x = layer(rf.tanh(x))
+        axes = {"input_spatial_dim": SAMPLES, "targets_spatial_dim": POSITIONS}
+        ctc = rf.ctc_loss(logits=x, targets=labels, blank_index=7, **axes)
+        with no_grad():
+            scale = rf.pack_padded(x, dims=[batch_dim, SAMPLES])[0].raw_tensor.abs().sum()
+        return scale * ctc.raw_tensor.sum()
+
+    fast = compiled(lambda *batch: loss_of(*batch), {"backend": lambda graph, _: graphs.append(graph) or graph.forward})
+    for index, positions in enumerate([[5, 3, 4], [6, 9, 2, 2]]):
+        rf.init_train_step_run_ctx(step=10 + index)
+        losses = [each(*speech_batch([11 * count for count in positions], positions)) for each in (fast, loss_of)]
+        torch.testing.assert_close(*losses)
+        torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in losses), rtol=1e-4, atol=1e-2)
+    assert [count for graph in graphs if (count := sum("tanh" in str(node.target) for node in graph.graph.nodes))] == [
+        4
+    ]
 
 
 def test_a_failing_compiler_is_reported_once_and_the_training_goes_on(project, cli):

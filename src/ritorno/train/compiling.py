@@ -25,6 +25,8 @@ def compiled(step: Callable[..., Any], arguments: Mapping[str, Any] | bool) -> C
         raise ConfigError(f"torch_compile: {_first_line(error)}") from None
     if settings["dynamic"] is not False and _VARYING not in (named := torch.compiler.config.dynamic_sources):
         torch.compiler.config.dynamic_sources = f"{named},{_VARYING}"
+    if torch.__version__ >= "2.13":  # Or else a function of rf Tensors in which a graph ends is compiled op by op.
+        torch._dynamo.config.nested_graph_breaks = True
     torch._dynamo.config.recompile_limit = MOST_VERSIONS
     torch._dynamo.config.suppress_errors = not settings.get("fullgraph")
     logging.getLogger("torch._dynamo.convert_frame").addFilter(_in_short)
