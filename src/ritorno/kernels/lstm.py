@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from ritorno.kernels.eager import is_captured
 
@@ -48,7 +48,8 @@ def lstm(x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torc
     packed = pack_padded_sequence(x, lengths.clamp(min=1), enforce_sorted=False)  # it refuses an empty sequence
     start = [state[packed.sorted_indices][None] for state in (h, c)]
     data, last_h, last_c = torch.lstm(packed.data, packed.batch_sizes, start, flat, *options)
-    outputs, _ = pad_packed_sequence(packed._replace(data=data), total_length=x.shape[0])
+    packed = PackedSequence(data, *packed[1:])  # The compiler loses the other fields in `_replace`.
+    outputs, _ = pad_packed_sequence(packed, total_length=x.shape[0])
     last_h, last_c = last_h[0, packed.unsorted_indices], last_c[0, packed.unsorted_indices]
     if not lengths.all():
         empty = (lengths == 0).to(x.device)[:, None]
