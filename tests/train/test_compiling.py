@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ritorno.frontend as rf
-from ritorno import batch_dim
+from ritorno import Dim, batch_dim
 from ritorno.train.compiling import compiled
 from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser, speech_batch
 
@@ -81,6 +81,27 @@ def test_a_function_with_ops_that_end_a_graph_keeps_its_layers_in_one_and_gives_
     assert [count for graph in graphs if (count := sum("tanh" in str(node.target) for node in graph.graph.nodes))] == [
         4
     ]
+
+
+@pytest.mark.parametrize("name", ["other", "inner"])
+@pytest.mark.parametrize("derive", [lambda dim: dim, lambda dim: 2 * dim], ids=["made", "derived"])
+def test_code_compiled_for_separate_dims_is_not_used_for_equal_ones(name, derive):
+    inner, other = derive(Dim(3, name="inner")), derive(Dim(3, name=name))
+    x, raw = rf.random_normal([inner]), torch.randn(inner.dimension, inner.dimension)
+    fast = compiled(lambda x, weight: rf.matmul(x, weight, reduce=x.dims[0]).raw_tensor, {"backend": "eager"})
+    for dims, expected in ([other, inner], raw), ([inner.copy(match_priority=1), inner], raw.T):
+        torch.testing.assert_close(fast(x, rf.convert_to_tensor(raw, dims=dims)), expected @ x.raw_tensor)
+
+
+def test_an_lstm_gives_the_same_on_a_padded_batch():
+    lstm = rf.LSTM(WIDTH, WIDTH)
+    signal, _ = speech_batch([5, 3, 4], [1, 1, 1])
+
+    def step(x):
+        return lstm(x, spatial_dim=SAMPLES, state=lstm.default_initial_state(batch_dims=[batch_dim]))[0].raw_tensor
+
+    features = signal * rf.ones([WIDTH])
+    torch.testing.assert_close(compiled(step, {"backend": "eager"})(features), step(features))
 
 
 def test_a_failing_compiler_is_reported_once_and_the_training_goes_on(project, cli):

@@ -29,6 +29,13 @@ class Leaf:
         self.vocabs: dict[Hashable, Any] = {}  # its own, and those of dims that are derived from it
         self.extent: Extent | None = None
 
+    def __eq__(self, other: object) -> bool:
+        """Identity, in terms that torch.compile guards. It would reuse code made for two leaves on one."""
+        return self is other or (type(other) is Leaf and self.name == other.name and id(self) == id(other))
+
+    def __hash__(self) -> int:
+        return id(self)
+
 
 @dataclass(slots=True, unsafe_hash=True)  # no NamedTuple: under torch.compile in 2.11, those all compare equal
 class Expr:
