@@ -3,23 +3,12 @@
 Further arguments, such as `++size 4`, go to the config.
 """
 
-import argparse
-import tempfile
-from pathlib import Path
+from benchmarks.step_times import print_table
 
-from benchmarks.corpus import write_corpus
-from benchmarks.graphs import milliseconds
-
-WORKLOADS = "small", "lstm", "own", "translation"
+COLUMNS = [
+    ("As it is", "ritorno", "++epochs", 3, "++torch_compile", False),
+    ("Compiled", "ritorno", "++epochs", 3, "++torch_compile", True),
+]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKLOADS, action="append", help="one row; may be repeated")
-    arguments, for_config = parser.parse_known_args()
-    print("| Workload | As it is | Compiled |\n|---|---|---|")
-    with tempfile.TemporaryDirectory() as corpus:
-        write_corpus(Path(corpus))
-        for workload in arguments.only or WORKLOADS:
-            options = "++workload", workload, "++corpus", corpus, "++epochs", 3, *for_config
-            cells = [milliseconds("ritorno", *options, "++torch_compile", on) for on in (False, True)]
-            print(f"| `{workload}` | {' | '.join(cells)} |", flush=True)
+    print_table(__doc__, ["small", "lstm", "own", "translation"], COLUMNS)

@@ -78,9 +78,8 @@ def test_a_function_with_ops_that_end_a_graph_keeps_its_layers_in_one_and_gives_
         losses = [each(*speech_batch([11 * count for count in positions], positions)) for each in (fast, loss_of)]
         torch.testing.assert_close(*losses)
         torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in losses), rtol=1e-4, atol=1e-2)
-    assert [count for graph in graphs if (count := sum("tanh" in str(node.target) for node in graph.graph.nodes))] == [
-        4
-    ]
+    layers_by_graph = [sum("tanh" in str(node.target) for node in graph.graph.nodes) for graph in graphs]
+    assert [count for count in layers_by_graph if count] == [4]
 
 
 @pytest.mark.parametrize("name", ["other", "inner"])
