@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.stopwatch import Stopwatch
-from ritorno.cli.job import loaded_config
 from ritorno.cli.overrides import split_overrides
 from ritorno.config.build import build_training
+from ritorno.jobs.setup import loaded_config
 
 WORKLOADS = "speech", "translation", "small"
 RATE = 0.1

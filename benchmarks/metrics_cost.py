@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from ritorno.cli.main import main
 from ritorno.report import recorder
-from ritorno.train.learner import Learner
+from ritorno.train.step import Learner
 
 STEPS = 500
 CONFIG = Path(__file__).with_name("small_training.py")

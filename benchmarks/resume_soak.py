@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from ritorno.train import history
+from ritorno.checkpoint import history
 
 CONFIG = Path(__file__).with_name("small_training.py")
 EPOCHS = 6

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _HOMES = {
-    "cli.api": "Job",
+    "jobs.job": "Job",
     "config.values": "get_global_config",
     "dims": "Dim Tensor TensorDict batch_dim single_step_dim",
     "system.errors": "UserError",
     "system.watcher": "timeout",
     "text": "Vocabulary",
-    "train.callback": "ForwardCallbackIface",
-    "train.lion": "Lion",
-    "train.muon": "Muon",
+    "inference.callback": "ForwardCallbackIface",
+    "train.optim.lion": "Lion",
+    "train.optim.muon": "Muon",
     "train.nonfinite": "debug_inf_nan",
-    "train.schedules": "one_cycle warmup_cosine warmup_inverse_sqrt warmup_linear",
+    "train.optim.schedules": "one_cycle warmup_cosine warmup_inverse_sqrt warmup_linear",
 }
 __all__ = [
     "Dim",
@@ -40,17 +40,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ritorno.cli.api import Job
     from ritorno.config.values import get_global_config
     from ritorno.dims import Dim, Tensor, TensorDict, batch_dim, single_step_dim
+    from ritorno.inference.callback import ForwardCallbackIface
+    from ritorno.jobs.job import Job
     from ritorno.system.errors import UserError
     from ritorno.system.watcher import timeout
     from ritorno.text import Vocabulary
-    from ritorno.train.callback import ForwardCallbackIface
-    from ritorno.train.lion import Lion
-    from ritorno.train.muon import Muon
     from ritorno.train.nonfinite import debug_inf_nan
-    from ritorno.train.schedules import one_cycle, warmup_cosine, warmup_inverse_sqrt, warmup_linear
+    from ritorno.train.optim.lion import Lion
+    from ritorno.train.optim.muon import Muon
+    from ritorno.train.optim.schedules import one_cycle, warmup_cosine, warmup_inverse_sqrt, warmup_linear
 else:
 
     def __getattr__(name: str) -> object:

@@ -50,8 +50,8 @@ def test_for_sisyphus_a_job_that_is_out_of_time_interrupts_its_group(project):
 
 def test_the_watchdog_shows_a_stalled_step_and_a_hung_gpu_query_ends_the_job(project):
     project.configure("""
-import ctypes, ritorno.train.device
-torch_watch_stall, ritorno.train.device._PROBE_SECONDS = {"timeout": 0.2, "repeat": 1}, 1
+import ctypes, ritorno.runtime.device
+torch_watch_stall, ritorno.runtime.device._PROBE_SECONDS = {"timeout": 0.2, "repeat": 1}, 1
 def stuck_in_the_driver():
     while True:
         ctypes.PyDLL(None).pause()

@@ -11,8 +11,8 @@ import pytest
 import soundfile
 import torch
 
+from ritorno.checkpoint import history
 from ritorno.cli.main import main
-from ritorno.train import history
 
 CONFIG = """\
 import os, signal

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ritorno.runtime import device
 from ritorno.system import file_cache
 from ritorno.system.lock import sole_writer
-from ritorno.train import device
 
 
 def test_eval_repeats_an_epochs_scores_and_adds_new_ones(project, cli):

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
+from ritorno.checkpoint import history
 from ritorno.compat.datasets.built_in import init_dataset
 from ritorno.data.hdf_writer import SimpleHDFWriter
 from ritorno.data.protocol import read_records
 from ritorno.system.lock import sole_writer
-from ritorno.train import history
 
 
 def save(path, epoch, **weights):

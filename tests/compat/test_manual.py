@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import soundfile
 
+from ritorno.checkpoint import history
 from ritorno.cli.scripts import SCRIPTS
-from ritorno.train import history
 from tests.compat.difference_cases import PROBES, holds
 from tests.manual import ROOT, commands
 from tests.train.project import INTERRUPTIBLE

@@ -9,7 +9,7 @@ from returnn.config import Config
 from returnn.datasets.hdf import SimpleHDFWriter
 from returnn.torch.engine import Engine
 
-from ritorno.train import history
+from ritorno.checkpoint import history
 from tests.parallel.conftest import ranks  # noqa: F401
 
 CONFIG = """\

@@ -8,7 +8,7 @@ import ritorno.frontend as rf
 from ritorno import Dim, Tensor, batch_dim
 from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.encoder.transformer import TransformerEncoder
-from ritorno.train.scores import Scores
+from ritorno.runtime.metrics import Scores
 from tests.frontend.models import WIDTH, WORDS, Recogniser, bind, speech_batch
 
 

@@ -12,7 +12,7 @@ from ritorno.frontend.nn import thinning
 from ritorno.frontend.nn.block import FeedForward, FeedForwardGated
 from ritorno.kernels import gradient, lengths
 from ritorno.kernels import linear as projection
-from ritorno.train.padding import may_skip_padding
+from ritorno.runtime.model import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
 

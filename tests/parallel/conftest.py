@@ -11,7 +11,13 @@ import pytest
 
 from ritorno.cli.main import main
 
-HEAVY = "ritorno.cli.job", "ritorno.train.parallel.sharding", "torch.distributed.checkpoint", "torch._dynamo", __name__
+HEAVY = (
+    "ritorno.cli.run_job",
+    "ritorno.train.strategies.fsdp",
+    "torch.distributed.checkpoint",
+    "torch._dynamo",
+    __name__,
+)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 SECONDS = 240
 

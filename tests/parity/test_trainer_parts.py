@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.retention import Cleanup
 from ritorno.config.build import read_options
 from ritorno.config.values import Config
-from ritorno.train.cleanup import Cleanup
-from ritorno.train.history import Epoch
+from ritorno.train.optim.epoch_lr import Rates
 from ritorno.train.options import NewbobOptions, RateOptions
-from ritorno.train.rates import Rates
 from tests.train.project import Project
 from tests.train.scripts import train_and_forward
 

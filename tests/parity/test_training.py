@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.corpus import write_corpus
-from ritorno.train import history
+from ritorno.checkpoint import history
 from tests.parity.frameworks import ROOT
 from tests.train.project import Project
 

@@ -13,9 +13,9 @@ from ritorno.data.loader import Loader
 from ritorno.report import metrics
 from ritorno.report.metrics import MetricsFile
 from ritorno.report.recorder import steps_per_record
+from ritorno.runtime.metrics import Scores
 from ritorno.system.errors import DataError
-from ritorno.train.learner import Learner
-from ritorno.train.scores import Scores
+from ritorno.train.step import Learner
 from tests.train.project import INTERRUPTIBLE
 
 FILE = Path("run/model.metrics.jsonl")

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import torch
 
-from ritorno.train import history
+from ritorno.checkpoint import history
 
 CONFIG = """\
 import json

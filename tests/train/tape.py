@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ritorno.train.graphs.recorder import Recorder
+from ritorno.runtime.cuda_graph.capturer import Recorder
 
 
 def tensors_in(nest):

@@ -5,7 +5,7 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno import Dim, batch_dim
-from ritorno.train.compiling import compiled
+from ritorno.runtime.compile import compiled
 from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser, speech_batch
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers split the step into many parts")

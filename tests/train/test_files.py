@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from ritorno.checkpoint import format as checkpoint
+from ritorno.checkpoint import history
 from ritorno.system.errors import DataError
-from ritorno.train import checkpoint, history
 
 RATES = """{
 1: EpochData(learningRate=0.001, error={

@@ -12,14 +12,14 @@ import ritorno.frontend as rf
 from ritorno import batch_dim
 from ritorno.data.batching import Batch, BatchOptions, Cursor
 from ritorno.data.source import Field
-from ritorno.train import learner
-from ritorno.train import model as model_module
-from ritorno.train.graphs import steps
-from ritorno.train.graphs.options import GraphOptions
-from ritorno.train.model import Model
-from ritorno.train.options import ModelOptions
-from ritorno.train.scores import Scores
-from ritorno.train.unfit import count_unfit
+from ritorno.runtime import model as model_module
+from ritorno.runtime.cuda_graph.options import GraphOptions
+from ritorno.runtime.metrics import Scores
+from ritorno.runtime.model import Model
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.unalignable import count_unfit
+from ritorno.train import captured as steps
+from ritorno.train import step as learner
 from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser
 from tests.frontend.second_device import SecondDevice
 from tests.train.tape import OwnGenerator, TapeRecorder

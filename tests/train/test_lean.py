@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ritorno.train.lean import lean
+from ritorno.train.optim.lean import lean
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import ritorno
+from ritorno.checkpoint.history import Epoch
 from ritorno.system.errors import ConfigError
-from ritorno.train.history import Epoch
+from ritorno.train.optim.epoch_lr import Rates
 from ritorno.train.options import NewbobOptions, RateOptions
-from ritorno.train.rates import Rates
 
 
 def test_an_epoch_without_a_rate_keeps_the_one_before():

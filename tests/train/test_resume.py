@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ritorno.system import slurm
-from ritorno.train import pacer
+from ritorno.train import save_schedule as pacer
 from tests.train.project import INTERRUPTIBLE, TORCH_MODEL
 
 RANDOMNESS = """

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from ritorno.checkpoint import format as checkpoint
+from ritorno.checkpoint import manager as store
+from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.retention import Cleanup
 from ritorno.system.atomic import DamagedError
 from ritorno.system.lock import sole_writer
-from ritorno.train import checkpoint, store
-from ritorno.train.cleanup import Cleanup
-from ritorno.train.history import Epoch
 from tests.train.project import INTERRUPTIBLE
 
 NEWBOB = "learning_rate_control, newbob_relative_error_threshold = 'newbob', -9"

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ritorno.checkpoint import history
 from ritorno.system.lock import sole_writer
-from ritorno.train import history
 from tests.train.project import TORCH_MODEL
 
 

@@ -11,8 +11,8 @@ from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
 from ritorno.data.source import Field
 from ritorno.dims import Dim, Tensor, TensorDict
+from ritorno.runtime.inputs import Feed
 from ritorno.system.errors import DataError
-from ritorno.train.feed import Feed
 
 _MAX_DROPPED, _MAX_UNKNOWN = 0.25, 0.1
 

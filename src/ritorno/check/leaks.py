@@ -23,8 +23,8 @@ from ritorno.dims import Tensor
 from ritorno.dims.behavior import NEWEST, get_version
 from ritorno.frontend.bridge import wrapped_pt_module_to_rf_module
 from ritorno.frontend.unpadded import skips_padding
+from ritorno.runtime.model import Model
 from ritorno.system.frames import is_users_file
-from ritorno.train.model import Model
 
 Step = Callable[[Batch], rf.RunCtx]
 _Spot = tuple[str, int, str]  # a module's name, which of its calls, and "input" or "output"

@@ -16,14 +16,14 @@ from ritorno.config.build import build_rates, build_store, read_options, read_up
 from ritorno.config.values import Config
 from ritorno.data.batching import Batch
 from ritorno.report.memory import peak_memory
+from ritorno.runtime.model import Model
+from ritorno.runtime.unalignable import count_unfit
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.file_cache.cache import in_units
 from ritorno.train.evaluation import Hooks
-from ritorno.train.learner import Learner
-from ritorno.train.model import Model
+from ritorno.train.optim.updater import Updater
 from ritorno.train.options import TrainOptions
-from ritorno.train.unfit import count_unfit
-from ritorno.train.updater import Updater
+from ritorno.train.step import Learner
 
 _MAX_SECONDS = 10.0  # of one step. A login node may be shared, and far slower than the job's GPU.
 _MAX_SHARE_OF_MEMORY = 0.25

@@ -11,6 +11,8 @@ from ritorno.check.data import check_data
 from ritorno.check.findings import Findings
 from ritorno.check.sample import Sample
 from ritorno.check.steps import Steps
+from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.select import training_start
 from ritorno.compat.mini.steps import ForwardHooks
 from ritorno.config import table
 from ritorno.config.build import build_dev_search, build_rates, build_store, read_options
@@ -20,19 +22,19 @@ from ritorno.config.searches import search_loader
 from ritorno.config.values import Config
 from ritorno.data.loader import Loader
 from ritorno.dims import Tensor
+from ritorno.inference.callback import ForwardCallbackIface
+from ritorno.inference.options import ForwardOptions
+from ritorno.inference.search.options import SearchOptions
+from ritorno.inference.search.select import chosen_model
+from ritorno.runtime.device import count_gpus
+from ritorno.runtime.inputs import declare
+from ritorno.runtime.model import Model
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.weights import load_weights, trained_model
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import did_you_mean
-from ritorno.train.callback import ForwardCallbackIface
-from ritorno.train.decoding.choice import chosen_model
-from ritorno.train.decoding.options import SearchOptions
-from ritorno.train.device import count_gpus
-from ritorno.train.feed import declare
-from ritorno.train.model import Model
-from ritorno.train.options import ForwardOptions, ModelOptions, TrainOptions, UpdateOptions
-from ritorno.train.parallel.options import ParallelOptions
-from ritorno.train.start import trained_model, training_start
-from ritorno.train.store import Store
-from ritorno.train.weights import load_weights
+from ritorno.train.options import TrainOptions, UpdateOptions
+from ritorno.train.strategies.options import ParallelOptions
 
 # The groups with options that some tasks cannot do without.
 _TASKS_OF = {

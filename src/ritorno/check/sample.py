@@ -16,7 +16,7 @@ from ritorno.data.dataset import naming_dataset
 from ritorno.data.loader import Loader
 from ritorno.data.piece import Piece
 from ritorno.data.sieve import Sieve
-from ritorno.train.model import Model
+from ritorno.runtime.model import Model
 
 EPOCH = 1
 _NUM_KEPT, _MAX_JUMPS = 3, 1000

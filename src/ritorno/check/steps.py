@@ -12,15 +12,16 @@ from ritorno.check.sample import Replay, Sample
 from ritorno.config.values import Config
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
+from ritorno.inference.forward import forward
+from ritorno.inference.options import ForwardOptions
+from ritorno.inference.search.options import SearchOptions
+from ritorno.inference.search.run import decode, score_of
+from ritorno.runtime.inputs import declare
+from ritorno.runtime.model import Model
+from ritorno.runtime.passes import Meter, Pass
 from ritorno.system.callbacks import with_keywords
-from ritorno.train.decoding.options import SearchOptions
-from ritorno.train.decoding.run import decode, score_of
 from ritorno.train.evaluation import Evaluator
-from ritorno.train.feed import declare
-from ritorno.train.forward import forward
-from ritorno.train.model import Model
-from ritorno.train.options import ForwardOptions, TrainOptions
-from ritorno.train.progress import Meter, Pass
+from ritorno.train.options import TrainOptions
 
 _NUM_ROWS = 2
 _LEAKS = "padding leaks"

@@ -18,7 +18,7 @@ from ritorno.system.errors import ConfigError, closest
 from ritorno.system.log import log
 from ritorno.system.signals import Stopped, handling_signals
 
-# The commands that run a config. Each is a module of this package with a function `run(config, watch)`.
+# The commands that run a config.
 TASKS = {
     "train": "train the config's model, or go on from where it stopped",
     "eval": "score a trained model on the dev sets",
@@ -98,7 +98,7 @@ def _read_job(argv: Sequence[str]) -> Command:
             return launch(arguments.ranks, job_arguments(files, overrides, traceback=arguments.traceback))
         tune_allocator()
         with importing_for_good():
-            from ritorno.cli.job import run_job
+            from ritorno.cli.run_job import run_job
 
         return run_job(files, overrides, TASKS, traceback=arguments.traceback)
 

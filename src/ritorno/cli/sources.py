@@ -52,7 +52,7 @@ def check_output(output: Path, inputs: Sequence[str | Path], *, force: bool) -> 
 @contextmanager
 def config_of(words: Sequence[str], **settings: Any) -> Iterator["Config"]:
     """The scope of the config that the words give, as files and ++key value. Its own log files are left alone."""
-    from ritorno.cli.job import loaded_config, set_up_process
+    from ritorno.jobs.setup import loaded_config, set_up_process
 
     files, overrides = split_overrides(words)
     with loaded_config(files, overrides | settings) as config:

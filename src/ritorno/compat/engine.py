@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ritorno.checkpoint.manager import Store
 from ritorno.compat.datasets.built_in import BuiltIn, Pinned
 from ritorno.compat.dialects import runnable
 from ritorno.config.build import apply_behavior, build_store, build_training, read_options
@@ -14,17 +15,17 @@ from ritorno.config.check import check_config
 from ritorno.config.loaders import DataOptions, forward_loader
 from ritorno.config.table import JobOptions, ReportOptions
 from ritorno.config.values import Config, get_global_config, global_config_ctx
+from ritorno.inference.forward import forward
+from ritorno.inference.options import ForwardOptions
 from ritorno.report.console import configure_log, logging_to_console
 from ritorno.report.watches import job_watch
+from ritorno.runtime.model import Model
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.passes import Watch
+from ritorno.runtime.weights import trained_model
 from ritorno.system import file_cache
 from ritorno.system.errors import UserError
 from ritorno.system.signals import handling_signals
-from ritorno.train.forward import forward
-from ritorno.train.model import Model
-from ritorno.train.options import ForwardOptions, ModelOptions
-from ritorno.train.progress import Watch
-from ritorno.train.start import trained_model
-from ritorno.train.store import Store
 from ritorno.train.trainer import Trainer
 
 

@@ -4,29 +4,23 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.config.loaders import DataOptions, evaluation_loaders, training_loader
 from ritorno.config.searches import search_loader
 from ritorno.config.switches import Switches
 from ritorno.config.table import OPTIONS, JobOptions, ReportOptions, takes
 from ritorno.config.values import Config
 from ritorno.dims.behavior import set_version
+from ritorno.inference.search.options import SearchOptions
+from ritorno.runtime.options import ModelOptions
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import warn_once
-from ritorno.train.decoding.options import SearchOptions
-from ritorno.train.dev_search import DevSearch
-from ritorno.train.options import (
-    CheckpointOptions,
-    ModelOptions,
-    NewbobOptions,
-    RateOptions,
-    ResumeOptions,
-    TrainOptions,
-    UpdateOptions,
-)
-from ritorno.train.parallel.options import ParallelOptions
-from ritorno.train.rates import Rates
-from ritorno.train.store import Store
+from ritorno.train.evaluation import DevSearch
+from ritorno.train.optim.epoch_lr import Rates
+from ritorno.train.options import NewbobOptions, RateOptions, ResumeOptions, TrainOptions, UpdateOptions
+from ritorno.train.strategies.options import ParallelOptions
 from ritorno.train.trainer import Training
 
 Group = TypeVar("Group")

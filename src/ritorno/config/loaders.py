@@ -16,7 +16,7 @@ from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
 from ritorno.system.options import option
 from ritorno.system.ranks import ONLY_RANK, Rank, own_rank
-from ritorno.train.parallel.options import ParallelOptions
+from ritorno.train.strategies.options import ParallelOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from ritorno.config.values import Config
 from ritorno.data.dataset import Dataset
 from ritorno.data.epoch import digest_of
 from ritorno.data.loader import Loader
+from ritorno.inference.search.order import EPOCH, longest_first
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import warn_once
-from ritorno.train.decoding.order import EPOCH, longest_first
 
 # A search that is killed for its memory goes on with smaller batches, or on another machine.
 _SAME_RESULTS = {

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal
 
+from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.config.loaders import DataOptions
 from ritorno.config.switches import Switches
 from ritorno.dims import behavior
+from ritorno.inference.options import ForwardOptions
+from ritorno.inference.search.options import SearchOptions
+from ritorno.runtime.options import ModelOptions
 from ritorno.system.options import option
 from ritorno.train import options as training
-from ritorno.train.decoding.options import SearchOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,15 +78,15 @@ class ReportOptions:
 GROUPS = (
     JobOptions,
     ReportOptions,
-    training.ModelOptions,
+    ModelOptions,
     DataOptions,
     training.TrainOptions,
     training.UpdateOptions,
     training.RateOptions,
     training.NewbobOptions,
-    training.CheckpointOptions,
+    CheckpointOptions,
     training.ResumeOptions,
-    training.ForwardOptions,
+    ForwardOptions,
     SearchOptions,
     Switches,
 )

@@ -13,7 +13,7 @@ from ritorno.config.values import get_global_config
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import log, warn_once
-from ritorno.train.progress import Run
+from ritorno.train.state import Run
 
 
 class Board(Protocol):

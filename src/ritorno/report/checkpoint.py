@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ritorno.checkpoint.format import Checkpoint
 from ritorno.system.errors import ConfigError, brief, did_you_mean
 from ritorno.system.file_cache.cache import in_units
-from ritorno.train.checkpoint import Checkpoint
 
 _MAX_DEPTH = 50
 

@@ -20,7 +20,7 @@ def describe_failure(error: BaseException) -> str:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     own = [pair for pair in zip(frames, summaries, strict=True) if is_users_file(pair[1].filename)]
     if not own and not isinstance(error, (UserError, OSError)):
-        from ritorno.train.memory import is_out_of_memory  # it imports torch, which `ritorno score` does without
+        from ritorno.system.memory import is_out_of_memory
 
         if is_out_of_memory(error):
             return f"Error: Out of memory outside of a step, so a smaller batch will not help. {error}"

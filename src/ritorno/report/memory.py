@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from ritorno.runtime.passes import Meter, Pass
 from ritorno.system.log import log
-from ritorno.train.progress import Meter, Pass
 
 _SECONDS_PER_LOOK = 5.0
 _NOTABLE_CHANGE = 0.1

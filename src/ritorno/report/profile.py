@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ritorno.runtime.passes import Meter, Pass
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
-from ritorno.train.progress import Meter, Pass
 
 _TRACE = "torch_profile.json"
 _DEFAULTS = {"profile_memory": True, "record_shapes": True, "with_stack": True, "with_flops": True}

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ritorno.data.batching import Batch
+from ritorno.runtime.metrics import Scores
+from ritorno.runtime.passes import Meter, Pass
 from ritorno.system.log import log
-from ritorno.train.progress import Meter, Pass
-from ritorno.train.scores import Scores
 
 _SECONDS_PER_REDRAW = 0.2
 _SECONDS_PER_LINE = 20.0

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 
+from ritorno.distributed.collectives import gather
+from ritorno.runtime.passes import Meter, Pass, Watch
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import Rank, own_rank
-from ritorno.train.parallel.group import gather
-from ritorno.train.progress import Meter, Pass, Watch
 
 File = str | PathLike[str]
 

@@ -4,18 +4,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ritorno.checkpoint.history import Epoch, dataset_and_name
 from ritorno.config.table import ReportOptions
 from ritorno.data.batching import Batch
 from ritorno.report.boards import Board, TensorBoard, WeightsAndBiases
 from ritorno.report.metrics import MetricsFile, metrics_path
 from ritorno.report.searches import forget_searches, keep_search
+from ritorno.runtime.metrics import Scores
+from ritorno.runtime.passes import Meter, Pass, Watch
 from ritorno.system.errors import UserError
 from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped
-from ritorno.train.history import Epoch, dataset_and_name
-from ritorno.train.progress import Meter, Pass, Run, Watch
-from ritorno.train.scores import Scores
+from ritorno.train.state import Run
 
 
 @contextmanager

@@ -13,12 +13,12 @@ from ritorno.report.memory import log_peak_memory, peak_memory, watching_process
 from ritorno.report.profile import Profiler
 from ritorno.report.progress import show_progress
 from ritorno.report.recorder import recording
+from ritorno.runtime.metrics import Scores
+from ritorno.runtime.passes import Meter, Pass, Watch
 from ritorno.system.arguments import call_with_options
 from ritorno.system.log import log, warn_once
 from ritorno.system.signals import requests
 from ritorno.system.watcher import watching
-from ritorno.train.progress import Meter, Pass, Watch
-from ritorno.train.scores import Scores
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""Training, evaluation and forwarding, from typed options."""
+"""The trainer, its step, and what the step uses."""

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
+from ritorno.inference.search.options import SearchOptions
+from ritorno.inference.search.run import decode, given_references, score_of
+from ritorno.runtime.metrics import Scores
+from ritorno.runtime.model import Model
+from ritorno.runtime.oom import in_parts
+from ritorno.runtime.passes import Pass, Watch, split_pass
+from ritorno.runtime.unalignable import count_unfit, report_unfit
 from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
 from ritorno.system.ranks import own_rank
-from ritorno.train.memory import in_parts
-from ritorno.train.model import Model
+from ritorno.text.scoring import Score
 from ritorno.train.options import TrainOptions
-from ritorno.train.parallel.turns import split_pass
-from ritorno.train.progress import Pass, Watch
-from ritorno.train.scores import Scores
-from ritorno.train.unfit import count_unfit, report_unfit
 
 
 class Hooks:
@@ -78,3 +82,40 @@ class Evaluator:
         report_unfit(title, count_unfit(), learns=False)
         self._hooks.call("epoch_end", name, model.step)
         return scores
+
+
+class DevSearch:
+    """`loaders` holds the sets by name. What can be checked without a model is checked now, and not after an epoch."""
+
+    def __init__(self, options: SearchOptions, loaders: Mapping[str, Loader]) -> None:
+        self.loaders, self.metric = loaders, options.search_metric
+        self.latest: dict[str, tuple[int, Score]] = {}
+        self._options = replace(options, search_references=given_references(options))
+        for name, loader in loaders.items():
+            if options.search_references is None and options.search_target not in loader.dataset.spec:
+                raise ConfigError(
+                    f"search_each_epoch needs references, but the dataset {name!r} has no {options.search_target!r}. "
+                    f"Set search_target to one of {', '.join(loader.dataset.spec)}, or set search_references."
+                )
+
+    def score(
+        self,
+        model: Model,
+        name: str,
+        watch: Watch,
+        *,
+        label: str | None = None,
+        pause: Callable[[], None] = lambda: None,
+    ) -> float:
+        """Search the set `name`, which the log calls `label`. `pause` is called after each sequence."""
+        model.reseed("search", name, model.epoch)
+        results = []
+        with closing(decode(model, self.loaders[name], self._options, watch)) as decoded:
+            for result in decoded:
+                results.append(result)
+                pause()
+        if (score := score_of(results, self._options)) is None:
+            raise ConfigError(f"search_each_epoch needs references, but all in the dataset {name!r} are empty.")
+        log.info("Epoch %d %s: %s", model.epoch, label or name, score)
+        self.latest[label or name] = model.epoch, score
+        return score.score

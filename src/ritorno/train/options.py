@@ -1,75 +1,12 @@
-"""What training and forwarding can be told. Each field is the config option of the same name."""
+"""The options for training. Each field is the config option of the same name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
 from typing import Any, Literal
 
 import torch
 
-from ritorno.dims import TensorDict
-from ritorno.system.options import option
-
-Function = Callable[..., Any]
-File = str | PathLike[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """The model and its inputs"""
-
-    get_model: Function = option("Returns the `rf.Module` or `torch.nn.Module`. Keywords: `epoch`, `step`, `device`.")
-    extern_data: Mapping[str, Any] | TensorDict = option(
-        'The inputs of a step by data key, each as the arguments of a `Tensor`: `{"data": {"dim": 80}}`. '
-        "An empty dict takes every key of the dataset as it is."
-    )
-    device: str | None = option(
-        '`"cpu"`, `"cuda"` (or `"gpu"`) or `"cuda:1"`. By default a GPU if there is one. `PT_DEVICE` overrides it.',
-        None,
-    )
-    random_seed: int = option("Seeds the first weights, and the random numbers of each step.", 42)
-    torch_amp: str | Mapping[str, Any] | None = option(
-        'Mixed precision: `"bfloat16"`, `"float16"`, or a dict with `dtype` and `grad_scaler`.', None
-    )
-    default_float_dtype: Literal["float16", "bfloat16", "float32", "float64"] | None = option(
-        "The dtype of the weights, of float inputs and of new tensors in a step.", None
-    )
-    torch_distributed: Mapping[str, Any] | None = option("How [several ranks](many-gpus.md) work together.", None)
-    use_horovod: bool = option("Sisyphus sets it for any job on several GPUs. It changes nothing.", False)
-    reset_dev_memory_caches: bool = option("Give cached GPU memory back before each pass over a dataset.", False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointOptions:
-    """Checkpoints"""
-
-    model: File | None = option("Checkpoints are `<model>.001.pt` and so on. Without it, nothing is saved.", None)
-    num_epochs: int = option("The last epoch. With `partition_epoch`, an epoch is one part of the data.", 5, at_least=1)
-    save_interval: int = option("Save every so many epochs, and the last.", 1, at_least=1)
-    learning_rate_file: File | None = option("Where each epoch's rate and scores are kept.", None)
-    cleanup_old_models: bool | Mapping[str, Any] = option(
-        "[Delete old checkpoints](checkpoints.md#cleaning-up): `True`, or a dict with `keep_last_n`, `keep_best_n` "
-        "and `keep`.",
-        False,
-    )
-    apply_cleanup_old_models_to_optim_states: bool = option(
-        "Keep an optimizer's file for as long as its model's, and not just for two epochs.", False
-    )
-    minireturnn_files: bool = option(
-        "Write optimizer files and the names of training scores as [MiniReturnn](mini-returnn.md) reads them.", False
-    )
-    wait_for_disk_minutes: float = option("How long a save waits for space on a full disk.", 10.0, at_least=0)
-    dry_run: bool = option("Write, move and delete no checkpoint and no learning-rate file.", False)
-    load: File | None = option("The checkpoint to forward with, or to train on from while `model` has none.", None)
-    load_epoch: int | None = option("The epoch of `model` to forward with or to score. By default the last.", None)
-    start_epoch: int | Literal["auto"] = option("The epoch that a training from `load` starts with.", "auto")
-    import_model_train_epoch1: File | None = option("A checkpoint whose weights start epoch 1.", None)
-    preload_from_files: Mapping[str, Mapping[str, Any]] | None = option(
-        "[Parts of the weights from other files](checkpoints.md#parts-from-other-files), under names of your choice.",
-        None,
-    )
-    load_model_post_hooks: Sequence[Function] = option("Called once the weights are loaded. Keyword: `model`.", ())
-    allow_pickle_in_checkpoints: bool = option("Load any object from checkpoints, which can run any code.", False)
+from ritorno.system.options import Function, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,16 +130,3 @@ class TrainOptions:
     num_allowed_consec_invalid_gradient_steps: int | None = option(
         "Skip up to so many such updates in a row before stopping.", None, at_least=0
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ForwardOptions:
-    """Forwarding"""
-
-    forward_step: Function = option("Marks the outputs of a batch. Keywords: `model`, `extern_data`.")
-    forward_callback: Any = option(
-        "Gets each sequence's outputs: a `ForwardCallbackIface`, or a function that makes one."
-    )
-    model_outputs: Mapping[str, Any] | TensorDict | None = option("Declares the outputs, like `extern_data`.", None)
-    allow_random_model_init: bool = option("Forward even though there is no checkpoint to load.", False)
-    forward_auto_split_batch_on_oom: bool = option("Split a batch that does not fit into memory.", True)

@@ -12,33 +12,33 @@ from typing import Any
 import torch
 
 from ritorno import __version__
+from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.recovery import recover_history
+from ritorno.checkpoint.select import training_start
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
+from ritorno.distributed.collectives import first_rank_first, gather, on_any_failure
+from ritorno.runtime.metrics import Scores
+from ritorno.runtime.model import Model
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.passes import Pass, Watch
+from ritorno.runtime.unalignable import count_unfit, report_unfit
+from ritorno.runtime.weights import assign, load_weights
 from ritorno.system.errors import DataError
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped, deferring_stop
-from ritorno.train.dev_search import DevSearch
-from ritorno.train.evaluation import Evaluator, Hooks
-from ritorno.train.history import Epoch
-from ritorno.train.learner import Learner
-from ritorno.train.model import Model
-from ritorno.train.options import ModelOptions, ResumeOptions, TrainOptions, UpdateOptions
-from ritorno.train.pacer import Pacer
-from ritorno.train.parallel.choice import form_team
-from ritorno.train.parallel.group import first_rank_first, gather, on_any_failure
-from ritorno.train.parallel.options import ParallelOptions
-from ritorno.train.parallel.share import Share
-from ritorno.train.place import Place
-from ritorno.train.progress import Pass, Run, Watch
-from ritorno.train.rates import Rates
-from ritorno.train.recovery import recover_history
-from ritorno.train.scores import Scores
-from ritorno.train.start import training_start
-from ritorno.train.store import Store
-from ritorno.train.unfit import count_unfit, report_unfit
-from ritorno.train.updater import Updater
-from ritorno.train.weights import assign, load_weights
+from ritorno.train.evaluation import DevSearch, Evaluator, Hooks
+from ritorno.train.optim.epoch_lr import Rates
+from ritorno.train.optim.updater import Updater
+from ritorno.train.options import ResumeOptions, TrainOptions, UpdateOptions
+from ritorno.train.save_schedule import Pacer
+from ritorno.train.state import Place, Run
+from ritorno.train.step import Learner
+from ritorno.train.strategies.factory import form_team
+from ritorno.train.strategies.options import ParallelOptions
+from ritorno.train.strategies.rank_batches import Share
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ritorno.train import checkpoint
+    from ritorno.checkpoint import format as checkpoint
 
     paths = [checkpoint.named_file("A checkpoint", name) for name in arguments.checkpoints]
     check_output(arguments.output, paths, force=arguments.force)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ritorno.checkpoint import history
 from ritorno.cli.sources import config_of, positive
 from ritorno.system.errors import ConfigError, DataError, did_you_mean
 from ritorno.system.log import log
 from ritorno.text.files import read_text
-from ritorno.train import history
 
 SUMMARY = "list a training's best epochs by a score"
 

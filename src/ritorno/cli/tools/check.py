@@ -2,21 +2,13 @@
 
 import argparse
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
 
 from ritorno.cli.overrides import split_overrides
-from ritorno.system.allocator import importing_for_good, tune_allocator
-from ritorno.system.errors import ConfigError
+from ritorno.jobs.check import SECONDS, SKIPPABLE, check
+from ritorno.system.allocator import tune_allocator
 from ritorno.system.log import log
-from ritorno.system.read_only import read_only
-
-if TYPE_CHECKING:
-    from ritorno.check.findings import Findings
 
 SUMMARY = "find a config's mistakes in seconds, and estimate its cost; it writes nothing"
-SECONDS = 4.0
-SKIPPABLE = "gradients", "padding"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,17 +32,3 @@ def run(arguments: argparse.Namespace) -> int:
     findings = check(files, overrides, seconds=arguments.seconds, skip=arguments.skip)
     log.log(logging.ERROR if findings.problems else logging.INFO, "%s", findings)
     return int(bool(findings.problems))
-
-
-def check(files: Sequence[str], overrides: Mapping[str, Any], *, seconds: float, skip: Collection[str]) -> "Findings":
-    """A config that fails as it loads raises its error, since nothing else can be checked."""
-    if not files:
-        raise ConfigError("The check needs a config file.")
-    if not seconds >= 0 or set(skip) - set(SKIPPABLE):
-        raise ConfigError(f"seconds must be 0 or more, and skip among {SKIPPABLE}. They are {seconds} and {skip}.")
-    with importing_for_good():
-        from ritorno.check.run import Check
-        from ritorno.cli.job import loaded_config, set_up_process
-
-    with read_only(), loaded_config(files, overrides) as config:
-        return Check(config, seconds=seconds, skip=skip).run(set_up_process)

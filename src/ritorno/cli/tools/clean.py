@@ -19,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ritorno.checkpoint import history
+    from ritorno.checkpoint.format import average_path, model_path, optimizer_path, saved_epochs
+    from ritorno.checkpoint.retention import Cleanup
     from ritorno.config.build import build_store
-    from ritorno.train import history
-    from ritorno.train.checkpoint import average_path, model_path, optimizer_path, saved_epochs
-    from ritorno.train.cleanup import Cleanup
 
     with config_of(arguments.config) as config:
         store = build_store(config)

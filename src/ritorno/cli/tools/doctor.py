@@ -53,7 +53,7 @@ def _machine() -> Iterator[tuple[str, str]]:
 def _gpus() -> Iterator[tuple[str, str]]:
     import torch
 
-    from ritorno.train.device import count_gpus, driver_version, why_no_gpu
+    from ritorno.runtime.device import count_gpus, driver_version, why_no_gpu
 
     yield "CUDA", f"{torch.version.cuda or 'not in this torch'}, driver {driver_version() or 'not loaded'}"
     visible, installed = os.environ.get("CUDA_VISIBLE_DEVICES"), _installed_gpus()

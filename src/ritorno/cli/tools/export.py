@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ritorno.config.build import build_store, read_options
-    from ritorno.train.export.graph import export_onnx
-    from ritorno.train.export.step import Step
-    from ritorno.train.export.weights import export_safetensors
-    from ritorno.train.options import ModelOptions
-    from ritorno.train.start import trained_model
+    from ritorno.export.onnx import export_onnx
+    from ritorno.export.onnx_step import Step
+    from ritorno.export.safetensors import export_safetensors
+    from ritorno.runtime.options import ModelOptions
+    from ritorno.runtime.weights import trained_model
 
     path, options = (
         arguments.output,

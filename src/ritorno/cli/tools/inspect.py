@@ -47,8 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _checkpoints(arguments: argparse.Namespace) -> Iterator[str]:
+    from ritorno.checkpoint import format as checkpoint
     from ritorno.report.checkpoint import describe_checkpoint
-    from ritorno.train import checkpoint
 
     for name in arguments.source:
         yield from describe_checkpoint(

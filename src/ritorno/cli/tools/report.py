@@ -2,22 +2,21 @@
 
 import argparse
 import codecs
-import os
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ritorno.cli.overrides import split_overrides
-from ritorno.system.atomic import atomic_write
-from ritorno.system.errors import ConfigError, DataError
+from ritorno.report.page.output import write_page
+from ritorno.system.errors import DataError
 from ritorno.system.log import log, warn_once
+from ritorno.system.options import File
 
 if TYPE_CHECKING:
     from ritorno.report.page.runs import Results
 
 SUMMARY = "write one HTML page with the curves, speed and worst utterances of trainings"
-File = str | os.PathLike[str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,26 +38,9 @@ def write_report(*runs: File, output: File = "report.html", **overrides: Any) ->
     return write_page(dict(zip(_names(files), (_results(file, overrides) for file in files), strict=True)), output)
 
 
-def write_page(results: Mapping[str, "Results"], output: File) -> Path:
-    from ritorno.report.page.render import render
-
-    path = Path(output).expanduser()
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"The output {path} must end in .html, so that it replaces no other kind of file.")
-    if not any(own.epochs or own.records or own.searches for own in results.values()):
-        raise DataError(
-            "There is nothing to report yet. If there should be, run this in the folder and with the ++options of "
-            "the training, or name its learning-rate file."
-        )
-    page = render(results)
-    with atomic_write(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
-    return path
-
-
 def _results(path: Path, overrides: Mapping[str, Any]) -> "Results":
     """Both kinds of results begin with a brace, which no config does."""
-    from ritorno.cli.job import loaded_config
+    from ritorno.jobs.setup import loaded_config
     from ritorno.report.page.runs import Results
 
     try:

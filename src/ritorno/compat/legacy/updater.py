@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from ritorno.checkpoint import format as checkpoint
 from ritorno.compat.dialects import runnable
 from ritorno.config.build import read_options
 from ritorno.config.values import Config
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError
-from ritorno.train import checkpoint
-from ritorno.train.optimizer import Optimizer
+from ritorno.train.optim.optimizer import Optimizer
 from ritorno.train.options import RateOptions, UpdateOptions
 
 

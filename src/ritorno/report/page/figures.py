@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
+from ritorno.checkpoint.history import dataset_and_name, metric_of
 from ritorno.report.metrics import Record
 from ritorno.report.page.charts import Chart, Curve, Point
 from ritorno.report.page.runs import Results
-from ritorno.train.history import dataset_and_name, metric_of
 
 _MAX_POINTS = 150  # of a curve over steps; more would show as noise
 Measure = Callable[[Sequence[Record]], float]

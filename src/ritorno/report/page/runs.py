@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from ritorno.checkpoint import history
+from ritorno.checkpoint.history import Epoch, dataset_and_name, metric_of
+from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.config.build import read_options
 from ritorno.config.table import ReportOptions
 from ritorno.config.values import Config
@@ -13,9 +16,6 @@ from ritorno.report import metrics
 from ritorno.report.metrics import Record, fits, metrics_path
 from ritorno.report.searches import read_searches
 from ritorno.system.log import warn_once
-from ritorno.train import history
-from ritorno.train.history import Epoch, dataset_and_name, metric_of
-from ritorno.train.options import CheckpointOptions
 
 
 @dataclass(frozen=True)

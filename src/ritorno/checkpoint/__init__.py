@@ -1,0 +1,1 @@
+"""A training's files: their formats, saving, recovery and retention."""

@@ -1,0 +1,145 @@
+"""A training's own files: how they are committed, and when they go."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from os import fspath, sep
+from pathlib import Path
+from typing import Any
+
+from ritorno.checkpoint import format as checkpoint
+from ritorno.checkpoint import history, sharded
+from ritorno.checkpoint.format import Checkpoint, average_path, model_path, optimizer_path, resume_path, saved_epochs
+from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.options import CheckpointOptions
+from ritorno.checkpoint.retention import Cleanup
+from ritorno.distributed.collectives import barrier
+from ritorno.distributed.dtensor import assembled
+from ritorno.system.atomic import DiskFullError, discard
+from ritorno.system.errors import ConfigError
+from ritorno.system.lock import InUseError, sole_writer
+from ritorno.system.log import log, warn_once
+from ritorno.system.ranks import own_rank
+from ritorno.system.signals import requests
+
+RESUME_FORMAT = 1
+_SECONDS_PER_RETRY = 5.0
+
+
+class Store:
+    """`history` has each epoch's rate and scores. Every optimizer's file holds a copy, to rebuild a lost one from."""
+
+    def __init__(self, options: CheckpointOptions) -> None:
+        if options.model and (fspath(options.model).endswith(sep) or not Path(options.model).name):
+            raise ConfigError(
+                f"model is {str(options.model)!r}, a folder. Add the start of a file name, such as epoch."
+            )
+        self.options = options
+        self.prefix = Path(options.model).expanduser() if options.model else None
+        self.history_path = Path(options.learning_rate_file).expanduser() if options.learning_rate_file else None
+        self.history: dict[int, Epoch] = {}
+        self.cleanup = Cleanup.from_option(options.cleanup_old_models)
+
+    @property
+    def saves(self) -> bool:
+        return self.prefix is not None and not self.options.dry_run
+
+    @property
+    def writes(self) -> bool:
+        """Whether this process changes the files. All ranks take part in a save, but rank 0 alone writes it."""
+        return not (self.options.dry_run or own_rank().index)
+
+    def locked(self) -> AbstractContextManager[None]:
+        return sole_writer(self.prefix) if self.prefix and self.writes else nullcontext()
+
+    def read(self, path: Path) -> Checkpoint:
+        return checkpoint.read(path, allow_pickle=self.options.allow_pickle_in_checkpoints)
+
+    def progress(self) -> object:
+        """A value that changes with each save."""
+        resume = resume_path(self.prefix) if self.prefix else None
+        return saved_epochs(self.prefix)[-1:], resume.stat().st_mtime_ns if resume and resume.exists() else None
+
+    def save_history(self) -> None:
+        if self.history_path and self.writes:
+            self._patiently(partial(history.write, self.history_path, self.history))
+
+    def add_scores(self, epoch: int, scores: Epoch) -> None:
+        """For a job other than the training: add the values of `scores` to an epoch that the learning-rate file has."""
+        if not (self.writes and self.history_path and self.history_path.exists()):
+            return
+        try:
+            with self.locked():
+                self.history = history.read(self.history_path)
+                if epoch in self.history:
+                    self.history[epoch].values |= scores.values
+                    self.save_history()
+        except InUseError:
+            warn_once(f"The scores are not added to {self.history_path}, since its training is running.")
+
+    def save_epoch(
+        self, stamp: Mapping[str, Any], weights: object, optimizer: Mapping[str, Any], average: object | None
+    ) -> None:
+        """The model's file comes last: once it is there, the epoch is whole."""
+        assert self.prefix is not None
+        path = model_path(self.prefix, stamp["epoch"])
+        if self.options.minireturnn_files:  # It loads the whole file as the state dict. The tensors are stored once.
+            optimizer = {**optimizer, **optimizer["optimizer"]}
+        self._write(optimizer_path(path), {**optimizer, **stamp, "history": history.to_text(self.history)})
+        if average is not None:
+            self._write(average_path(path), {"model": average, **stamp})
+        self._write(path, {"model": weights, **stamp})
+        log.info("Saved %s", path)
+        self.drop_outdated(stamp["epoch"])
+
+    def drop_outdated(self, epoch: int) -> None:
+        """Delete what the checkpoint of `epoch` has made needless."""
+        if self.prefix and self.writes:
+            discard(resume_path(self.prefix))
+            sharded.discard_parts(resume_path(self.prefix))
+            if not self.options.apply_cleanup_old_models_to_optim_states:
+                discard(optimizer_path(model_path(self.prefix, epoch - 2 * self.options.save_interval)))
+
+    def save_resume(self, content: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """`own` has the entries, and those of "model", that differ from rank to rank."""
+        assert self.prefix is not None
+        path, folder = resume_path(self.prefix), None
+        if own_rank().count > 1:
+            folder = sharded.new_folder(path)
+            self._patiently(partial(sharded.write_own, folder, own))
+            content = sharded.write_shards(folder, content)
+        self._write(path, {**content, "history": history.to_text(self.history), "ritorno_resume_format": RESUME_FORMAT})
+        if self.writes:
+            sharded.discard_parts(path, keep=folder)
+        log.info("Saved %s in epoch %d at step %d", path, content["epoch"], content["step"])
+        barrier()  # or another rank's word on why the job stops could come before that line
+
+    def clean_up(self) -> None:
+        if not (self.cleanup and self.prefix and self.writes):
+            return
+        surplus = self.cleanup.surplus(saved_epochs(self.prefix), self.history)
+        for path in (model_path(self.prefix, epoch) for epoch in surplus):
+            for file in optimizer_path(path), average_path(path), path:
+                file.unlink(missing_ok=True)
+        if surplus:
+            log.info("Deleted the checkpoints of epochs %s", ", ".join(map(str, surplus)))
+
+    def _write(self, path: Path, content: Mapping[str, Any]) -> None:
+        content = assembled(content) if own_rank().count > 1 else content
+        if self.writes:
+            self._patiently(partial(checkpoint.write, path, content))
+        barrier()  # A rank that went on might end the job in mid-write.
+
+    def _patiently(self, write: Callable[[], None]) -> None:
+        """On a shared disk, space often comes back. A job that was told to stop has no time to wait for that."""
+        minutes = self.options.wait_for_disk_minutes
+        deadline = time.monotonic() + 60 * minutes
+        while True:
+            try:
+                return write()
+            except DiskFullError as error:
+                if requests.stop or time.monotonic() >= deadline:
+                    raise
+                warn_once(f"{error} Free some space: the job tries again for {minutes:g} minutes.")
+            time.sleep(_SECONDS_PER_RETRY)

@@ -1,0 +1,52 @@
+"""Which epochs' checkpoints `cleanup_old_models` keeps."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ritorno.checkpoint.history import Epoch
+from ritorno.system.arguments import call_with_options
+from ritorno.system.errors import ConfigError, brief
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    """Keeps the last epochs, the best by each score, and those in `keep`: by default some round numbers."""
+
+    keep_last_n: int = 2
+    keep_best_n: int = 4
+    keep: Any = None
+
+    def __post_init__(self) -> None:
+        if self.keep_last_n < 1 or self.keep_best_n < 0:
+            raise ConfigError("cleanup_old_models needs a keep_last_n of 1 or more, and a keep_best_n of 0 or more.")
+        listed = () if self.keep is None else self.keep
+        if not isinstance(listed, Collection) or not all(hasattr(epoch, "__index__") for epoch in listed):
+            raise ConfigError(f"cleanup_old_models's keep is {brief(self.keep)}, but must be a list of epochs.")
+
+    @classmethod
+    def from_option(cls, option: bool | Mapping[str, Any]) -> "Cleanup | None":
+        settings = option if isinstance(option, Mapping) else {}
+        return call_with_options(cls, settings, "cleanup_old_models") if option else None
+
+    def surplus(self, saved: Sequence[int], history: Mapping[int, Epoch]) -> list[int]:
+        """The epochs to delete. One whose scores are lost may be the best, so it stays."""
+        if len(saved) <= max(self.keep_last_n, self.keep_best_n):
+            return []
+        scores = {epoch: history[epoch].costs for epoch in saved if epoch in history and history[epoch].scores}
+        kept = {*saved[-self.keep_last_n :], *(_round_numbers(saved[-1]) if self.keep is None else self.keep)}
+        for key in {key for own in scores.values() for key in own}:
+            values = {epoch: own[key] for epoch, own in scores.items() if not math.isnan(own.get(key, math.nan))}
+            if len(set(values.values())) > 1:
+                worst = max(values.values())
+                ranking = sorted((values.get(epoch, worst), epoch) for epoch in scores)
+                kept.update(epoch for _, epoch in ranking[: self.keep_best_n])
+        return [epoch for epoch in saved if epoch not in kept and (epoch in scores or not self.keep_best_n)]
+
+
+def _round_numbers(last: int) -> set[int]:
+    """The multiples of one number and the doublings of another. Both grow with the length of the training."""
+    sparse = 80 << (last // 240).bit_length()
+    step, base = (4, 5) if last <= 10 else (20, 5) if last <= 50 else (40, 10) if last <= 100 else (sparse, 20)
+    return {*range(step, last + 1, step), *(base << power for power in range(last.bit_length()))}

@@ -1,0 +1,61 @@
+"""Which checkpoint a job starts from."""
+
+from ritorno.checkpoint.format import epoch_in_name, model_path, named_file, optimizer_path, saved_epochs
+from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.recovery import Start, newest_state
+from ritorno.system.errors import ConfigError, brief
+from ritorno.system.log import log, warn_once
+
+
+def training_start(store: Store) -> Start:
+    """The job's own checkpoints come first, so that the same command goes on, and never overwrites an epoch."""
+    options = store.options
+    first = None if options.start_epoch == "auto" else int(options.start_epoch)
+    if (options.load_epoch or 0) > 0:
+        warn_once("load_epoch has no effect on training, which goes on from the newest checkpoint.")
+    if own := newest_state(store):
+        if options.load or options.import_model_train_epoch1:
+            log.info("This training has checkpoints of its own, which come before load and import_model_train_epoch1.")
+        if first is not None and first != own.epoch + 1:
+            warn_once(
+                f"start_epoch has no effect: {store.prefix} has got to epoch {own.epoch}, and goes on from there."
+            )
+        return own
+    if options.import_model_train_epoch1 and first in (None, 1):
+        if options.load:
+            warn_once("load has no effect beside import_model_train_epoch1.")
+        return Start(0, store.read(named_file("import_model_train_epoch1", options.import_model_train_epoch1)))
+    if first is not None and (first < 1 or (first > 1 and not options.load)):
+        raise ConfigError(f"start_epoch is {first}, but there is no epoch {first - 1} to go on from. Name one by load.")
+    if not options.load:
+        return Start()
+
+    path = named_file("load", options.load)
+    epoch = (epoch_in_name(path) or 0) if first is None else first - 1
+    if epoch >= options.num_epochs:
+        raise ConfigError(
+            f"With load, training goes on after epoch {epoch} of {path}, but num_epochs is {options.num_epochs}. "
+            "Raise that, or use import_model_train_epoch1 to start at epoch 1."
+        )
+    if epoch and not optimizer_path(path).exists():
+        warn_once(f"There is no {optimizer_path(path)}, so the optimizer starts afresh.")
+    has_optimizer = epoch and optimizer_path(path).exists()
+    return Start(epoch, store.read(path), store.read(optimizer_path(path)) if has_optimizer else None)
+
+
+def inference_start(store: Store) -> Start:
+    """`load`, or else `load_epoch`, or else the last epoch. A damaged file is an error: another gives other results."""
+    options, prefix = store.options, store.prefix
+    wanted = max(options.load_epoch or 0, 0)  # RETURNN's default is -1
+    if options.load:
+        weights = store.read(named_file("load", options.load))
+        if wanted and wanted != weights.epoch:
+            warn_once(f"load_epoch has no effect on the weights, since `load` is set: they are {weights.path}.")
+        return Start(wanted or epoch_in_name(weights.path) or weights.epoch or 1, weights)
+    epochs = saved_epochs(prefix)
+    if wanted and wanted not in epochs:
+        raise ConfigError(f"load_epoch is {wanted}, but the saved epochs of {prefix} are {brief(epochs)}.")
+    epoch = wanted or max((epoch for epoch in epochs if epoch <= options.num_epochs), default=None)
+    if epochs and not wanted and epoch != epochs[-1]:
+        warn_once(f"Epoch {epochs[-1]} is saved, but is past num_epochs. To use it, pass ++load_epoch {epochs[-1]}.")
+    return Start(epoch, store.read(model_path(prefix, epoch))) if prefix and epoch else Start(1)

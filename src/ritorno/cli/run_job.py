@@ -1,0 +1,64 @@
+"""Runs the task of a config as a command: with a log, restarts and ranks."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from ritorno import __version__
+from ritorno.cli.overrides import job_arguments
+from ritorno.config.build import build_store, read_options
+from ritorno.config.check import check_config
+from ritorno.config.table import JobOptions, ReportOptions
+from ritorno.config.values import Config
+from ritorno.jobs.distributed import as_rank, rank_of_job
+from ritorno.jobs.search import search
+from ritorno.jobs.setup import loaded_config, set_up_process
+from ritorno.jobs.tasks import evaluate, forward, train
+from ritorno.report.console import configure_log
+from ritorno.report.ranks import log_files_of, quiet_console, watch_of_rank
+from ritorno.report.watches import job_watch
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError, did_you_mean
+from ritorno.system.log import log, warn_once
+from ritorno.system.restarts import join_manager, run_with_restarts
+from ritorno.train.save_schedule import OUT_OF_TIME
+
+_TASKS: dict[str, Callable[..., object]] = {"train": train, "eval": evaluate, "forward": forward, "search": search}
+
+
+def run_job(files: Sequence[str], overrides: Mapping[str, str], tasks: Collection[str], *, traceback: bool) -> int:
+    """Returns the exit code. `traceback` is for the processes that a manager starts."""
+    is_managed, folder = join_manager(), Path.cwd()
+    with loaded_config(files, overrides) as config:
+        job, report = read_options(config, JobOptions), read_options(config, ReportOptions)
+        rank = rank_of_job(config)
+        quiet_console(rank)
+        configure_log(dataclasses.replace(report, log=log_files_of(rank, report.log)))
+        if job.task not in tasks and not job.task.startswith("config:"):
+            raise ConfigError(f"Ritorno does not support the task {job.task!r}. {did_you_mean(job.task, tasks)}")
+        if job.use_train_proc_manager and rank.count > 1:
+            warn_once("use_train_proc_manager has no effect on several ranks. Give torchrun --max-restarts.")
+        elif job.use_train_proc_manager and job.task == "train" and not is_managed:
+            command = [sys.executable, "-m", "ritorno", *job_arguments(files, overrides, traceback=traceback)]
+            return run_with_restarts(command, folder, build_store(config).progress, (0, OUT_OF_TIME))
+        log.info("Ritorno %s: %s %s", __version__, job.task, " ".join(files))
+        with as_rank(rank, config, full_traceback=traceback):
+            check_config(config)
+            set_up_process(config)
+            if job.task in tasks:
+                with watch_of_rank(partial(job_watch, report)) as watch:
+                    _TASKS[job.task](config, watch)
+            else:
+                _call(config, job.task.removeprefix("config:"))
+    return 0
+
+
+def _call(config: Config, name: str) -> None:
+    functions = {key: value for key, value in config.typed_dict.items() if callable(value)}
+    if name not in functions:
+        raise ConfigError(
+            f"task is 'config:{name}', but the config has no such function. {did_you_mean(name, functions)}"
+        )
+    with_keywords(functions[name], name)()

@@ -1,0 +1,1 @@
+"""The process group of a job on several ranks, and its collectives."""

@@ -1,0 +1,94 @@
+"""A config's `forward_step` as a function of raw tensors, with RETURNN's names for its inputs and outputs."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+import ritorno.frontend as rf
+from ritorno.dims import Dim, TensorDict
+from ritorno.dims.random_fill import tensor_dict_fill_random_numpy_
+from ritorno.export.onnx_substitutes import Exportable
+from ritorno.runtime.inputs import declare
+from ritorno.runtime.model import Model
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError
+
+Raws = dict[str, torch.Tensor]
+
+_FRAMES, _SAMPLES = 100, 16_000
+
+
+class Step(torch.nn.Module):
+    """`forward_step`, from raw inputs to raw outputs. The lengths of a key's axis 1 are called "key:size1"."""
+
+    def __init__(self, model: Model, forward_step: Callable[..., Any], model_outputs: Any) -> None:
+        super().__init__()
+        self.weights, self._model = model.torch_module, model
+        self._step = with_keywords(forward_step, "forward_step", "model", "extern_data")
+        self._expected = None if model_outputs is None else declare("model_outputs", model_outputs)
+        declared = declare("extern_data", model.options.extern_data).data
+        self.inputs = TensorDict({key: x for key, x in declared.items() if x.available_for_inference})
+        self.outputs = TensorDict()
+        for key in [key for key, x in self.inputs.data.items() if x.dtype == "string"]:
+            del self.inputs.data[key]  # such as seq_tag
+        if not self.inputs.data:
+            raise ConfigError(
+                "A graph's inputs are the numeric keys of extern_data that are available_for_inference, and there are "
+                "none. In MiniReturnn's dialect, which has no extern_data, only safetensors can be exported."
+            )
+
+    def forward(self, raws: Raws) -> Raws:
+        with Exportable() if torch.jit.is_tracing() else nullcontext():
+            for templates in self.inputs, self._expected or TensorDict():
+                templates.reset_content()
+            self.inputs.assign_from_raw_tensor_dict_(
+                raws, with_scalar_dyn_sizes=False, duplicate_dims_are_excluded=True
+            )
+            model = self._model
+            rf.init_forward_step_run_ctx(
+                expected_outputs=self._expected, step=max(model.step - 1, 0), epoch=model.epoch
+            )
+            self._step(
+                model=model.module, extern_data=TensorDict({key: x.copy() for key, x in self.inputs.data.items()})
+            )
+            ctx = rf.get_run_ctx()
+            ctx.check_outputs_complete()
+            if not ctx.outputs.data:
+                raise ConfigError('forward_step marked no output. Call tensor.mark_as_output("name").')
+            self.outputs = TensorDict({key: ctx.outputs[key] for key in (self._expected or ctx.outputs).data})
+            # Copies, since one value in the graph can have only one name.
+            return {name: raw.clone() for name, raw in _raws(self.outputs, each_dim_once=False).items()}
+
+    def example(self, count: int, share: float, length: int | None) -> Raws:
+        """Random inputs. Each dynamic axis has a size of its own, so that a mix-up shows."""
+        self.inputs.reset_content()
+        longest: dict[Dim, int] = {}
+        for x in self.inputs.data.values():
+            is_audio = "float" in x.dtype and all(dim.dimension in (None, 1) for dim in x.dims)
+            for dim in (dim for dim in x.dims if dim.is_dynamic() and dim not in longest):
+                size = round(share * (length or (_SAMPLES if is_audio else _FRAMES))) - max(len(longest) - 1, 0)
+                longest[dim] = count if dim == x.dims[0] else max(size, 1)
+        shortest = {dim: size if not dim.need_masking() else size // 2 + 1 for dim, size in longest.items()}
+        tensor_dict_fill_random_numpy_(self.inputs, rnd=count, dyn_dim_max_sizes=longest, dyn_dim_min_sizes=shortest)
+        return {name: torch.from_numpy(raw) for name, raw in _raws(self.inputs, each_dim_once=True).items()}
+
+    def dynamic_axes(self) -> dict[str, dict[int, str]]:
+        """Of the last call. onnxruntime takes axes of one name to be of one size, so each dim gets its own."""
+        names: dict[Dim, str] = {}
+        axes: dict[str, dict[int, str]] = {}
+        for key, x in [*self.inputs.data.items(), *self.outputs.data.items()]:
+            sizes = {
+                f"{key}:size{axis}": dim.get_size_tensor() for axis, dim in enumerate(x.dims) if dim.need_masking()
+            }
+            for name, tensor in {key: x, **sizes}.items():
+                for axis, dim in enumerate(tensor.dims):
+                    if dim.is_dynamic() and dim not in names:
+                        names[dim] = dim.name if dim.name and dim.name not in names.values() else f"{name}:{axis}"
+                axes[name] = {axis: names[dim] for axis, dim in enumerate(tensor.dims) if dim.is_dynamic()}
+        return axes
+
+
+def _raws(tensors: TensorDict, *, each_dim_once: bool) -> dict[str, Any]:
+    return tensors.as_raw_tensor_dict(include_scalar_dyn_sizes=False, exclude_duplicate_dims=each_dim_once)

@@ -1,0 +1,23 @@
+"""A model's weights as a safetensors file, under the names of its checkpoints."""
+
+from pathlib import Path
+
+import torch
+
+from ritorno.runtime.model import Model
+from ritorno.system.atomic import atomic_write
+from ritorno.system.errors import DataError, brief
+from ritorno.system.extras import import_extra
+from ritorno.system.log import log
+
+
+def export_safetensors(model: Model, path: Path) -> None:
+    """Tied weights are stored under each of their names. Those that other files supply are there too."""
+    safetensors = import_extra("safetensors.torch", "The export to safetensors", extra="onnx")
+    state = model.torch_module.state_dict()
+    if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
+        raise DataError(f"safetensors holds tensors only, which {brief(others)} of the model's state are not.")
+    tensors = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+    with atomic_write(path) as file:
+        file.write(safetensors.save(tensors, {"format": "pt", "epoch": str(model.epoch), "step": str(model.step)}))
+    log.info("Wrote %d tensors to %s", len(tensors), path)

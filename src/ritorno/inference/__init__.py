@@ -1,0 +1,1 @@
+"""Forwarding and searching with a trained model."""

@@ -1,0 +1,21 @@
+"""The options for forwarding. Each field is the config option of the same name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ritorno.dims import TensorDict
+from ritorno.system.options import Function, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardOptions:
+    """Forwarding"""
+
+    forward_step: Function = option("Marks the outputs of a batch. Keywords: `model`, `extern_data`.")
+    forward_callback: Any = option(
+        "Gets each sequence's outputs: a `ForwardCallbackIface`, or a function that makes one."
+    )
+    model_outputs: Mapping[str, Any] | TensorDict | None = option("Declares the outputs, like `extern_data`.", None)
+    allow_random_model_init: bool = option("Forward even though there is no checkpoint to load.", False)
+    forward_auto_split_batch_on_oom: bool = option("Split a batch that does not fit into memory.", True)

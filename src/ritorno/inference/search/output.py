@@ -1,0 +1,52 @@
+"""A search's results in the order of their corpus, and as the text of a file."""
+
+import gzip
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ritorno.data.dataset import Dataset
+from ritorno.inference.search.options import OutputFormat
+from ritorno.inference.search.order import corpus_order
+from ritorno.inference.search.run import Decoded
+from ritorno.system.atomic import atomic_write
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import warn_once
+
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+_IMPOSSIBLE = -1e30  # in place of -inf, which is no Python literal
+
+
+def in_corpus_order(results: Mapping[int, Decoded], dataset: Dataset) -> list[Decoded]:
+    """`results` are by position. A sequence that the dataset has skipped gets an empty one, so lines stay aligned."""
+    if (order := corpus_order(dataset)) is None:
+        return [results[position] for position in sorted(results)]
+    return [results.get(position) or Decoded(tag, position, [""], [-math.inf], False, None) for position, tag in order]
+
+
+def formatted(results: Sequence[Decoded], kind: OutputFormat) -> list[str]:
+    """A text's own line breaks are still in it."""
+    if kind == "txt":
+        return [each.texts[0] for each in results]
+    if kind == "ids":
+        for tag in (each.tag for each in results if len(each.tag.split()) != 1):
+            raise ConfigError(f'The format "ids" cannot hold the tag {tag!r}. Set search_output_file_format to "py".')
+        return [f"{each.tag} {each.texts[0]}".rstrip() for each in results]
+    if kind == "py":
+        return ["{", *(f"{each.tag!r}: {each.texts[0]!r}," for each in results), "}"]
+    lines = ["{"]
+    for each in results:
+        entries = (
+            f"  ({max(score, _IMPOSSIBLE):.8g}, {text!r})," for score, text in zip(each.scores, each.texts, strict=True)
+        )
+        lines += [f"{each.tag!r}: [", *entries, "],"]
+    return [*lines, "}"]
+
+
+def write_lines(path: Path, lines: Sequence[str]) -> None:
+    if any(map(_LINE_BREAK.search, lines)):
+        warn_once(f'In {path}, the line breaks within hypotheses are spaces. The format "py" would keep them.')
+    content = "".join(f"{_LINE_BREAK.sub(' ', line)}\n" for line in lines).encode(errors="backslashreplace")
+    with atomic_write(path) as file:
+        file.write(gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)

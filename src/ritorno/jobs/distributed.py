@@ -1,0 +1,78 @@
+"""A job as one of several ranks: how it joins them, and how all end when one does."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ritorno.config.values import Config
+from ritorno.distributed.collectives import is_lost_peer
+from ritorno.distributed.peer_monitor import Lifeline
+from ritorno.distributed.process_group import joined
+from ritorno.report.failure import describe_failure
+from ritorno.runtime.device import count_gpus
+from ritorno.system.log import log, warn_once
+from ritorno.system.ranks import ONLY_RANK, Rank, launched_rank, own_rank
+from ritorno.system.signals import Stopped, requests
+from ritorno.train.strategies.options import ParallelOptions
+
+_ECHO_SECONDS = 5.0  # Slurm signals every process of a job, and then torchrun passes its own signal on.
+
+
+def rank_of_job(config: Config) -> Rank:
+    """srun and mpirun also start jobs that have nothing to do with each other, so there the config must ask."""
+    rank = launched_rank()
+    is_asked = config.typed_value("torch_distributed") is not None
+    return rank if rank.count > 1 and (is_asked or "TORCHELASTIC_RUN_ID" in os.environ) else ONLY_RANK
+
+
+@contextmanager
+def as_rank(rank: Rank, config: Config, *, full_traceback: bool) -> Iterator[None]:
+    """The scope of a job. If one of several ranks leaves it early, it says why, and all of them exit."""
+    given = config.typed_value("torch_distributed")
+    options = ParallelOptions.read(given or {})
+    if rank.count == 1:
+        if given is not None:
+            warn_once("torch_distributed has no effect on a single process. Start several with --ranks or torchrun.")
+        yield
+        return
+    requests.echo_seconds = _ECHO_SECONDS
+    with joined(rank, options.backend, options.timeout_sec, has_gpus=count_gpus() > 0) as store:
+        lifeline = Lifeline()
+        log.info("Ranks: %d, started by %s", rank.count, rank.launcher)
+        try:
+            yield
+            lifeline.wait_for_all()
+        except BaseException as error:  # Python's own way out would wait for collectives that never end.
+            is_first = False
+            with suppress(RuntimeError):  # The store may have gone with its host.
+                is_first = not is_lost_peer(error) and store.add("failures", 1) == 1
+            if not is_first and not lifeline.news:
+                lifeline.await_news()
+            code = _explain(error, full_traceback) if is_first or not lifeline.news else lifeline.news[1]
+            lifeline.say(rank.index, code)
+            for stream in sys.stdout, sys.stderr:
+                with suppress(OSError):
+                    stream.flush()
+            os._exit(code)
+        lifeline.close()
+
+
+def _explain(error: BaseException, full_traceback: bool) -> int:
+    """Returns the exit code."""
+    if isinstance(error, Stopped):
+        log.error("%s", error.advice)
+        return error.code
+    if isinstance(error, SystemExit):
+        log.error("Rank %d has exited with %r, which ends the job.", own_rank().index, error.code)
+        return error.code if isinstance(error.code, int) and error.code else 1
+    if is_lost_peer(error) and re.search("imed out|timeout", str(error)) and not full_traceback:
+        log.error("Rank %d has waited for the others for torch_distributed's timeout_sec.", own_rank().index)
+    else:
+        account = "".join(traceback.format_exception(error))
+        if isinstance(error, Exception) and not full_traceback:
+            account = describe_failure(error)
+        log.error("Rank %d has failed:\n%s", own_rank().index, account)
+    return 1

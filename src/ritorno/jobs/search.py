@@ -1,0 +1,125 @@
+"""The task search: decode a dataset or the user's files, write the hypotheses, and score them."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ritorno.config.build import build_store, read_options
+from ritorno.config.loaders import DataOptions
+from ritorno.config.search_input import input_dataset, target_vocabulary
+from ritorno.config.searches import named_spec, search_fingerprint, search_loader
+from ritorno.config.source_options import read_paths
+from ritorno.config.table import ReportOptions
+from ritorno.config.values import Config
+from ritorno.distributed.collectives import broadcast
+from ritorno.inference.search.detokenize import label_key
+from ritorno.inference.search.journal import journal_of, weights_checksum
+from ritorno.inference.search.options import SearchOptions
+from ritorno.inference.search.output import formatted, in_corpus_order, write_lines
+from ritorno.inference.search.run import Decoded, decode, given_references, score_of
+from ritorno.inference.search.select import chosen_model
+from ritorno.report.metrics import metrics_path
+from ritorno.report.searches import keep_search
+from ritorno.runtime.inputs import declare
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.passes import Watch
+from ritorno.system.atomic import require_writable
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import log
+from ritorno.system.ranks import own_rank
+from ritorno.text.scoring import Score
+
+
+def search(config: Config, watch: Watch, *, prints: bool = True) -> tuple[Sequence[Decoded], Score | None]:
+    """Without an output file, the hypotheses go to the terminal if it `prints`."""
+    model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
+    inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []
+    output = _output(config, options, inputs)
+    if inputs:
+        options = _for_input(config, options, inputs)
+    options = replace(options, search_references=given_references(options))
+    data = search_loader(read_options(config, DataOptions), options.search_data)
+    if blanks := in_corpus_order({}, data.dataset):  # A tag that has no reference, or cannot be written, shows now.
+        score_of(blanks, options)
+        formatted(blanks, options.search_output_file_format)
+    allow_random = config.bool("allow_random_model_init", False)
+    store = build_store(config)
+    model = chosen_model(model_options, store, options, allow_random=allow_random)
+
+    began = time.monotonic()
+    if own_rank().index:  # Rank 0 keeps the journal, and reports.
+        return list(decode(model, data, options, watch, done=broadcast(None) if output else ())), None
+    if output is None:
+        results = in_corpus_order({each.position: each for each in decode(model, data, options, watch)}, data.dataset)
+        if prints:
+            _show("\n".join(formatted(results, options.search_output_file_format)))
+    else:
+        with journal_of(output, search_fingerprint(config, data.dataset, weights_checksum(model), inputs)) as journal:
+            journal.extend(decode(model, data, options, watch, done=broadcast(set(journal.results))))
+            results = in_corpus_order(journal.results, data.dataset)
+            write_lines(output, formatted(results, options.search_output_file_format))
+    log.info("Searched %d sequences in %.1f s%s", len(results), time.monotonic() - began, f": {output}" * bool(output))
+    _warn_of_faults(results)
+    if score := score_of(results, options):
+        (_show if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
+        metrics = metrics_path(read_options(config, ReportOptions), store.prefix)
+        if metrics and metrics.parent.is_dir() and not (store.options.load or store.options.dry_run):
+            name = options.search_data if isinstance(options.search_data, str) else output.stem if output else "search"
+            keep_search(metrics, name, model.epoch, score)
+    return results, score
+
+
+def _for_input(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> SearchOptions:
+    """The files take the place of `search_data`. The config's own references are not theirs."""
+    like = named_spec(read_options(config, DataOptions), options.search_data)
+    templates = declare("extern_data", read_options(config, ModelOptions).extern_data).data
+    labels = label_key(options.search_target, templates)
+    source = "data" if "data" in templates else next((key for key in templates if key != labels), labels)
+    return replace(
+        options,
+        search_data=input_dataset(like, source, inputs),
+        search_vocab=options.search_vocab or target_vocabulary(like, labels),
+        search_references=options.search_references if "search_references" in config.command_line else None,
+    )
+
+
+def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> Path | None:
+    """With `--input`, only an output on the command line counts: the config's is for the results on its own data."""
+    is_for_other_data = "search_input" in config.command_line and "search_output_file" not in config.command_line
+    if options.search_output_file in (None, "", "-") or is_for_other_data:
+        return None
+    path, references = Path(str(options.search_output_file)).expanduser(), options.search_references
+    kept = [*inputs, *config.files, *([references] if isinstance(references, str | Path) else [])]
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"The output {path} is no plain file. Name one, or none for the terminal.")
+    if path.suffix == ".pt" or path.resolve() in [Path(file).resolve() for file in kept]:
+        raise ConfigError(
+            f"The output {path} would replace a checkpoint, or a file that the search reads. Choose another."
+        )
+    require_writable(path)
+    return path
+
+
+def _show(text: str) -> None:
+    """Whatever the log's verbosity, and even if the terminal lacks a character."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with suppress(BrokenPipeError):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _warn_of_faults(results: Sequence[Decoded]) -> None:
+    faults = {
+        "were cut off, and not ended by the model": [each.tag for each in results if each.cut_off],
+        "are empty": [each.tag for each in results if each.scores[0] > -math.inf and not each.texts[0]],
+        "have the score -inf, or stand for input that was skipped": [
+            each.tag for each in results if each.scores[0] == -math.inf and not each.cut_off
+        ],
+    }
+    for fault, tags in faults.items():
+        if tags:
+            log.warning("%d of %d hypotheses %s. The first is that of %r.", len(tags), len(results), fault, tags[0])

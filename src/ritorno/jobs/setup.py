@@ -1,0 +1,45 @@
+"""What comes before every job: read the config, check it, and set the process up."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ritorno import compat
+from ritorno.compat.dialects import runnable
+from ritorno.config.build import apply_behavior, read_options
+from ritorno.config.load import load_config, new_config
+from ritorno.config.table import JobOptions
+from ritorno.config.values import Config, global_config_ctx
+from ritorno.system import file_cache
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.log import warn_once
+
+
+@contextmanager
+def loaded_config(files: Sequence[str], overrides: Mapping[str, Any]) -> Iterator[Config]:
+    """The scope in which the files' config is the global one. The check and the Python interface load it so too."""
+    compat.activate()
+    if "" not in sys.path and not sys.flags.safe_path:
+        sys.path.append("")  # so that `ritorno` finds the user's modules that `python -m ritorno` finds
+    config = new_config()
+    with global_config_ctx(config):
+        load_config(config, files, overrides)
+        yield runnable(config)
+
+
+def set_up_process(config: Config) -> None:
+    apply_behavior(config)
+    job = read_options(config, JobOptions)
+    file_cache.configure(job.file_cache_opts or None)
+    if job.PYTORCH_CUDA_ALLOC_CONF is not None:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = job.PYTORCH_CUDA_ALLOC_CONF
+    if job.use_lovely_tensors:
+        try:
+            importlib.import_module("lovely_tensors").monkey_patch()
+        except ImportError:
+            warn_once("use_lovely_tensors has no effect, since the package lovely-tensors is not installed.")
+    if job.startup_callback:
+        with_keywords(job.startup_callback, "startup_callback", "config")(config=config)

@@ -1,0 +1,66 @@
+"""The tasks train, eval and forward. Each takes a loaded config, and the callback for its passes."""
+
+from contextlib import closing
+
+from ritorno.checkpoint.history import Epoch
+from ritorno.config.build import build_dev_search, build_store, build_training, read_options
+from ritorno.config.loaders import DataOptions, evaluation_loaders, forward_loader
+from ritorno.config.values import Config
+from ritorno.inference.forward import forward as forward_dataset
+from ritorno.inference.options import ForwardOptions
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.passes import Watch
+from ritorno.runtime.weights import trained_model
+from ritorno.system.errors import ConfigError
+from ritorno.system.ranks import own_rank
+from ritorno.system.signals import Stopped, forgo_restarts, interrupt_process_group
+from ritorno.train.evaluation import Evaluator
+from ritorno.train.options import TrainOptions
+from ritorno.train.save_schedule import OUT_OF_TIME
+from ritorno.train.trainer import Trainer
+
+
+def train(config: Config, watch: Watch) -> dict[int, dict[str, float]]:
+    """Returns each epoch's scores."""
+    training = build_training(config)
+    try:
+        with training.store.locked():
+            Trainer(training).run(watch)
+    except Stopped as stop:
+        # Sisyphus takes an exit code for a failure, and submits a job again only if its own worker is interrupted.
+        if stop.code == OUT_OF_TIME and not own_rank().local_index:
+            (interrupt_process_group if training.resume.stop_for_resubmission_when_low_time_left else forgo_restarts)()
+        raise
+    return {number: epoch.scores for number, epoch in training.store.history.items() if epoch.scores}
+
+
+def evaluate(config: Config, watch: Watch) -> dict[str, float]:
+    """Returns the scores of all sets."""
+    if config.typed_value("load_epoch") is None and isinstance(config.typed_value("epoch"), int):
+        config.set("load_epoch", config.typed_value("epoch"))  # RETURNN's name for it in this task
+    model_options, options = read_options(config, ModelOptions), read_options(config, TrainOptions)
+    data = read_options(config, DataOptions)
+    loaders, store = evaluation_loaders(data), build_store(config)
+    search = build_dev_search(config, data, loaders)
+    if not loaders:
+        raise ConfigError("There is nothing to score: the config has no `dev`, `eval` or `eval_datasets`.")
+    model = trained_model(model_options, store, allow_random=config.bool("allow_random_model_init", False))
+    evaluator = Evaluator(model, loaders, options)
+    found: dict[str, float] = {}
+    for name, loader in loaders.items():
+        scores = Epoch(0)
+        with closing(loader):
+            scores.record(name, evaluator.score(name, watch).read())
+        if search and name in search.loaders:
+            scores.record_metric(name, search.metric, search.score(model, name, watch))
+        if not store.options.load:
+            store.add_scores(model.epoch, scores)
+        found |= scores.scores
+    return found
+
+
+def forward(config: Config, watch: Watch) -> None:
+    model_options, options = read_options(config, ModelOptions), read_options(config, ForwardOptions)
+    data = forward_loader(read_options(config, DataOptions))
+    model = trained_model(model_options, build_store(config), allow_random=options.allow_random_model_init)
+    forward_dataset(model, data, options, watch)

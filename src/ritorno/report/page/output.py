@@ -1,0 +1,29 @@
+"""Writes the report to its file. Until it is called, nothing heavy is imported."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ritorno.system.atomic import atomic_write
+from ritorno.system.errors import ConfigError, DataError
+from ritorno.system.options import File
+
+if TYPE_CHECKING:
+    from ritorno.report.page.runs import Results
+
+
+def write_page(results: Mapping[str, "Results"], output: File) -> Path:
+    from ritorno.report.page.render import render
+
+    path = Path(output).expanduser()
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"The output {path} must end in .html, so that it replaces no other kind of file.")
+    if not any(own.epochs or own.records or own.searches for own in results.values()):
+        raise DataError(
+            "There is nothing to report yet. If there should be, run this in the folder and with the ++options of "
+            "the training, or name its learning-rate file."
+        )
+    page = render(results)
+    with atomic_write(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+    return path

@@ -1,0 +1,160 @@
+"""The user's model, on its device, and the scope that its steps run in."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+import ritorno.frontend as rf
+from ritorno.data.batching import Batch
+from ritorno.data.loader import Loader
+from ritorno.dims import TensorDict, behavior
+from ritorno.distributed.dtensor import local
+from ritorno.frontend.bridge import PTModuleAsRFModule, rf_module_to_pt_module
+from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.frontend.unpadded import skips_padding
+from ritorno.runtime.device import autocast_dtype, choose_device
+from ritorno.runtime.inputs import Feed, declare
+from ritorno.runtime.oom import garbage_collect
+from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.threads import Threads
+from ritorno.runtime.unalignable import noting_unfit
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError, UserError, brief
+from ritorno.system.log import log
+
+
+class Model:
+    """`module` is what `get_model` returned, and `torch_module` is that or its mirror.
+
+    `epoch` is the one being trained, or else the last finished one. `step` counts the batches learned from.
+    `borrowed` names the weights that another file supplies in every job, and that checkpoints leave out.
+    """
+
+    def __init__(self, options: ModelOptions, *, epoch: int, step: int) -> None:
+        self.options, self.epoch, self.step = options, epoch, step
+        self.device = choose_device(options.device)
+        self.autocast_dtype = autocast_dtype(options.torch_amp, self.device)
+        self.borrowed: set[str] = set()
+        self._float_dtype = getattr(torch, options.default_float_dtype) if options.default_float_dtype else None
+        self._templates = declare("extern_data", options.extern_data)
+
+        reset_run_ctx()
+        self.reseed("weights", 1, 0)  # in every job, so that what checkpoints leave out is drawn alike
+        get_model = with_keywords(options.get_model, "get_model", "epoch", "step", "device")
+        self.module = get_model(epoch=epoch or 1, step=max(step - 1, 0), device=str(self.device))
+        if not isinstance(self.module, (rf.Module, torch.nn.Module)):
+            raise ConfigError(f"get_model returned {brief(self.module)}, but must return an rf.Module or a torch one.")
+        mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
+        self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
+        self._unbounded = set(self._nonfinite_weights())
+        self._size = size = sum(parameter.numel() for parameter in mirror.parameters())
+        self._threads: Threads | None = None
+        log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
+        log.debug("%s", mirror)
+
+    def reseed(self, *moment: object) -> None:
+        """Randomness depends on `random_seed` and the moment alone, so any step can be run again with its draws."""
+        seed = int.from_bytes(hashlib.sha256(repr((self.options.random_seed, *moment)).encode()).digest()[:7])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would take a hundred times as long
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        rf.reset_step_random_state()
+        np.random.seed(seed >> 24)
+        random.seed(seed)
+
+    def feed(self, data: Loader, *, with_targets: bool) -> Feed:
+        return Feed(self._templates, data.dataset, self.device, with_targets=with_targets, pins_memory=data.pins_memory)
+
+    @contextmanager
+    def mode(self, *, training: bool) -> Iterator[None]:
+        """The scope of a pass over a dataset."""
+        self.torch_module.train(training)
+        if self.options.reset_dev_memory_caches:
+            garbage_collect()
+        with ExitStack() as stack:
+            stack.callback(reset_run_ctx)
+            if training and self.device.type == "cpu":
+                self._threads = Threads(self._size)
+                stack.callback(setattr, self, "_threads", None)
+                stack.callback(self._threads.restore)
+            stack.enter_context(torch.set_grad_enabled(training))
+            stack.enter_context(rf.set_default_device_ctx(str(self.device)))
+            stack.enter_context(skips_padding.set_to(may_skip_padding(self.module)))
+            if self._float_dtype:
+                stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
+            yield
+
+    def run(self, step_function: Callable[..., Any], feed: Callable[[Batch], TensorDict], batch: Batch) -> rf.RunCtx:
+        """Call the user's step function in the current run context, which then holds what it marked."""
+        if self._threads:
+            self._threads.fit(batch)
+        extern_data = feed(batch)
+        for tensor in extern_data.data.values() if self._float_dtype else ():
+            if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
+                tensor.raw_tensor = tensor.raw_tensor.to(self._float_dtype)
+        usual_dtype = torch.get_default_dtype()  # the data's functions run in this process too, and keep it
+        try:
+            torch.set_default_dtype(self._float_dtype or usual_dtype)
+            autocast = torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
+            with autocast, noting_unfit(batch.tags):
+                step_function(model=self.module, extern_data=extern_data)
+        except Exception as error:
+            error.add_note(f"In epoch {self.epoch} at step {rf.get_run_ctx().step}, on {brief(batch.tags.tolist())}.")
+            raise
+        finally:
+            torch.set_default_dtype(usual_dtype)
+        return rf.get_run_ctx()
+
+    def snapshot_buffers(self) -> Callable[[], None]:
+        """Returns a function that undoes what forward passes have since done to running statistics."""
+        copies = [(buffer, buffer.clone()) for buffer in self.torch_module.buffers()]
+
+        @torch.no_grad()
+        def restore() -> None:
+            for buffer, copy in copies:
+                buffer.copy_(copy)
+
+        return restore
+
+    def allow_present_nonfinite(self) -> None:
+        """What is loaded as infinite or NaN and is not trained, such as a mask, is meant to be."""
+        parameters = self.torch_module.named_parameters(remove_duplicate=False)
+        self._unbounded |= set(self._nonfinite_weights()) - {name for name, each in parameters if each.requires_grad}
+
+    def weights(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        if name := next((name for name in self._nonfinite_weights() if name not in self._unbounded), None):
+            raise UserError(
+                f"The parameter {name} is not finite in epoch {self.epoch} by step {self.step}, so nothing is saved. "
+                "Try a lower learning_rate, or gradient_clip_global_norm."
+            )
+        state = self.torch_module.state_dict()
+        for name in self.borrowed:
+            del state[name]
+        return state
+
+    def _nonfinite_weights(self) -> Iterator[str]:
+        for name, value in self.torch_module.state_dict(keep_vars=True).items():
+            is_plain = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_sparse
+            if is_plain and value.is_floating_point() and value.element_size() > 1:  # float8 has no sum
+                tensor = local(value.detach())
+                if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # the sum is quick, but may overflow
+                    yield name
+
+
+def may_skip_padding(model: rf.Module | torch.nn.Module) -> bool:
+    """What reads padding must go on finding there what it finds under RETURNN. Nothing is known of torch modules."""
+    if (wanted := behavior.switch("rf_skip_padding")) is not None:
+        return wanted
+    is_masked = behavior.get_version() >= behavior.CHANGES["mask_windows"].version
+    if not (is_masked and isinstance(model, rf.Module)) or False in map(behavior.mask_switch, behavior.MASKING_OPS):
+        return False
+    return not any(
+        isinstance(module, PTModuleAsRFModule) or getattr(module, "use_mask", None) is False
+        for module in model.modules()
+    )

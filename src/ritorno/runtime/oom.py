@@ -1,0 +1,53 @@
+"""What is done when a batch does not fit into memory."""
+
+import gc
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from ritorno.data.batching import Batch
+from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.system.errors import UserError
+from ritorno.system.log import log, warn_once
+from ritorno.system.memory import is_out_of_memory
+
+T = TypeVar("T")
+
+
+def garbage_collect() -> None:
+    """Free unreachable tensors, and give cached GPU memory back."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def halves(batch: Batch, cause: str) -> list[Batch]:
+    """Call it after the `except` block, since the error's frames hold the failed step's tensors."""
+    reset_run_ctx()
+    if torch.cuda.is_initialized():
+        garbage_collect()
+    count = len(batch.tags)
+    if count == 1:
+        sizes = ", ".join(f"{key} {list(array.shape[1:])}" for key, array in batch.arrays.items())
+        raise UserError(
+            f"The sequence {str(batch.tags[0])!r} ({sizes}) does not fit into memory even alone. Drop it with "
+            f"max_seq_length, or use a smaller model or torch_amp. The cause: {cause.strip()[:300]}"
+        )
+    warn_once("A batch did not fit into memory, and was split. That costs time: if it is common, lower batch_size.")
+    log.info("Out of memory: splitting %d sequences, from %r on.", count, str(batch.tags[0]))
+    return [batch.take(slice(count // 2)), batch.take(slice(count // 2, None))]
+
+
+def in_parts(run: Callable[[Batch], T], batch: Batch) -> Iterator[T]:
+    """`run(batch)`, or else its results on as many parts of the batch as it takes."""
+    try:
+        result = run(batch)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error)
+    else:
+        yield result
+        return
+    for half in halves(batch, cause):
+        yield from in_parts(run, half)

@@ -1,0 +1,33 @@
+"""The options that build a model and run its steps. Each field is the config option of the same name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ritorno.dims import TensorDict
+from ritorno.system.options import Function, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The model and its inputs"""
+
+    get_model: Function = option("Returns the `rf.Module` or `torch.nn.Module`. Keywords: `epoch`, `step`, `device`.")
+    extern_data: Mapping[str, Any] | TensorDict = option(
+        'The inputs of a step by data key, each as the arguments of a `Tensor`: `{"data": {"dim": 80}}`. '
+        "An empty dict takes every key of the dataset as it is."
+    )
+    device: str | None = option(
+        '`"cpu"`, `"cuda"` (or `"gpu"`) or `"cuda:1"`. By default a GPU if there is one. `PT_DEVICE` overrides it.',
+        None,
+    )
+    random_seed: int = option("Seeds the first weights, and the random numbers of each step.", 42)
+    torch_amp: str | Mapping[str, Any] | None = option(
+        'Mixed precision: `"bfloat16"`, `"float16"`, or a dict with `dtype` and `grad_scaler`.', None
+    )
+    default_float_dtype: Literal["float16", "bfloat16", "float32", "float64"] | None = option(
+        "The dtype of the weights, of float inputs and of new tensors in a step.", None
+    )
+    torch_distributed: Mapping[str, Any] | None = option("How [several ranks](many-gpus.md) work together.", None)
+    use_horovod: bool = option("Sisyphus sets it for any job on several GPUs. It changes nothing.", False)
+    reset_dev_memory_caches: bool = option("Give cached GPU memory back before each pass over a dataset.", False)

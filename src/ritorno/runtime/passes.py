@@ -1,0 +1,60 @@
+"""One pass over a dataset on all ranks, and the callbacks that report on it."""
+
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeVar
+
+import torch
+
+from ritorno.data.batching import Batch, Cursor
+from ritorno.data.loader import Loader
+from ritorno.distributed.collectives import gather
+from ritorno.kernels.ranks import alone
+from ritorno.runtime.metrics import Scores
+from ritorno.system.ranks import own_rank
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A pass that is resumed begins with the share `done`. In a training, `run` is its `train.state.Run`."""
+
+    title: str
+    device: torch.device
+    learns: bool = False
+    done: float = 0.0
+    run: Any = None
+
+
+Meter = Callable[[Batch, Scores, Scores], None]
+"""Is told of each batch, with its own scores and those of the pass so far."""
+
+Watch = Callable[[Pass], AbstractContextManager[Meter]]
+"""Lasts as long as the pass does."""
+
+
+T = TypeVar("T")
+
+
+def split_pass(
+    loader: Loader,
+    start: Cursor,
+    work: Callable[[Batch, int], T],
+    collect: Callable[[tuple[T, ...]], Iterable[tuple[T, ...]]] = gather,
+) -> Generator[tuple[T, Batch | None], None, None]:
+    """`work(batch, number)` for each batch of one process, each done by one rank and on its own.
+
+    The results come in one process's order, to the ranks that `collect` hands them to. A rank's own have their batch.
+    """
+    rank = own_rank()
+    with closing(loader.batches(start.epoch, start, shard=rank.index, num_shards=rank.count)) as batches:
+        for number in count(rank.index, rank.count):
+            batch = next(batches, None)
+            with alone():
+                own = () if batch is None else (work(batch, number),)
+            if not any(gather(bool(own))):
+                return
+            for index, results in enumerate(collect(own)):
+                for result in own if index == rank.index else results:
+                    yield result, batch if index == rank.index else None

@@ -1,0 +1,168 @@
+"""Put weights into a model: a checkpoint's, and then parts of other files."""
+
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import ritorno.frontend as rf
+from ritorno.checkpoint import format as checkpoint
+from ritorno.checkpoint.format import Checkpoint
+from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.options import CheckpointOptions
+from ritorno.checkpoint.select import inference_start
+from ritorno.distributed.dtensor import cut_like, is_shard
+from ritorno.runtime.model import Model
+from ritorno.runtime.options import ModelOptions
+from ritorno.system.arguments import call_with_options
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.log import log, warn_once
+from ritorno.system.options import File
+
+Purpose = Literal["new training", "continued training", "inference"]
+
+_ADVICE = "Is it from another model, or has the config changed?"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Preload:
+    """An entry of `preload_from_files`."""
+
+    filename: File | None
+    init_for_train: bool | Literal["always"] = False
+    checkpoint_key: str | None = "model"
+    prefix: str | None = None
+    pattern: str | None = None
+    ignore_missing: bool = False
+    ignore_params: Sequence[str] | set[str] = ()
+    ignore_params_prefixes: Sequence[str] | set[str] = ()
+    var_name_mapping: Mapping[str, str] = field(default_factory=dict)
+    custom_missing_load_func: Callable[..., Any] | None = None
+
+    def applies_to(self, purpose: Purpose) -> bool:
+        return self.init_for_train == "always" or purpose == ("new training" if self.init_for_train else "inference")
+
+    def covers(self, name: str) -> bool:
+        is_by_pattern = self.filename is None and self.pattern is not None
+        return fnmatch.fnmatchcase(name, str(self.pattern)) if is_by_pattern else name.startswith(self.prefix or "")
+
+
+def load_weights(model: Model, start: Checkpoint | None, options: CheckpointOptions, purpose: Purpose) -> bool:
+    """Returns whether any file gave weights. Where several give one, the first of `preload_from_files` by name wins."""
+    names = list(model.torch_module.state_dict())
+    loaded: set[str] = set()
+    missing: dict[str, Path] = {}  # each with the file that should have had it
+    if start:
+        loaded = assign(model, start.weights, start.path)
+        missing = dict.fromkeys(names, start.path)
+        if unused := [name for name in start.weights if name not in loaded]:
+            warn_once(f"The model has no use for {len(unused)} parameters in {start.path}: {brief(unused)}.")
+        log.info("Loaded %s", start.path)
+
+    for key, settings in sorted((options.preload_from_files or {}).items(), reverse=True):
+        owner = f"preload_from_files[{key!r}]"
+        preload = call_with_options(_Preload, settings, owner)
+        if not preload.applies_to(purpose):
+            log.info("%s is not for %s, by its init_for_train.", owner, purpose)
+        elif preload.filename is not None:
+            path = checkpoint.named_file(f"{owner}'s filename", preload.filename)
+            content = checkpoint.read(path, allow_pickle=options.allow_pickle_in_checkpoints)
+            loaded |= _preload(model, preload, content, owner)
+            missing |= {} if preload.ignore_missing else dict.fromkeys(filter(preload.covers, names), path)
+        elif preload.pattern is None and preload.prefix is None:
+            raise ConfigError(f"{owner} has no filename, so it needs a prefix or a pattern of the new parameters.")
+        else:
+            missing = {name: path for name, path in missing.items() if not preload.covers(name)}
+
+    _require_none_missing(model, {name: path for name, path in missing.items() if name not in loaded})
+    for name, parameter in model.torch_module.named_parameters(remove_duplicate=False):
+        if name in model.borrowed:
+            parameter.requires_grad = False
+    for hook in options.load_model_post_hooks:
+        with model.mode(training=purpose != "inference"):
+            with_keywords(hook, "A function of load_model_post_hooks", "model")(model=model.module)
+    return bool(loaded)
+
+
+def assign(model: Model, weights: Mapping[str, Any], path: Path) -> set[str]:
+    """Returns the names that the model and the weights have in common."""
+    shards = {name: own for name, own in model.torch_module.named_parameters(remove_duplicate=False) if is_shard(own)}
+    if shards:
+        weights = {name: cut_like(tensor, shards.get(name)) for name, tensor in weights.items()}
+    try:
+        missing, unused = model.torch_module.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        causes = [line.strip() for line in str(error).splitlines()[1:]] or [str(error)]
+        more = f" {len(causes) - 1} more do not fit." if len(causes) > 1 else ""
+        raise DataError(f"{path} does not fit the model: {causes[0]}{more} {_ADVICE}") from None
+    return {*weights, *model.torch_module.state_dict()} - {*missing, *unused}  # load hooks may rename some
+
+
+def _preload(model: Model, preload: _Preload, file: Checkpoint, owner: str) -> set[str]:
+    weights, own = _renamed(preload, file, owner), model.torch_module.state_dict()
+    if preload.init_for_train == "always":
+        model.borrowed |= weights.keys() & own.keys()
+    if preload.custom_missing_load_func:
+        make = with_keywords(preload.custom_missing_load_func, owner, "name", "shape", "preload_model_state")
+        made = {
+            name: make(name=name, shape=tensor.shape, preload_model_state=weights)
+            for name, tensor in own.items()
+            if name not in weights
+        }
+        weights |= {name: tensor for name, tensor in made.items() if tensor is not None}
+    if not weights.keys() & own.keys():
+        raise DataError(
+            f"{owner}: none of the names in {file.path}, {brief(list(weights))}, is among the model's, "
+            f"{brief(list(own))}. Set its prefix or var_name_mapping."
+        )
+    loaded = assign(model, weights, file.path) & weights.keys()
+    log.info("Loaded %d of the %d parameters in %s", len(loaded), len(weights), file.path)
+    return loaded
+
+
+def _renamed(preload: _Preload, file: Checkpoint, owner: str) -> dict[str, Any]:
+    """The file's weights under the model's names. The prefix comes first, so the other options' names include it."""
+    key = preload.checkpoint_key
+    if key not in (None, "model", *file.content):
+        raise DataError(f"{owner}: {file.path} has no checkpoint_key {key!r}. {did_you_mean(str(key), file.content)}")
+    stored = file.content.get(key, file.content) if key else file.content
+    prefixed = {f"{preload.prefix or ''}{name}": tensor for name, tensor in stored.items()}
+    unmatched = [name for name in preload.ignore_params if name not in prefixed]
+    unmatched += [start for start in preload.ignore_params_prefixes if not any(n.startswith(start) for n in prefixed)]
+    if unmatched:
+        warn_once(f"{owner}: {file.path} has nothing to ignore as {brief(unmatched)}. Names include the prefix.")
+    if preload.pattern is not None:
+        warn_once(f"{owner}: pattern has no effect beside a filename.")
+    weights = {
+        name: tensor
+        for name, tensor in prefixed.items()
+        if name not in preload.ignore_params and not name.startswith(tuple(preload.ignore_params_prefixes))
+    }
+    for old in set(preload.var_name_mapping.values()) - weights.keys():
+        raise DataError(f"{owner}: {file.path} has no {old!r} for var_name_mapping. {did_you_mean(old, weights)}")
+    kept = {name: tensor for name, tensor in weights.items() if name not in preload.var_name_mapping.values()}
+    return kept | {new: weights[old] for new, old in preload.var_name_mapping.items()}
+
+
+def _require_none_missing(model: Model, missing: Mapping[str, Path]) -> None:
+    parameters = model.module.named_parameters() if isinstance(model.module, rf.Module) else ()
+    optional = {name for name, parameter in parameters if parameter.non_critical_for_restore}
+    if names := [name for name in missing if name not in optional]:
+        path = missing[names[0]]
+        names = [name for name in names if missing[name] == path]
+        raise DataError(f"{path} lacks {len(names)} of the model's parameters: {brief(names)}. {_ADVICE}")
+
+
+def trained_model(options: ModelOptions, store: Store, *, allow_random: bool = False) -> Model:
+    """The model to forward with or to score."""
+    start = inference_start(store)
+    model = Model(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
+    has_weights = load_weights(model, start.weights, store.options, "inference")
+    if not (has_weights or allow_random) and model.torch_module.state_dict():
+        raise ConfigError(
+            "There is no checkpoint to forward with or to score. Train first, or set `load` to one. "
+            "If get_model loads its own weights, set allow_random_model_init = True."
+        )
+    return model

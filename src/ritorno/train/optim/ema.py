@@ -1,0 +1,59 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ritorno.distributed.dtensor import cut_like
+from ritorno.system.errors import ConfigError
+
+
+class Average:
+    """It covers the parameters that are being trained, and keeps them in float32 at least.
+
+    Early on the decay is lower, (1 + n) / (10 + n) after n updates, so that the random start is soon forgotten.
+    """
+
+    def __init__(self, module: torch.nn.Module, decay: float) -> None:
+        if not 0 < decay < 1:
+            raise ConfigError(f"model_average_decay is {decay}, but must be between 0 and 1, such as 0.999.")
+        self._decay = decay
+        self._num_updates = 0
+        self._parameters = dict(module.named_parameters())
+        self._means: dict[str, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def update(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and name not in self._means:
+                self._means[name] = parameter.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+        self._num_updates += 1
+        decay = min(self._decay, (1 + self._num_updates) / (10 + self._num_updates))
+        weights = [self._parameters[name].to(mean.dtype) for name, mean in self._means.items()]
+        torch._foreach_lerp_(list(self._means.values()), weights, 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within this, the model has the averaged weights."""
+        weights = [self._parameters[name].detach() for name in self._means]
+        own = [weight.clone() for weight in weights]
+        try:
+            for weight, mean in zip(weights, self._means.values(), strict=True):
+                weight.copy_(mean)  # in place, since FSDP holds on to the storage
+            yield
+        finally:
+            for weight, values in zip(weights, own, strict=True):
+                weight.copy_(values)
+
+    def state(self) -> dict[str, Any]:
+        return {"num_updates": self._num_updates, "means": self._means}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._num_updates = state["num_updates"]
+        self._means = {
+            name: cut_like(mean.to(self._parameters[name].device), self._parameters[name])
+            for name, mean in state["means"].items()
+            if name in self._parameters
+        }

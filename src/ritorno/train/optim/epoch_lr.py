@@ -1,0 +1,111 @@
+"""Each epoch's learning rate: as the config or the learning-rate file plans it, or as the scores so far call for."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+from ritorno.checkpoint.history import Epoch, metric_of
+from ritorno.system.errors import ConfigError, brief
+from ritorno.system.log import warn_once
+from ritorno.train.options import NewbobOptions, RateOptions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rates:
+    options: RateOptions
+    newbob: NewbobOptions
+
+    @property
+    def follow_scores(self) -> bool:
+        return self.options.learning_rate_control != "constant"
+
+    def of_lost_epoch(self, epoch: int, saved_rate: float) -> float:
+        """For an epoch that the history lacks. `saved_rate` is that of its last step, as its checkpoint has it."""
+        is_epochs_own = self.follow_scores and not self.options.dynamic_learning_rate
+        return saved_rate if is_epochs_own else self.of_epoch(epoch, {})
+
+    def of_epoch(self, epoch: int, history: Mapping[int, Epoch]) -> float:
+        """An entry of the history that has no scores is a plan, and wins."""
+        given = self.options.learning_rates or {}
+        planned = {0: self.options.learning_rate, **dict(given if isinstance(given, Mapping) else enumerate(given, 1))}
+        past = [entry for number, entry in sorted(history.items()) if number < epoch]
+        if not self.follow_scores or epoch in planned or not past:
+            rate = float(planned[max(number for number in planned if number <= epoch)])
+        else:
+            rate = self._by_scores(epoch, past)
+        entry = history.get(epoch)
+        if entry and not entry.scores and not math.isclose(entry.learning_rate, rate):
+            warn_once(
+                f"The learning-rate file plans the learning rate {entry.learning_rate:g} for epoch {epoch}, which wins "
+                f"over the config's {rate:g}. To use the config's, delete the epochs without scores from that file."
+            )
+            return entry.learning_rate
+        return rate
+
+    def _by_scores(self, epoch: int, past: Sequence[Epoch]) -> float:
+        """Lower the rate if the score has not fallen by enough, and else raise it."""
+        options, control = self.newbob, self.options.learning_rate_control
+        rate, hold = past[-1].learning_rate, options.learning_rate_control_min_num_epochs_per_new_lr
+        if hold > 1 and [entry.learning_rate for entry in past[-hold:]] != [rate] * hold:
+            return rate
+        is_multi = control == "newbob_multi_epoch"
+        span = options.newbob_multi_num_epochs if is_multi else 1
+        interval = (options.newbob_multi_update_interval or span) if is_multi else 1
+        changes = [self._change(old, new) for old, new in pairwise(past[-span - 1 :])]
+        if (epoch - 1) % interval or not changes or None in changes:
+            return rate
+
+        change = statistics.fmean(change for change in changes if change is not None)
+        threshold = (
+            options.newbob_error_threshold if control == "newbob_abs" else options.newbob_relative_error_threshold
+        )
+        if change > threshold:
+            decay = _first_given(options.learning_rate_decay, options.newbob_learning_rate_decay)
+            return max(_scaled(rate, decay), options.min_learning_rate)
+        if is_multi and not change < _first_given(options.newbob_relative_error_grow_threshold, threshold):
+            return rate
+        return _scaled(rate, _first_given(options.learning_rate_growth, options.newbob_learning_rate_growth))
+
+    def _change(self, old: Epoch, new: Epoch) -> float | None:
+        """How the deciding score moved from one epoch to the next, if both have it."""
+        options = self.newbob
+        key = _deciding_key(options, new)
+        if key is None or key != _deciding_key(options, old):
+            return None
+        change = new.costs[key] - old.costs[key]
+        if self.options.learning_rate_control == "newbob_abs":
+            return change
+        change /= abs((old if options.newbob_relative_error_div_by_old else new).scores[key]) or math.ulp(1.0)
+        if options.learning_rate_control_relative_error_relative_lr and new.learning_rate > 0:
+            change *= self.options.learning_rate / new.learning_rate
+        return change
+
+
+def _deciding_key(options: NewbobOptions, epoch: Epoch) -> str | None:
+    measure, known = options.learning_rate_control_error_measure, sorted(epoch.scores)
+    wanted = [measure] if isinstance(measure, str) else measure or []
+    named = [key for name in wanted for key in (name, f"{name}_output") if key in known]
+    losses = [key for key in known if not metric_of(key)]  # a search must not change who decides
+    key = next(iter(named or [key for key in losses if key.startswith("dev_")] or losses), None)
+    if wanted and known and not named:
+        warn_once(
+            f"learning_rate_control_error_measure is {measure!r}, but the scores are {', '.join(known)}. "
+            f"So {key} decides the learning rate."
+        )
+    return key
+
+
+def _first_given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _scaled(rate: float, factor: float | Callable[[float], float]) -> float:
+    result = factor(rate) if callable(factor) else rate * factor
+    if not hasattr(result, "__float__"):
+        raise ConfigError(f"The function for the learning rate's decay or growth returned {brief(result)}, no number.")
+    return float(result)

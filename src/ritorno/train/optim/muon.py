@@ -1,0 +1,95 @@
+"""Muon (Jordan et al., 2024) for a whole model, with the update size of Liu et al., 2025."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ritorno.distributed.dtensor import cut_like, whole
+
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+_ADAM_STEP_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate serves both
+
+
+class Muon(torch.optim.Optimizer):
+    """Matrices step along their orthogonalised momentum, and all other parameters as under AdamW.
+
+    So do matrices with a side above `max_side`, which are the tables of large vocabularies. `torch.optim.Muon` takes
+    matrices alone, and so cannot be the one optimizer of a config.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.98),
+        eps: float = 1e-8,
+        max_side: int = 4096,
+    ) -> None:
+        if len(betas) != 2 or not all(0 <= rate < 1 for rate in (momentum, *betas)):
+            raise ValueError(f"it needs a momentum and two betas from 0 to below 1, not {momentum} and {betas}")
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
+        super().__init__(params, {**defaults, "max_side": max_side})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = torch.enable_grad()(closure)() if closure else None
+        for group in self.param_groups:
+            alike = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    if weight.ndim == 2 and max(weight.shape) <= group["max_side"]:
+                        alike[weight.shape, weight.device].append(weight)
+                    else:
+                        self._adam_step(weight, group)
+            for matrices in alike.values():
+                self._muon_step(matrices, group)
+        return loss
+
+    def _muon_step(self, matrices: list[torch.Tensor], group: dict[str, Any]) -> None:
+        """They have one shape, so that they are orthogonalised as a batch."""
+        first = matrices[0]
+        directions = torch.empty((len(matrices), *first.shape), dtype=_fast_dtype(first), device=first.device)
+        for weight, direction in zip(matrices, directions, strict=True):
+            gradient, state = weight.grad, self.state[weight]
+            assert gradient is not None
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(weight)
+            momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
+            direction.copy_(whole(gradient.lerp(momentum, group["momentum"])))  # Nesterov's look ahead
+        rate = group["lr"] * _ADAM_STEP_SIZE * math.sqrt(max(first.shape))
+        for weight, update in zip(matrices, _orthogonalised(directions), strict=True):
+            weight.add_(cut_like(update, weight), alpha=-rate)
+
+    def _adam_step(self, weight: torch.Tensor, group: dict[str, Any]) -> None:
+        gradient, state, (beta1, beta2) = weight.grad, self.state[weight], group["betas"]
+        if not state:
+            state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        state["step"] += 1
+        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+        square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        deviation = square.div(1 - beta2 ** state["step"]).sqrt_().add_(group["eps"])
+        weight.addcdiv_(mean, deviation, value=-group["lr"] / (1 - beta1 ** state["step"]))
+
+
+def _fast_dtype(weight: torch.Tensor) -> torch.dtype:
+    """bfloat16 is exact enough for a direction, but many times slower on a CPU that has to emulate it."""
+    is_emulated = weight.is_cpu and not torch.cpu._is_avx512_bf16_supported()
+    return torch.float32 if is_emulated else torch.bfloat16
+
+
+def _orthogonalised(matrices: torch.Tensor) -> torch.Tensor:
+    """[batch, rows, columns] with every singular value moved close to 1, by five Newton-Schulz steps."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x.mT if is_tall else x

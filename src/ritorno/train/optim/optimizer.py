@@ -1,0 +1,209 @@
+"""The optimizer that a config describes, and its state in a checkpoint."""
+
+import importlib
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+import ritorno.frontend as rf
+from ritorno.checkpoint.format import Checkpoint
+from ritorno.distributed.dtensor import cut_like, is_shard
+from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
+from ritorno.system.log import warn_once
+from ritorno.train.optim.lean import lean
+from ritorno.train.optim.lion import Lion
+
+_OPTIMIZERS = {
+    name.lower(): cls
+    for name, cls in {**vars(torch.optim), "Lion": Lion}.items()
+    if isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer) and cls is not torch.optim.Optimizer
+}
+_GROUPING_OPTIONS = "weight_decay_modules_blacklist", "weight_decay_custom_include_check", "param_groups_custom"
+_KERNEL_CHOICES = "fused", "foreach"
+
+
+class Optimizer:
+    """A torch optimizer with RETURNN's parameter groups. It uses the fused kernel where there is one."""
+
+    def __init__(self, spec: Any, module: torch.nn.Module, learning_rate: float) -> None:
+        """`spec` is a dict of class and arguments, a class, a function that returns one, or a finished optimizer."""
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise ConfigError("The model has no parameter to train. Keep layers as attributes or in an rf.ModuleList.")
+        self._spec = dict(spec) if isinstance(spec, Mapping) else {"class": spec}
+        self._configured = {"params", *_KERNEL_CHOICES}
+        is_finished = isinstance(spec, torch.optim.Optimizer)
+        self.torch_optimizer: torch.optim.Optimizer = spec if is_finished else self._build(module, learning_rate)
+        self._class_name = type(self.torch_optimizer).__name__
+        groups = self.torch_optimizer.param_groups
+        self._multipliers = [group.pop("learning_rate_multiplier", 1.0) for group in groups]
+        with_keywords(self.torch_optimizer.step, f"optimizer: {self._class_name}.step")  # LBFGS wants a closure
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        self.parameters = [parameter for group in groups for parameter in group["params"]]
+        if not all(parameter in names for parameter in self.parameters):
+            raise ConfigError("The optimizer has parameters that are not the model's, so they would not be saved.")
+        self._names = [names[parameter] for parameter in self.parameters]
+
+    def _build(self, module: torch.nn.Module, learning_rate: float) -> torch.optim.Optimizer:
+        cls = _optimizer_class(self._spec.get("class"))
+        accepted = inspect.signature(cls).parameters
+        arguments = _arguments(self._spec, cls.__name__, accepted)
+        groups = _groups(self._spec, cls, arguments, module)
+        self._configured |= {*arguments, *(key for group in groups for key in group)}
+        can_shard = issubclass(cls, torch.optim.Adam | torch.optim.AdamW)  # torch's other fused kernels refuse shards
+        is_sharded = any(map(is_shard, module.parameters()))
+        if "fused" in accepted and _can_fuse(module, arguments) and (can_shard or not is_sharded):
+            arguments["fused"] = True
+        if cls.__module__.startswith("torch.optim") and not arguments.get("differentiable"):
+            cls = lean(cls)
+        try:
+            return cls(groups, lr=learning_rate or 1.0, **arguments)  # some refuse 0
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"optimizer: {cls.__name__} refuses {brief(arguments)}: {error}") from None
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group, multiplier in zip(self.torch_optimizer.param_groups, self._multipliers, strict=True):
+            group["lr"] = rate * multiplier
+
+    def state(self) -> dict[str, Any]:
+        """What the optimizer's checkpoint holds. The choice of kernel is left to whoever loads it."""
+        state = self.torch_optimizer.state_dict()
+        state["param_groups"] = [
+            {key: None if key == "fused" else _plain(value) for key, value in group.items()}
+            for group in state["param_groups"]
+        ]
+        return {
+            "optimizer": state,
+            "optimizer_class_name": self._class_name,
+            "optimizer_opts": _plain(self._spec),
+            "param_names": self._names,
+            "param_dtypes": {name: str(each.dtype) for name, each in zip(self._names, self.parameters, strict=True)},
+        }
+
+    def load_state(self, checkpoint: Checkpoint) -> None:
+        """Parameters are matched by name. Settings that the config gives win over the saved ones."""
+        content, path, ours = checkpoint.content, checkpoint.path, self._class_name
+        if content.get("optimizer_class_name", ours) != ours:
+            raise DataError(
+                f"{path} is for {content['optimizer_class_name']}, but the config has {ours}. "
+                "Change it back, or move that and all earlier .opt.pt files away to start the optimizer afresh."
+            )
+        saved = content.get("optimizer", content)
+        if not isinstance(saved, Mapping) or not saved.keys() >= {"state", "param_groups"}:
+            raise DataError(f"{path} holds no optimizer, only {brief(list(content))}. Move it away.")
+        saved_index = {name: index for index, name in enumerate(content.get("param_names") or self._names)}
+        if new := [name for name in self._names if name not in saved_index]:
+            warn_once(f"{path} has no state for {brief(new)}, so theirs starts afresh.")
+        groups = self.torch_optimizer.state_dict()["param_groups"]
+        if len(groups) == len(saved["param_groups"]):  # some optimizers keep counters in their groups
+            groups = [
+                {**group, **{key: value for key, value in old.items() if key not in self._configured}}
+                for group, old in zip(groups, saved["param_groups"], strict=True)
+            ]
+        states = {index: saved["state"].get(saved_index.get(name)) for index, name in enumerate(self._names)}
+        states = {
+            index: {key: cut_like(value, self.parameters[index]) for key, value in state.items()}
+            for index, state in states.items()
+            if state is not None
+        }
+        self.torch_optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
+        # torch has cast all state to its parameter's dtype, which rounds what was kept in float32 beside bfloat16.
+        for index, state in states.items():
+            parameter = self.parameters[index]
+            if content.get("param_dtypes", {}).get(self._names[index]) == str(parameter.dtype):
+                loaded = self.torch_optimizer.state[parameter]
+                for key, value in state.items():
+                    if key != "step" and isinstance(value, torch.Tensor) and value.dtype != loaded[key].dtype:
+                        loaded[key] = value.to(loaded[key].device)
+
+
+def _optimizer_class(spec: Any) -> Any:
+    if isinstance(spec, str) and "." in spec:
+        return _imported(spec, "optimizer")
+    if isinstance(spec, str):
+        if spec.lower() not in _OPTIMIZERS:
+            raise ConfigError(f"optimizer: there is no {spec!r}. {did_you_mean(spec.lower(), _OPTIMIZERS)}")
+        return _OPTIMIZERS[spec.lower()]
+    if not callable(spec):
+        raise ConfigError(f'optimizer needs a "class", such as {{"class": "adam"}}, but has {spec!r}.')
+    return spec if isinstance(spec, type) else spec()
+
+
+def _imported(path: str, option: str) -> Any:
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(rf if module == "rf" else importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{option} names {path!r}, which cannot be imported: {error}") from None
+
+
+def _arguments(spec: Mapping[str, Any], class_name: str, accepted: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    arguments = {}
+    for key, value in spec.items():
+        if key in ("lr", "learning_rate"):
+            raise ConfigError(f"optimizer has {key!r}. Set `learning_rate = {value}` outside of the dict.")
+        if key == "epsilon" and key not in accepted and (takes_all or "eps" in accepted):
+            arguments["eps"] = value
+        elif key != "class" and key not in _GROUPING_OPTIONS:
+            if key not in accepted and not takes_all:
+                known = {*accepted, *_GROUPING_OPTIONS} - {"params", "lr"}
+                raise ConfigError(f"optimizer: {class_name} has no option {key!r}. {did_you_mean(key, known)}")
+            arguments[key] = value
+    return arguments
+
+
+def _groups(spec: Mapping[str, Any], cls: type, arguments: dict[str, Any], module: torch.nn.Module) -> list[Any]:
+    """With weight decay there are two groups, each sorted by name: those that decay, and the others."""
+    if custom := spec.get("param_groups_custom"):
+        offered = {"model": module, "rf_model": getattr(module, "rf_module", None), "optimizer_class": cls}
+        offered["optimizer_opts"] = arguments
+        arguments.update({key: spec[key] for key in _GROUPING_OPTIONS[:2] if key in spec})  # for it to pop
+        return [dict(group) for group in with_keywords(custom, "param_groups_custom", *offered)(**offered)]
+    if not arguments.get("weight_decay"):
+        for key in spec.keys() & _GROUPING_OPTIONS[:2]:
+            warn_once(f"The optimizer's {key} has no effect without weight_decay.")
+        return [{"params": list(module.parameters())}]
+
+    blacklist = spec.get("weight_decay_modules_blacklist")
+    exempt = tuple(
+        _imported(item, "weight_decay_modules_blacklist") if isinstance(item, str) else item
+        for item in ((torch.nn.LayerNorm, torch.nn.Embedding) if blacklist is None else blacklist)
+    )
+    check = spec.get("weight_decay_custom_include_check")
+    decaying: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
+    for name, parameter in sorted(module.named_parameters()):
+        owner_name, _, own_name = name.rpartition(".")
+        owner = module.get_submodule(owner_name)
+        rf_owner = getattr(owner, "rf_module", None)
+        # Despite its name, RETURNN's keyword holds the name within the module.
+        decays = check and check(module=owner, rf_module=rf_owner, full_param_name=own_name, param=parameter)
+        if decays is None:
+            decays = not (name.endswith("bias") or isinstance(owner, exempt) or isinstance(rf_owner, exempt))
+        (decaying if decays else others).append(parameter)
+    return [{"params": decaying, "weight_decay": arguments["weight_decay"]}, {"params": others, "weight_decay": 0.0}]
+
+
+def _can_fuse(module: torch.nn.Module, arguments: Mapping[str, Any]) -> bool:
+    return (
+        not arguments.keys() & {*_KERNEL_CHOICES, "differentiable"}
+        and all(parameter.is_floating_point() and parameter.is_contiguous() for parameter in module.parameters())
+        and not any(getattr(child, "sparse", False) is True for child in module.modules())  # sparse gradients
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Only what `torch.load(weights_only=True)` takes."""
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if value is None or isinstance(value, (int, float, str, torch.Tensor)):
+        return value
+    return f"{value.__module__}.{value.__qualname__}" if hasattr(value, "__qualname__") else repr(value)

@@ -1,0 +1,57 @@
+"""The state of a training: what a resume stores of an unfinished epoch, and what reports may read."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ritorno.checkpoint.manager import Store
+from ritorno.data.batching import Batch, Cursor
+from ritorno.data.loader import Loader
+from ritorno.runtime.model import Model
+from ritorno.runtime.passes import Watch
+from ritorno.text.scoring import Score
+from ritorno.train.optim.updater import Updater
+
+
+@dataclass
+class Place:
+    """A resume file stores these fields, so a new one needs a default. `fingerprint` tells whether `cursor` holds."""
+
+    first_step: int
+    first_rate: float | None = None
+    cursor: Cursor | None = None
+    fingerprint: str | None = None
+    done: float = 0.0
+    seconds: float = 0.0
+    scores: dict[str, Any] = field(default_factory=dict)
+    num_skipped: int = 0
+    unfit_targets: tuple[int, int] = (0, 0)
+    tally: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_saved(cls, fields: Mapping[str, Any]) -> "Place":
+        return cls(**{**fields, "cursor": fields["cursor"] and Cursor(**fields["cursor"])})
+
+
+@dataclass
+class Run:
+    """A training, as its watches may read it. `searches` has each dev set's latest search, and the epoch of that."""
+
+    model: Model
+    updater: Updater
+    store: Store
+    loaders: Mapping[str, Loader]
+    searches: Mapping[str, tuple[int, Score]]
+    seconds_waited: float = 0.0
+
+    def shown_to(self, watch: Watch) -> Watch:
+        return lambda current: watch(replace(current, run=self))
+
+    def timing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches. The time until each is there is added to `seconds_waited`."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self.seconds_waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()

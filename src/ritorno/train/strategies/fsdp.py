@@ -1,0 +1,194 @@
+"""A team that shards weights, gradients and optimizer state with FSDP2. A block is whole only while it runs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import Partial
+
+import ritorno.frontend as rf
+from ritorno.dims import Tensor
+from ritorno.distributed.dtensor import is_shard, replaced
+from ritorno.frontend.bridge import RFModuleAsPTModule, rf_module_to_pt_module
+from ritorno.frontend.nn.intercept import intercept, intercepted
+from ritorno.runtime.model import Model
+from ritorno.system.errors import ConfigError
+from ritorno.system.log import log, warn_once
+from ritorno.train.strategies.base import Objective
+from ritorno.train.strategies.ddp import AfterBackward, WholeStep
+from ritorno.train.strategies.options import ParallelOptions
+
+_CONTAINERS = rf.ModuleList, torch.nn.ModuleList, torch.nn.Sequential
+
+
+class _Stage:
+    is_in_step = False
+    is_scoring = False
+
+
+class Sharding(AfterBackward):
+    runs_alone = False
+
+    def __init__(self, model: Model, options: ParallelOptions) -> None:
+        super().__init__(model, options)
+        module, self._stage = model.torch_module, _Stage()
+        for name in (name for name, parameter in module.named_parameters() if not parameter.ndim):
+            raise ConfigError(f"fsdp cannot shard the parameter {name}, which has no axis. Give it one of size 1.")
+        blocks, mesh = _unshared(list(_blocks(module)), module), init_device_mesh(model.device.type, (self.count,))
+        _gather_on_demand(model, self._stage)
+        self._root = WholeStep(module)
+        self._hooks: list[tuple[dict[int, Any], int]] = []
+        for unit in *blocks, self._root:
+            unit.register_forward_hook(lambda _unit, _inputs, output: _without_views(output))
+            tables = unit._forward_pre_hooks, unit._forward_hooks
+            earlier = {key for table in tables for key in table}
+            sharded: Any = fully_shard(unit, mesh=mesh)
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # or ranks would add up different parameters
+                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+            else:
+                warn_once("With this torch, fsdp needs all ranks to use the same parameters in each step.")
+            self._hooks += [(table, key) for table in tables for key in table if key not in earlier]
+            if isinstance(unit, RFModuleAsPTModule):
+                _CallAsBlock(unit, self._stage)
+        log.info("Sharded the model as %d blocks and a rest.", len(blocks))
+
+    @property
+    def repeats_steps(self) -> bool:
+        return False
+
+    def forward(self, objective: Objective, *, ends_update: bool) -> torch.Tensor:
+        return self._root(partial(self._in_step, objective))
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Ranks have different numbers of batches and of search steps. So the weights are whole, and FSDP rests."""
+        with ExitStack() as undo, super().scoring():
+            wholes = {each: torch.nn.Parameter(each.detach().full_tensor(), each.requires_grad) for each in self._own}
+            for table in (module._parameters for module in self.model.torch_module.modules()):
+                undo.callback(table.update, dict(table))
+                table.update({name: wholes[shard] for name, shard in table.items() if shard is not None})
+            for hooks, key in self._hooks:
+                undo.callback(hooks.__setitem__, key, hooks[key])
+                hooks[key] = lambda *_: None
+            self._stage.is_scoring = True
+            undo.callback(setattr, self._stage, "is_scoring", False)
+            yield
+
+    @property
+    def _own(self) -> Iterator[Any]:
+        return self.model.torch_module.parameters()
+
+    def _in_step(self, objective: Objective) -> torch.Tensor:
+        self._stage.is_in_step = True
+        try:
+            return objective()
+        finally:
+            self._stage.is_in_step = False
+
+    def _not_yet_averaged(self, parameters: list[torch.nn.Parameter]) -> list[torch.nn.Parameter]:
+        return []
+
+
+def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The members of the outermost containers, such as an encoder's layers."""
+    for child in module.children():
+        if _is_container(module) and not _is_container(child) and any(True for _ in child.parameters()):
+            # The call of a torch module's child would reach FSDP twice: by the mirror, and by its rf module.
+            if isinstance(module, RFModuleAsPTModule) or not isinstance(child, RFModuleAsPTModule):
+                yield child
+        else:
+            yield from _blocks(child)
+
+
+def _is_container(module: torch.nn.Module) -> bool:
+    return isinstance(getattr(module, "rf_module", module), _CONTAINERS)
+
+
+def _unshared(blocks: list[torch.nn.Module], module: torch.nn.Module) -> list[torch.nn.Module]:
+    """A parameter belongs to one unit, so blocks with tied weights join the rest."""
+
+    def uses(owner: torch.nn.Module) -> Counter[torch.Tensor]:
+        return Counter(parameter for _, parameter in owner.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(module)
+    return [block for block in blocks if all(count == everywhere[each] for each, count in uses(block).items())]
+
+
+class _Gathering(dict[str, Any]):
+    """A module's parameters. One that a step reads outside its block's call is gathered for that use."""
+
+    def __init__(self, parameters: dict[str, Any], stage: _Stage) -> None:
+        super().__init__(parameters)
+        self._stage = stage
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if not (self._stage.is_in_step and is_shard(value)):
+            return value
+        gathered, count = value.full_tensor(grad_placements=[Partial()]), value.device_mesh.size()
+        if gathered.requires_grad:
+            gathered.register_hook(lambda gradient: gradient / count)
+        return gathered
+
+
+def _gather_on_demand(model: Model, stage: _Stage) -> None:
+    for module in model.torch_module.modules():
+        module._parameters = _Gathering(module._parameters, stage)
+    for owner in model.module.modules() if isinstance(model.module, rf.Module) else ():
+        table = rf_module_to_pt_module(owner)._parameters
+        for name, member in vars(owner).items():
+            if isinstance(member, rf.Parameter) and name in table:
+                member.live_in(table, name)
+
+
+class _CallAsBlock:
+    """rf code calls a module and not its mirror, and with Tensors that FSDP cannot see into. This goes between."""
+
+    def __init__(self, mirror: Any, stage: _Stage) -> None:
+        self._mirror, self._stage = mirror, stage
+        self._inner = intercepted(mirror.rf_module).get("__call__")
+        mirror.run_as_block = lambda work, *inputs: work(inputs)
+        register_fsdp_forward_method(mirror, "run_as_block")
+        intercept(mirror.rf_module, "__call__", self)
+
+    def get(self, owner: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+        call = self._inner.get(owner, plain) if self._inner else plain
+        return call if self._stage.is_scoring else partial(self._run, call)
+
+    def _run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs, results = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)], []
+
+        def work(raws: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+            watched = {id(each): each.with_raw(raw) for each, raw in zip(inputs, raws, strict=True)}
+            keywords = {key: watched.get(id(each), each) for key, each in kwargs.items()}
+            results.append(_without_views(call(*(watched.get(id(each), each) for each in args), **keywords)))
+            return list(_raw_tensors(results[0]))
+
+        self._mirror.run_as_block(work, *(each.raw_tensor for each in inputs))
+        return results.pop()
+
+
+def _without_views(output: Any) -> Any:
+    """FSDP hangs its backward hook on a block's output. An in-place op on a view would drop it."""
+
+    def is_view(value: Any) -> bool:
+        raw = value.raw_tensor if isinstance(value, Tensor) else value
+        return isinstance(raw, torch.Tensor) and raw.requires_grad and raw._base is not None
+
+    def copied(view: Any) -> Any:
+        return view.with_raw(view.raw_tensor.clone()) if isinstance(view, Tensor) else view.clone()
+
+    return replaced(output, is_view, copied)
+
+
+def _raw_tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, Tensor | torch.Tensor):
+        yield value.raw_tensor if isinstance(value, Tensor) else value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _raw_tensors(item)

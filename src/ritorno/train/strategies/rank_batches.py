@@ -1,0 +1,71 @@
+"""Ranks go through their batches side by side, though some have fewer than others."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+from ritorno.data.batching import Batch, Cursor
+from ritorno.data.loader import Loader
+from ritorno.distributed.collectives import broadcast, gather
+from ritorno.system.log import log
+from ritorno.system.ranks import ONLY_RANK, own_rank
+from ritorno.train.strategies.options import ParallelOptions
+
+_TURNS_AHEAD = 10
+
+
+class Turn(NamedTuple):
+    """One training step of all ranks. `fed` tells which of them have a batch of their own."""
+
+    batch: Batch
+    fed: tuple[bool, ...] = (True,)
+
+    @property
+    def is_own(self) -> bool:
+        return self.fed[own_rank().index if len(self.fed) > 1 else 0]
+
+
+def training_turns(batches: Iterator[Batch], progress_of: Callable[[list[float]], float]) -> Iterator[Turn]:
+    """Until the last rank's batches are used. Each batch gets the one progress that is made of all ranks'.
+
+    A rank without a batch borrows another's, since the model's own collectives need it to run the step.
+    The ranks look ahead, so that they need not wait for each other at each step.
+    """
+    ahead = deque(islice(batches, _TURNS_AHEAD))
+    while any(plans := gather([batch.progress for batch in ahead])):
+        for reached in zip_longest(*plans):
+            fed = tuple(progress is not None for progress in reached)
+            own = ahead.popleft() if ahead else None
+            lent = None if all(fed) else broadcast(own, fed.index(True))
+            progress = progress_of([1.0 if progress is None else progress for progress in reached])
+            batch = own or lent
+            assert batch is not None
+            yield Turn(replace(batch, progress=progress), fed)
+            ahead.extend(islice(batches, 1))
+
+
+class Share:
+    """With `shard_data`, all ranks have one loader, whose batches are dealt out. Otherwise each has its own."""
+
+    def __init__(self, loader: Loader, options: ParallelOptions) -> None:
+        self._loader = loader
+        self._hand = own_rank() if options.shard_data else ONLY_RANK
+        self._num_loaders = own_rank().count // self._hand.count
+
+    def batches(self, epoch: int, start: Cursor | None) -> Generator[Batch, None, None]:
+        return self._loader.batches(epoch, start, shard=self._hand.index, num_shards=self._hand.count)
+
+    def fingerprint(self, epoch: int) -> str:
+        """A cursor among dealt batches holds for any number of ranks."""
+        return self._loader.fingerprint(epoch) + f" of {self._num_loaders}" * (self._num_loaders > 1)
+
+    def settle_account(self) -> None:
+        """At an epoch's end, let the loader's account cover all ranks."""
+        if self._num_loaders > 1:
+            accounts, total = gather(self._loader.account), self._loader.account
+            total |= {key: sum(account[key] for account in accounts) for key in ("used", "oversized")}
+            total["dropped"] = dict(sum((Counter(account["dropped"]) for account in accounts), Counter()))
+            lost = "".join(f", and dropped {count} {reason}" for reason, count in total["dropped"].items())
+            log.info("Epoch %d train: all ranks together used %d sequences%s.", total["epoch"], total["used"], lost)
