@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from ritorno.cli.main import main
 from ritorno.report import recorder
-from ritorno.train.step import Learner
+from ritorno.train.step import TrainStep
 
 STEPS = 500
 CONFIG = Path(__file__).with_name("small_training.py")
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
-        timing(Learner, "learn", seconds),
+        timing(TrainStep, "learn", seconds),
         timing(recorder._Records, "add_step", seconds),
         timing(recorder._Boards, "add_step", seconds),
     ):

@@ -128,7 +128,7 @@ def test_the_whole_traceback_is_on_offer(project, cli):
 
 
 def test_a_bug_of_ours_keeps_its_traceback(project, cli, monkeypatch):
-    monkeypatch.setattr("ritorno.train.trainer.Learner", None)
+    monkeypatch.setattr("ritorno.train.trainer.TrainStep", None)
     output = cli("config.py", code=1)
     assert "trainer.py" in output
     assert "may be a bug in Ritorno" in output

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.checkpoint.retention import Cleanup
 from ritorno.config.build import read_options
 from ritorno.config.values import Config
@@ -73,7 +73,7 @@ def test_rates_by_epoch(returnn, control):
         rates = Rates(read_options(Config(options), RateOptions), read_options(Config(options), NewbobOptions))
         history = {}
         for epoch, own in enumerate(scores, 1):
-            history[epoch] = Epoch(rates.of_epoch(epoch, history), own)
+            history[epoch] = EpochRecord(rates.of_epoch(epoch, history), own)
         assert [epoch.learning_rate for epoch in history.values()] == pytest.approx(theirs, rel=1e-9), options
 
 
@@ -106,7 +106,7 @@ def test_kept_checkpoints(returnn, tmp_path, option):
         own |= {"extra_loss_ce": epoch % 7 / 2} if epoch % 5 == 3 else {}
     cleanup, saved, history = Cleanup.from_option(option), [], {}
     for epoch, theirs in enumerate(returnn.call(returnns_kept_epochs, tmp_path, option, scores), 1):
-        history[epoch] = Epoch(1.0, scores[epoch - 1])
+        history[epoch] = EpochRecord(1.0, scores[epoch - 1])
         saved.append(epoch)
         saved = sorted({*saved} - {*cleanup.surplus(saved, history)})
         assert saved == theirs

@@ -13,9 +13,9 @@ from ritorno.data.loader import Loader
 from ritorno.report import metrics
 from ritorno.report.metrics import MetricsFile
 from ritorno.report.recorder import steps_per_record
-from ritorno.runtime.metrics import Scores
+from ritorno.runtime.metrics import LossAccumulator
 from ritorno.system.errors import DataError
-from ritorno.train.step import Learner
+from ritorno.train.step import TrainStep
 from tests.train.project import INTERRUPTIBLE
 
 FILE = Path("run/model.metrics.jsonl")
@@ -61,7 +61,7 @@ def test_it_has_the_scores_the_pace_and_the_account(project, cli):
 
 
 def test_waiting_is_the_time_that_the_data_takes(project, cli, monkeypatch):
-    now, batches, learn = [0.0], Loader.batches, Learner.learn
+    now, batches, learn = [0.0], Loader.batches, TrainStep.learn
 
     def spend(seconds, result):
         now[0] += seconds
@@ -69,7 +69,7 @@ def test_waiting_is_the_time_that_the_data_takes(project, cli, monkeypatch):
 
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
     monkeypatch.setattr(Loader, "batches", lambda *a, **k: (spend(1, batch) for batch in batches(*a, **k)))
-    monkeypatch.setattr(Learner, "learn", lambda *a, **k: spend(3, learn(*a, **k)))
+    monkeypatch.setattr(TrainStep, "learn", lambda *a, **k: spend(3, learn(*a, **k)))
     project.configure(INTERRUPTIBLE)
     cli("config.py")
     assert [(own["seconds_waited"], own["seconds"]) for own in records("steps")] == [(10, 40), (10, 40)]
@@ -152,8 +152,8 @@ def test_a_full_disk_delays_the_records_and_ends_nothing(project, cli, monkeypat
 
 
 def test_scores_are_read_once_for_a_record_and_nan_is_null(project, cli, monkeypatch):
-    reads, read = [], Scores.read
-    monkeypatch.setattr(Scores, "read", lambda scores: reads.append(1) or read(scores))
+    reads, read = [], LossAccumulator.read
+    monkeypatch.setattr(LossAccumulator, "read", lambda scores: reads.append(1) or read(scores))
     project.configure(LONG_EPOCHS + WITH_NAN)
     cli("config.py", "++metrics_file", False)
     without = len(reads)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ritorno.runtime.cuda_graph.capturer import Recorder
+from ritorno.runtime.cuda_graph.capturer import GraphCapturer
 
 
 def tensors_in(nest):
@@ -47,7 +47,7 @@ class Tape(TorchDispatchMode):
                 place.data.copy_(value)
 
 
-class TapeRecorder(Recorder):
+class TapeRecorder(GraphCapturer):
     captures = replays = 0
 
     def __init__(self, device):

@@ -14,8 +14,8 @@ from ritorno.data.batching import Batch, BatchOptions, Cursor
 from ritorno.data.source import Field
 from ritorno.runtime import model as model_module
 from ritorno.runtime.cuda_graph.options import GraphOptions
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.unalignable import count_unfit
 from ritorno.train import captured as steps
@@ -33,8 +33,8 @@ GRAPHS = "del epoch_start, epoch_end\nnum_epochs, torch_cuda_graph = 3, {'widths
 
 @pytest.fixture
 def tape(monkeypatch):
-    monkeypatch.setattr(steps, "Recorder", TapeRecorder)
-    monkeypatch.setattr(learner, "Recorder", TapeRecorder)
+    monkeypatch.setattr(steps, "GraphCapturer", TapeRecorder)
+    monkeypatch.setattr(learner, "GraphCapturer", TapeRecorder)
     TapeRecorder.captures = TapeRecorder.replays = 0
     return TapeRecorder
 
@@ -71,7 +71,9 @@ class Bench:
             "audio": {"dims": [batch_dim, SAMPLES], "dtype": "float32"},
             "labels": {"dims": [batch_dim, POSITIONS], "sparse_dim": WORDS, "dtype": "int32"},
         }
-        self.model = Model(ModelOptions(get_model=lambda **_: get_model(), extern_data=extern_data), epoch=1, step=0)
+        self.model = ModelRunner(
+            ModelOptions(get_model=lambda **_: get_model(), extern_data=extern_data), epoch=1, step=0
+        )
         dataset = SimpleNamespace(
             name="train", spec={"audio": Field("float32", (None,)), "labels": Field("int32", (None,))}
         )
@@ -97,7 +99,7 @@ class Bench:
             rf.init_train_step_run_ctx(train_flag=True, step=number)
             ctx = self.model.run(self.step, self.feed, speech(number % 5))
             ctx.total_loss().raw_tensor.backward()
-            return Scores.of(ctx.losses, with_exp=False)
+            return LossAccumulator.of(ctx.losses, with_exp=False)
 
     def outcome(self, run, numbers):
         """The scores, the summed gradient, the running statistics and the count of unfit targets. All is undone."""

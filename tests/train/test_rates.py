@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ritorno
-from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.system.errors import ConfigError
 from ritorno.train.optim.epoch_lr import Rates
 from ritorno.train.options import NewbobOptions, RateOptions
@@ -21,7 +21,7 @@ def test_newbob_halves_the_rate_when_the_score_stalls_and_names_a_wrong_measure(
     )
     history = {}
     for epoch, score in enumerate([4.0, 2.0, 1.999, 0.0, 0.0, 0.0], 1):
-        history[epoch] = Epoch(rates.of_epoch(epoch, history), {"dev_loss_ce": score, "train_loss_ce": 1.0})
+        history[epoch] = EpochRecord(rates.of_epoch(epoch, history), {"dev_loss_ce": score, "train_loss_ce": 1.0})
     assert [epoch.learning_rate for epoch in history.values()] == [1, 1, 1, 0.5, 0.5, 0.25]
     assert "is 'dev_score', but the scores are dev_loss_ce, train_loss_ce. So dev_loss_ce decides" in caplog.text
 

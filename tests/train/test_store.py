@@ -10,7 +10,7 @@ import torch
 
 from ritorno.checkpoint import format as checkpoint
 from ritorno.checkpoint import manager as store
-from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.checkpoint.retention import Cleanup
 from ritorno.system.atomic import DamagedError
 from ritorno.system.lock import sole_writer
@@ -200,5 +200,5 @@ num_epochs, model_average_decay, apply_cleanup_old_models_to_optim_states = 5, 0
 
 def test_an_epoch_with_lost_scores_stays_and_one_with_nan_goes():
     scores = {1: float("nan"), 2: 0.1, 4: 0.5, 5: 0.9}
-    history = {epoch: Epoch(1.0, {"dev_loss": score}) for epoch, score in scores.items()}
+    history = {epoch: EpochRecord(1.0, {"dev_loss": score}) for epoch, score in scores.items()}
     assert Cleanup(keep_last_n=1, keep_best_n=1, keep=()).surplus([1, 2, 3, 4, 5], history) == [1, 4]

@@ -11,7 +11,7 @@ from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
 from ritorno.data.source import Field
 from ritorno.dims import Dim, Tensor, TensorDict
-from ritorno.runtime.inputs import Feed
+from ritorno.runtime.inputs import InputBuilder
 from ritorno.system.errors import DataError
 
 _MAX_DROPPED, _MAX_UNKNOWN = 0.25, 0.1
@@ -26,12 +26,12 @@ def check_data(
     """
     dataset = loader.dataset
     keys = [key for key in templates or dataset.spec if key != "seq_tag" and (learns or key in dataset.spec)]
-    feeds: dict[str, Feed] = {}
+    feeds: dict[str, InputBuilder] = {}
     labels = {key: template.sparse_dim for key, template in templates.items()}
     for key in keys:  # Each has a feed of its own, so that none hides another's problem.
         with findings.trying("extern_data", strict=not _has_spare_classes(labels.get(key), dataset.spec.get(key))):
             own = TensorDict({key: templates[key]} if templates else {})
-            feeds[key] = Feed(own, dataset, torch.device("cpu"), with_targets=True)
+            feeds[key] = InputBuilder(own, dataset, torch.device("cpu"), with_targets=True)
     unknown = {key: _unknown_id(labels.get(key), dataset.spec.get(key)) for key in feeds}
 
     def inspect(batch: Batch) -> Counts:

@@ -23,7 +23,7 @@ from ritorno.dims import Tensor
 from ritorno.dims.behavior import NEWEST, get_version
 from ritorno.frontend.bridge import wrapped_pt_module_to_rf_module
 from ritorno.frontend.unpadded import skips_padding
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.frames import is_users_file
 
 Step = Callable[[Batch], rf.RunCtx]
@@ -32,7 +32,7 @@ FOUND = "found"
 _OUTPUTS = "the step's"
 
 
-def check_padding(findings: Findings, model: Model, option: str, step: Step, batches: Sequence[Batch]) -> str:
+def check_padding(findings: Findings, model: ModelRunner, option: str, step: Step, batches: Sequence[Batch]) -> str:
     """Returns the verdict, for the figures."""
     keys = timed_keys(batches[0], model)
     if not (keys and (pair := _pair(batches, keys))):
@@ -81,7 +81,7 @@ class _Run:
     The run alone keeps its `values`. Another keeps only its `gaps` to them, as shares, and 0 within rounding.
     """
 
-    def __init__(self, model: Model, step: Step, batch: Batch, alone: "_Run | None" = None) -> None:
+    def __init__(self, model: ModelRunner, step: Step, batch: Batch, alone: "_Run | None" = None) -> None:
         self.values: dict[_Spot, torch.Tensor] = {}
         self.gaps: dict[_Spot, float] = {}
         self.places: dict[_Spot, str] = {}
@@ -144,7 +144,7 @@ def _users_line() -> str:
 
 
 @contextmanager
-def _hooks(model: Model, note: Callable[..., None]) -> Iterator[None]:
+def _hooks(model: ModelRunner, note: Callable[..., None]) -> Iterator[None]:
     with ExitStack() as stack:
         for path, mirror in model.torch_module.named_modules():
             own = wrapped_pt_module_to_rf_module(mirror)
@@ -157,7 +157,7 @@ def _hooks(model: Model, note: Callable[..., None]) -> Iterator[None]:
 
 
 @contextmanager
-def _exact(model: Model) -> Iterator[None]:
+def _exact(model: ModelRunner) -> Iterator[None]:
     """Mixed precision and cuDNN's TF32 round by more than a small leak amounts to."""
     before = model.autocast_dtype, torch.backends.cudnn.enabled, torch.get_float32_matmul_precision()
     model.autocast_dtype, torch.backends.cudnn.enabled = None, False
@@ -170,7 +170,7 @@ def _exact(model: Model) -> Iterator[None]:
 
 
 @contextmanager
-def _trained_look(model: Model) -> Iterator[None]:
+def _trained_look(model: ModelRunner) -> Iterator[None]:
     """Biases that start at zero would keep the padding at zero, and hide what leaks after the first updates."""
     blank = [each for each in model.torch_module.parameters() if each.requires_grad and not each.any()]
     for parameter in blank:

@@ -16,14 +16,14 @@ from ritorno.config.build import build_rates, build_store, read_options, read_up
 from ritorno.config.values import Config
 from ritorno.data.batching import Batch
 from ritorno.report.memory import peak_memory
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.unalignable import count_unfit
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.file_cache.cache import in_units
 from ritorno.train.evaluation import Hooks
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import TrainOptions
-from ritorno.train.step import Learner
+from ritorno.train.step import TrainStep
 
 _MAX_SECONDS = 10.0  # of one step. A login node may be shared, and far slower than the job's GPU.
 _MAX_SHARE_OF_MEMORY = 0.25
@@ -35,14 +35,14 @@ _LATE_STEP = 10**6
 class Lesson:
     """A training of a few updates, each from one batch."""
 
-    def __init__(self, findings: Findings, config: Config, model: Model, sample: Sample) -> None:
+    def __init__(self, findings: Findings, config: Config, model: ModelRunner, sample: Sample) -> None:
         self._findings, self._model, self._sample = findings, model, sample
         self._num_epochs, self._options = build_store(config).options.num_epochs, read_options(config, TrainOptions)
         self._feed = model.feed(sample.loader, with_targets=True)
         options, rates = replace(read_update_options(config), accum_grad_multiple_step=1), build_rates(config)
         self._updater = Updater(options, rates.options, model)
         self._updater.epoch_rate = rates.of_epoch(1, {})
-        self._learner = Learner(model, self._updater, self._feed, self._options)
+        self._learner = TrainStep(model, self._updater, self._feed, self._options)
 
     def run(self, *, minds_gradients: bool) -> None:
         model, batches = self._model, self._sample.batches
@@ -143,7 +143,7 @@ class Lesson:
 
 
 @contextmanager
-def _gradients(model: Model) -> Iterator[dict[str, bool | None]]:
+def _gradients(model: ModelRunner) -> Iterator[dict[str, bool | None]]:
     """For each trainable parameter, whether its gradient was ever other than 0, or None while it has had none."""
     trained = {name: each for name, each in model.torch_module.named_parameters() if each.requires_grad}
     reached: dict[str, bool | None] = dict.fromkeys(trained)
@@ -158,7 +158,7 @@ def _gradients(model: Model) -> Iterator[dict[str, bool | None]]:
         yield reached
 
 
-def _outermost(names: list[str], model: Model) -> list[str]:
+def _outermost(names: list[str], model: ModelRunner) -> list[str]:
     """A module stands for its parameters if all of them are among `names`."""
     others = [name for name, _ in model.torch_module.named_parameters() if name not in names]
     mixed = {path for name in others for path in _paths(name)}

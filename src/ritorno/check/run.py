@@ -11,7 +11,7 @@ from ritorno.check.data import check_data
 from ritorno.check.findings import Findings
 from ritorno.check.sample import Sample
 from ritorno.check.steps import Steps
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.select import training_start
 from ritorno.compat.mini.steps import ForwardHooks
 from ritorno.config import table
@@ -28,7 +28,7 @@ from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.select import chosen_model
 from ritorno.runtime.device import count_gpus
 from ritorno.runtime.inputs import declare
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.weights import load_weights, trained_model
 from ritorno.system.atomic import require_writable
@@ -139,7 +139,7 @@ class Check:
             option = _source("search_data", search.search_data)
             yield "search_data", option, partial(search_loader, data, search.search_data)
 
-    def _make_model(self) -> Model | None:
+    def _make_model(self) -> ModelRunner | None:
         """With the weights that the job would start from, or if those are the problem, with random ones."""
         findings, options = self._findings, self._options.get(ModelOptions)
         if options is None:
@@ -149,26 +149,26 @@ class Check:
             findings.figure("Steps", "device", "the CPU without torch_amp, since there is no GPU here")
         with findings.trying():
             store = build_store(self._config)
-            return self._described(self._loaded_model(options, Store(replace(store.options, dry_run=True))))
+            return self._described(self._loaded_model(options, CheckpointManager(replace(store.options, dry_run=True))))
         with findings.trying("get_model"):
-            return self._described(Model(options, epoch=1, step=0))
+            return self._described(ModelRunner(options, epoch=1, step=0))
         return None
 
-    def _loaded_model(self, options: ModelOptions, store: Store) -> Model:
+    def _loaded_model(self, options: ModelOptions, store: CheckpointManager) -> ModelRunner:
         allow_random = self._config.bool("allow_random_model_init", False)
         if self._task == "search" and SearchOptions in self._options:
             return chosen_model(options, store, self._options[SearchOptions], allow_random=allow_random)
         if self._task != "train":
             return trained_model(options, store, allow_random=allow_random)
         start = training_start(store)
-        model = Model(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
+        model = ModelRunner(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
         load_weights(model, start.weights, store.options, "continued training" if start.epoch else "new training")
         model.epoch = min(start.epoch + (not start.is_resume), store.options.num_epochs)
         if start.weights:
             self._findings.figure("Steps", "weights", f"those of {start.weights.path}")
         return model
 
-    def _described(self, model: Model) -> Model:
+    def _described(self, model: ModelRunner) -> ModelRunner:
         parameters = dict(model.torch_module.named_parameters())
         sizes = {name: each.numel() for name, each in parameters.items()}
         frozen = sum(size for name, size in sizes.items() if not parameters[name].requires_grad)

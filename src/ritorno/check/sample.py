@@ -16,7 +16,7 @@ from ritorno.data.dataset import naming_dataset
 from ritorno.data.loader import Loader
 from ritorno.data.piece import Piece
 from ritorno.data.sieve import Sieve
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 
 EPOCH = 1
 _NUM_KEPT, _MAX_JUMPS = 3, 1000
@@ -113,7 +113,7 @@ class Sample:
         return counts
 
 
-def timed_keys(batch: Batch, model: Model) -> list[str]:
+def timed_keys(batch: Batch, model: ModelRunner) -> list[str]:
     """Those with a time axis that the model's steps get."""
     return [key for key in batch.lengths if not (declared := model.options.extern_data) or key in declared]
 

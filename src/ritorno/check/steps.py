@@ -17,8 +17,8 @@ from ritorno.inference.options import ForwardOptions
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.run import decode, score_of
 from ritorno.runtime.inputs import declare
-from ritorno.runtime.model import Model
-from ritorno.runtime.passes import Meter, Pass
+from ritorno.runtime.model import ModelRunner
+from ritorno.runtime.passes import BatchCallback, PassInfo
 from ritorno.system.callbacks import with_keywords
 from ritorno.train.evaluation import Evaluator
 from ritorno.train.options import TrainOptions
@@ -28,7 +28,7 @@ _LEAKS = "padding leaks"
 
 
 class Steps:
-    def __init__(self, findings: Findings, model: Model, skip: Collection[str]) -> None:
+    def __init__(self, findings: Findings, model: ModelRunner, skip: Collection[str]) -> None:
         self._findings, self._model, self._skip = findings, model, skip
 
     def train(self, config: Config, sample: Sample) -> None:
@@ -91,5 +91,5 @@ def _few(sample: Sample) -> Loader:
     return Replay(sample.loader, [sample.batches[0].take(slice(_NUM_ROWS))])
 
 
-def _unwatched(_: Pass) -> AbstractContextManager[Meter]:
+def _unwatched(_: PassInfo) -> AbstractContextManager[BatchCallback]:
     return nullcontext(lambda *_: None)

@@ -22,7 +22,7 @@ ADVICE = "Mend it, or move it away to start a new one."
 
 
 @dataclass
-class Epoch:
+class EpochRecord:
     """`values` holds scores such as "dev_loss_ce" and "dev_wer", and facts under keys that start with ":meta:"."""
 
     learning_rate: float
@@ -65,12 +65,12 @@ def dataset_and_name(key: str) -> tuple[str, str]:
     return "", key
 
 
-def write(path: Path, epochs: Mapping[int, Epoch]) -> None:
+def write(path: Path, epochs: Mapping[int, EpochRecord]) -> None:
     with atomic_write(path) as file:
         file.write(to_text(epochs).encode())
 
 
-def to_text(epochs: Mapping[int, Epoch]) -> str:
+def to_text(epochs: Mapping[int, EpochRecord]) -> str:
     lines = ["{"]
     for number, epoch in sorted(epochs.items()):
         lines.append(f"{number}: EpochData(learningRate={epoch.learning_rate!r}, error={{")
@@ -79,7 +79,7 @@ def to_text(epochs: Mapping[int, Epoch]) -> str:
     return "\n".join([*lines, "}\n"])
 
 
-def read(path: Path) -> dict[int, Epoch]:
+def read(path: Path) -> dict[int, EpochRecord]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -91,7 +91,7 @@ def read(path: Path) -> dict[int, Epoch]:
     return from_text(content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"), path)
 
 
-def from_text(text: str, path: Path) -> dict[int, Epoch]:
+def from_text(text: str, path: Path) -> dict[int, EpochRecord]:
     """`path` goes into messages."""
     try:
         epochs = _value(ast.parse(_INDENT.sub("", text) if text.strip() else "{}", mode="eval").body)
@@ -100,7 +100,9 @@ def from_text(text: str, path: Path) -> dict[int, Epoch]:
         raise DamagedError(f"The learning-rate file {path}, {problem}. {ADVICE}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise DamagedError(f"The learning-rate file {path}, line 1: {error}. {ADVICE}") from None
-    if not isinstance(epochs, dict) or not all(isinstance(k, int) and isinstance(v, Epoch) for k, v in epochs.items()):
+    if not isinstance(epochs, dict) or not all(
+        isinstance(k, int) and isinstance(v, EpochRecord) for k, v in epochs.items()
+    ):
         raise DamagedError(f"{path} is no learning-rate file: it holds {brief(epochs)}. {ADVICE}")
     if any(epoch.values.get(_FORMAT_KEY, FORMAT) != FORMAT for epoch in epochs.values()):
         raise DataError(f"{path} was written by a newer Ritorno. Upgrade to read it.")
@@ -126,7 +128,7 @@ def _value(node: ast.expr | None) -> Any:
             given = {keyword.arg: _value(keyword.value) for keyword in keywords}
             rate, scores = given.pop("learningRate", None), given.pop("error", None) or {}
             if isinstance(rate, (int, float)) and _are_scores(scores) and not given:
-                return Epoch(float(rate), scores)
+                return EpochRecord(float(rate), scores)
     text = ast.unparse(node) if node else ""
     raise SyntaxError(f"{brief(text)} is no number, text, dict or EpochData", ("", getattr(node, "lineno", 1), 0, ""))
 

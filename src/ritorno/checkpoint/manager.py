@@ -11,7 +11,7 @@ from typing import Any
 from ritorno.checkpoint import format as checkpoint
 from ritorno.checkpoint import history, sharded
 from ritorno.checkpoint.format import Checkpoint, average_path, model_path, optimizer_path, resume_path, saved_epochs
-from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.checkpoint.retention import Cleanup
 from ritorno.distributed.collectives import barrier
@@ -27,7 +27,7 @@ RESUME_FORMAT = 1
 _SECONDS_PER_RETRY = 5.0
 
 
-class Store:
+class CheckpointManager:
     """`history` has each epoch's rate and scores. Every optimizer's file holds a copy, to rebuild a lost one from."""
 
     def __init__(self, options: CheckpointOptions) -> None:
@@ -38,7 +38,7 @@ class Store:
         self.options = options
         self.prefix = Path(options.model).expanduser() if options.model else None
         self.history_path = Path(options.learning_rate_file).expanduser() if options.learning_rate_file else None
-        self.history: dict[int, Epoch] = {}
+        self.history: dict[int, EpochRecord] = {}
         self.cleanup = Cleanup.from_option(options.cleanup_old_models)
 
     @property
@@ -65,7 +65,7 @@ class Store:
         if self.history_path and self.writes:
             self._patiently(partial(history.write, self.history_path, self.history))
 
-    def add_scores(self, epoch: int, scores: Epoch) -> None:
+    def add_scores(self, epoch: int, scores: EpochRecord) -> None:
         """For a job other than the training: add the values of `scores` to an epoch that the learning-rate file has."""
         if not (self.writes and self.history_path and self.history_path.exists()):
             return

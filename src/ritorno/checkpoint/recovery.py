@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ritorno.checkpoint import history
 from ritorno.checkpoint.format import Checkpoint, average_path, model_path, optimizer_path, resume_path, saved_epochs
-from ritorno.checkpoint.history import Epoch
-from ritorno.checkpoint.manager import RESUME_FORMAT, Store
+from ritorno.checkpoint.history import EpochRecord
+from ritorno.checkpoint.manager import RESUME_FORMAT, CheckpointManager
 from ritorno.checkpoint.sharded import with_parts
 from ritorno.system.atomic import DamagedError, require_writable, set_aside
 from ritorno.system.errors import DataError
@@ -24,7 +24,7 @@ class Start:
     is_resume: bool = False
 
 
-def newest_state(store: Store) -> Start | None:
+def newest_state(store: CheckpointManager) -> Start | None:
     """The latest state that is whole and sound. Later ones are set aside, so that nothing overwrites them."""
     if store.prefix is None:
         return None
@@ -51,7 +51,7 @@ def newest_state(store: Store) -> Start | None:
     return start
 
 
-def _resume_state(store: Store, path: Path) -> Start | None:
+def _resume_state(store: CheckpointManager, path: Path) -> Start | None:
     if not path.exists():
         return None
     try:
@@ -65,7 +65,7 @@ def _resume_state(store: Store, path: Path) -> Start | None:
     return Start(saved.content["epoch"], saved, saved, is_own=True, is_resume=True)
 
 
-def _epoch_state(store: Store, prefix: Path, epoch: int, epochs: list[int]) -> Start:
+def _epoch_state(store: CheckpointManager, prefix: Path, epoch: int, epochs: list[int]) -> Start:
     """Without its optimizer, a model gives way to the whole checkpoint before it, and else goes on alone."""
     weights = store.read(model_path(prefix, epoch))
     path = optimizer_path(weights.path)
@@ -86,19 +86,19 @@ def _epoch_state(store: Store, prefix: Path, epoch: int, epochs: list[int]) -> S
     return Start(epoch, weights, optimizer, is_own=True)
 
 
-def _is_whole(store: Store, path: Path) -> bool:
+def _is_whole(store: CheckpointManager, path: Path) -> bool:
     try:
         return optimizer_path(path).exists() and all(map(store.read, (path, optimizer_path(path))))
     except DamagedError:
         return False
 
 
-def _set_aside(store: Store, problem: str, *paths: Path) -> None:
+def _set_aside(store: CheckpointManager, problem: str, *paths: Path) -> None:
     moved = [set_aside(path).name for path in paths if path.exists() and store.writes]
     log.warning("%s", f"{problem} Set aside: {', '.join(moved)}." if moved else problem)
 
 
-def recover_history(store: Store, start: Start) -> None:
+def recover_history(store: CheckpointManager, start: Start) -> None:
     """What the learning-rate file lacks comes from the copy in the checkpoint."""
     path, saved = store.history_path, start.optimizer if start.is_own else None
     copy = history.from_text(saved.content.get("history", ""), saved.path) if saved else {}
@@ -110,7 +110,7 @@ def recover_history(store: Store, start: Start) -> None:
         if not (path and copy):
             raise
         _set_aside(store, str(error).removesuffix(history.ADVICE).rstrip(), path)
-    lost = {number: epoch for number, epoch in copy.items() if not store.history.get(number, Epoch(0)).scores}
+    lost = {number: epoch for number, epoch in copy.items() if not store.history.get(number, EpochRecord(0)).scores}
     lost = {number: epoch for number, epoch in lost.items() if epoch.scores}
     store.history |= lost
     if path and saved and lost:

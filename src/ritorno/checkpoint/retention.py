@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, brief
 
@@ -30,7 +30,7 @@ class Cleanup:
         settings = option if isinstance(option, Mapping) else {}
         return call_with_options(cls, settings, "cleanup_old_models") if option else None
 
-    def surplus(self, saved: Sequence[int], history: Mapping[int, Epoch]) -> list[int]:
+    def surplus(self, saved: Sequence[int], history: Mapping[int, EpochRecord]) -> list[int]:
         """The epochs to delete. One whose scores are lost may be the best, so it stays."""
         if len(saved) <= max(self.keep_last_n, self.keep_best_n):
             return []

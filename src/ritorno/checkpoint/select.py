@@ -1,13 +1,13 @@
 """Which checkpoint a job starts from."""
 
 from ritorno.checkpoint.format import epoch_in_name, model_path, named_file, optimizer_path, saved_epochs
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.recovery import Start, newest_state
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import log, warn_once
 
 
-def training_start(store: Store) -> Start:
+def training_start(store: CheckpointManager) -> Start:
     """The job's own checkpoints come first, so that the same command goes on, and never overwrites an epoch."""
     options = store.options
     first = None if options.start_epoch == "auto" else int(options.start_epoch)
@@ -43,7 +43,7 @@ def training_start(store: Store) -> Start:
     return Start(epoch, store.read(path), store.read(optimizer_path(path)) if has_optimizer else None)
 
 
-def inference_start(store: Store) -> Start:
+def inference_start(store: CheckpointManager) -> Start:
     """`load`, or else `load_epoch`, or else the last epoch. A damaged file is an error: another gives other results."""
     options, prefix = store.options, store.prefix
     wanted = max(options.load_epoch or 0, 0)  # RETURNN's default is -1

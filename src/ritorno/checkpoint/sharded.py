@@ -15,8 +15,8 @@ import torch
 
 from ritorno.checkpoint import format as checkpoint
 from ritorno.checkpoint.format import Checkpoint
-from ritorno.distributed.collectives import first_rank_first, gather
-from ritorno.distributed.dtensor import is_shard, replaced
+from ritorno.distributed.collectives import all_gather_object, first_rank_first
+from ritorno.distributed.dtensor import is_dtensor, replaced
 from ritorno.system.atomic import DamagedError
 from ritorno.system.errors import DataError
 from ritorno.system.ranks import own_rank
@@ -29,7 +29,7 @@ def new_folder(resume: Path) -> Path:
     with first_rank_first():
         taken = {path.name for path in _folders(resume)}
     names = (f"{resume.name}.parts-{number}" for number in range(len(taken) + 1))
-    return resume.with_name(gather(next(name for name in names if name not in taken))[0])
+    return resume.with_name(all_gather_object(next(name for name in names if name not in taken))[0])
 
 
 def write_own(folder: Path, own: Mapping[str, Any]) -> None:
@@ -44,7 +44,7 @@ def write_shards(folder: Path, content: Mapping[str, Any]) -> dict[str, Any]:
         shards[key := str(len(shards))] = shard
         return {_MARKER: key}
 
-    rest = replaced(dict(content), is_shard, mark)
+    rest = replaced(dict(content), is_dtensor, mark)
     if shards:
         import torch.distributed.checkpoint as dcp
 
@@ -55,7 +55,9 @@ def write_shards(folder: Path, content: Mapping[str, Any]) -> dict[str, Any]:
             raise DataError(f"Cannot write {folder}: {cause}. Earlier files are intact.") from None
     files = [*folder.glob(f"__{own_rank().index}_*.distcp"), *([] if own_rank().index else folder.glob(".metadata"))]
     checksums = {
-        name: crc for own in gather({file.name: _checksum(file) for file in files}) for name, crc in own.items()
+        name: crc
+        for own in all_gather_object({file.name: _checksum(file) for file in files})
+        for name, crc in own.items()
     }
     return rest | {"parts": {"folder": folder.name, "ranks": own_rank().count, "checksums": checksums}}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.compat.datasets.built_in import BuiltIn, Pinned
 from ritorno.compat.dialects import runnable
 from ritorno.config.build import apply_behavior, build_store, build_training, read_options
@@ -19,9 +19,9 @@ from ritorno.inference.forward import forward
 from ritorno.inference.options import ForwardOptions
 from ritorno.report.console import configure_log, logging_to_console
 from ritorno.report.watches import job_watch
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.passes import Watch
+from ritorno.runtime.passes import PassCallback
 from ritorno.runtime.weights import trained_model
 from ritorno.system import file_cache
 from ritorno.system.errors import UserError
@@ -35,7 +35,7 @@ class Engine:
     def __init__(self, config: Config | None = None) -> None:
         self.config = config or get_global_config() or Config()
         self._trainer: Trainer | None = None
-        self._model: Model | None = None
+        self._model: ModelRunner | None = None
         self._saved: object = None
         self._reached = 0  # the epoch that the training is at, whatever `set_epoch` says
         with self._scope():
@@ -154,7 +154,7 @@ class Engine:
             raise
         self._reached = trainer.model.epoch
 
-    def _require_model(self) -> Model:
+    def _require_model(self) -> ModelRunner:
         if self._model is None:
             raise UserError("The Engine has no model yet. Call init_network_from_config() first.")
         return self._model
@@ -165,7 +165,7 @@ class Engine:
         return self._trainer
 
     @contextmanager
-    def _holding(self, store: Store) -> Iterator[None]:
+    def _holding(self, store: CheckpointManager) -> Iterator[None]:
         """Between calls the lock is free, so another job may have gone on with the training."""
         with store.locked():
             if store.saves and store.progress() != self._saved:
@@ -181,6 +181,6 @@ class Engine:
             yield
 
     @contextmanager
-    def _running(self) -> Iterator[Watch]:
+    def _running(self) -> Iterator[PassCallback]:
         with self._scope(), handling_signals(), job_watch(read_options(self.config, ReportOptions)) as watch:
             yield watch

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.config.loaders import DataOptions, evaluation_loaders, training_loader
 from ritorno.config.searches import search_loader
@@ -59,12 +59,12 @@ def read_update_options(config: Config) -> UpdateOptions:
     return dataclasses.replace(options, grad_scaler={"enabled": False}) if is_off else options
 
 
-def build_store(config: Config) -> Store:
+def build_store(config: Config) -> CheckpointManager:
     options = read_options(config, CheckpointOptions)
     profile = read_options(config, ReportOptions).torch_profile
     if profile and (not isinstance(profile, Mapping) or profile.get("exit_after_profile", True)):
         options = dataclasses.replace(options, dry_run=True)
-    return Store(options)
+    return CheckpointManager(options)
 
 
 def build_training(config: Config, **datasets: Any) -> Training:

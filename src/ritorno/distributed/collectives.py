@@ -26,7 +26,7 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
-def gather(value: T) -> list[T]:
+def all_gather_object(value: T) -> list[T]:
     """Each rank's value, on all ranks."""
     if (count := own_rank().count) == 1:
         return [value]
@@ -60,7 +60,7 @@ def broadcast(value: Any, source: int = 0) -> Any:
 
 
 def barrier() -> None:
-    gather(None)
+    all_gather_object(None)
 
 
 @contextmanager
@@ -79,16 +79,16 @@ def on_any_failure(rescue: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except Exception:
-        gather(True)
+        all_gather_object(True)
         rescue()
         raise
-    if any(gather(False)):
+    if any(all_gather_object(False)):
         rescue()
         barrier()  # which the failed rank never reaches
 
 
 @torch.no_grad()
-def mix(tensors: Sequence[torch.Tensor], share: float, *, on_cpu: bool = False) -> None:
+def all_reduce_weighted_(tensors: Sequence[torch.Tensor], share: float, *, on_cpu: bool = False) -> None:
     """In place, each tensor becomes the sum over the ranks of its values times the rank's `share`."""
     for bucket in _buckets(tensors):
         flat = torch.cat([tensor.flatten() for tensor in bucket])
@@ -99,8 +99,8 @@ def mix(tensors: Sequence[torch.Tensor], share: float, *, on_cpu: bool = False) 
             tensor.copy_(part.view(tensor.shape))
 
 
-def copy_from(source: int, tensors: Sequence[torch.Tensor], *, on_cpu: bool = False) -> None:
-    mix(tensors, own_rank().index == source, on_cpu=on_cpu)
+def broadcast_tensors_(source: int, tensors: Sequence[torch.Tensor], *, on_cpu: bool = False) -> None:
+    all_reduce_weighted_(tensors, own_rank().index == source, on_cpu=on_cpu)
 
 
 def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -9,23 +9,23 @@ import torch
 from ritorno.system.ranks import own_rank
 
 
-def is_shard(value: object) -> bool:
+def is_dtensor(value: object) -> bool:
     return hasattr(value, "full_tensor")
 
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's own values."""
-    return tensor.detach().to_local() if is_shard(tensor) else tensor
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
 
 
-def whole(tensor: Any) -> torch.Tensor:
+def full_tensor(tensor: Any) -> torch.Tensor:
     """All ranks must ask for it together."""
-    return tensor.full_tensor() if is_shard(tensor) else tensor
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
-def cut_like(value: Any, model: Any) -> Any:
+def distribute_like(value: Any, model: Any) -> Any:
     """Of a whole tensor that all ranks have, the same rows as `model` has of its own."""
-    if not (is_shard(model) and isinstance(value, torch.Tensor)) or is_shard(value) or value.shape != model.shape:
+    if not (is_dtensor(model) and isinstance(value, torch.Tensor)) or is_dtensor(value) or value.shape != model.shape:
         return value
     from torch.distributed.tensor import distribute_tensor
 
@@ -39,7 +39,7 @@ def assembled(content: Any) -> Any:
         tensor = shard.detach().full_tensor()
         return None if own_rank().index else tensor.cpu()
 
-    return replaced(content, is_shard, assemble)
+    return replaced(content, is_dtensor, assemble)
 
 
 def replaced(content: Any, applies: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:

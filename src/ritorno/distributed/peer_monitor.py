@@ -16,7 +16,7 @@ _FOREVER = timedelta(days=365)
 _SECONDS_TO_UNWIND = 3.0
 
 
-class Lifeline:
+class PeerFailureMonitor:
     """The ranks form a ring. In each, a thread waits for the last word of the one before, and passes it on.
 
     A rank that is killed says nothing, but the kernel closes its connections, which ends the wait too.

@@ -16,7 +16,7 @@ cpu_groups: list[Any] = []
 
 
 @contextmanager
-def joined(rank: Rank, backend: str | None, timeout_sec: float, *, has_gpus: bool) -> Iterator[dist.Store]:
+def join_process_group(rank: Rank, backend: str | None, timeout_sec: float, *, has_gpus: bool) -> Iterator[dist.Store]:
     """Yields a store for this start of the job. After a failure the groups stay, since their end waits for peers."""
     timeout = timedelta(seconds=timeout_sec)
     host, port = meeting_place(rank)

@@ -11,7 +11,7 @@ from ritorno.dims import Dim, TensorDict
 from ritorno.dims.random_fill import tensor_dict_fill_random_numpy_
 from ritorno.export.onnx_substitutes import Exportable
 from ritorno.runtime.inputs import declare
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError
 
@@ -23,7 +23,7 @@ _FRAMES, _SAMPLES = 100, 16_000
 class Step(torch.nn.Module):
     """`forward_step`, from raw inputs to raw outputs. The lengths of a key's axis 1 are called "key:size1"."""
 
-    def __init__(self, model: Model, forward_step: Callable[..., Any], model_outputs: Any) -> None:
+    def __init__(self, model: ModelRunner, forward_step: Callable[..., Any], model_outputs: Any) -> None:
         super().__init__()
         self.weights, self._model = model.torch_module, model
         self._step = with_keywords(forward_step, "forward_step", "model", "extern_data")

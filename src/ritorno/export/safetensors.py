@@ -4,14 +4,14 @@ from pathlib import Path
 
 import torch
 
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import DataError, brief
 from ritorno.system.extras import import_extra
 from ritorno.system.log import log
 
 
-def export_safetensors(model: Model, path: Path) -> None:
+def export_safetensors(model: ModelRunner, path: Path) -> None:
     """Tied weights are stored under each of their names. Those that other files supply are there too."""
     safetensors = import_extra("safetensors.torch", "The export to safetensors", extra="onnx")
     state = model.torch_module.state_dict()

@@ -14,14 +14,14 @@ from ritorno.data.loader import Loader
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
-from ritorno.distributed.collectives import copy_from, gather_on_first
+from ritorno.distributed.collectives import broadcast_tensors_, gather_on_first
 from ritorno.inference.callback import ForwardCallbackIface
 from ritorno.inference.options import ForwardOptions
 from ritorno.runtime.inputs import declare
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import in_parts
-from ritorno.runtime.passes import Pass, Watch, split_pass
+from ritorno.runtime.passes import PassCallback, PassInfo, split_pass
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DimError, brief
 from ritorno.system.log import log
@@ -36,7 +36,7 @@ class _Values(NamedTuple):
     """For each dynamic axis of a sequence: the axes that its lengths are over, and those."""
 
 
-def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -> None:
+def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: PassCallback) -> None:
     forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
     expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
     feed = model.feed(data, with_targets=False)
@@ -59,11 +59,11 @@ def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -
     def run_in_parts(batch: Batch, _: int) -> list[tuple[list[str], dict[str, _Values]]]:
         return list(in_parts(run, batch)) if options.forward_auto_split_batch_on_oom else [run(batch)]
 
-    count, began, no_scores = 0, time.monotonic(), Scores()
+    count, began, no_scores = 0, time.monotonic(), LossAccumulator()
     with model.mode(training=False), closing(data):
         _begin_on_all_ranks(begin, model)
         with (
-            watch(Pass("Forward", model.device)) as meter,
+            watch(PassInfo("Forward", model.device)) as meter,
             closing(split_pass(data, Cursor(model.epoch), run_in_parts, gather_on_first)) as results,
         ):
             for parts, batch in results:
@@ -80,7 +80,7 @@ def forward(model: Model, data: Loader, options: ForwardOptions, watch: Watch) -
         finish()
 
 
-def _begin_on_all_ranks(begin: Callable[..., Any], model: Model) -> None:
+def _begin_on_all_ranks(begin: Callable[..., Any], model: ModelRunner) -> None:
     """What the callback's `init` does to the weights reaches the other ranks. Other changes to the model cannot."""
 
     def members() -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _begin_on_all_ranks(begin: Callable[..., Any], model: Model) -> None:
                 f"forward_callback.init sets model.{changed[0]}, but runs on rank 0 alone. "
                 "Set that in get_model, or forward with one process."
             )
-        copy_from(0, [*model.torch_module.parameters(), *model.torch_module.buffers()])
+        broadcast_tensors_(0, [*model.torch_module.parameters(), *model.torch_module.buffers()])
 
 
 def _callback_methods(spec: Any) -> tuple[Callable[..., Any], ...]:

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 
 from ritorno.config.values import Config
 from ritorno.distributed.collectives import is_lost_peer
-from ritorno.distributed.peer_monitor import Lifeline
-from ritorno.distributed.process_group import joined
+from ritorno.distributed.peer_monitor import PeerFailureMonitor
+from ritorno.distributed.process_group import join_process_group
 from ritorno.report.failure import describe_failure
 from ritorno.runtime.device import count_gpus
 from ritorno.system.log import log, warn_once
@@ -39,8 +39,8 @@ def as_rank(rank: Rank, config: Config, *, full_traceback: bool) -> Iterator[Non
         yield
         return
     requests.echo_seconds = _ECHO_SECONDS
-    with joined(rank, options.backend, options.timeout_sec, has_gpus=count_gpus() > 0) as store:
-        lifeline = Lifeline()
+    with join_process_group(rank, options.backend, options.timeout_sec, has_gpus=count_gpus() > 0) as store:
+        lifeline = PeerFailureMonitor()
         log.info("Ranks: %d, started by %s", rank.count, rank.launcher)
         try:
             yield

@@ -27,7 +27,7 @@ from ritorno.report.console import configure_log, logging_to_console
 from ritorno.report.page.output import write_page
 from ritorno.report.page.runs import Results
 from ritorno.report.watches import job_watch
-from ritorno.runtime.passes import Watch
+from ritorno.runtime.passes import PassCallback
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import warn_once
@@ -105,7 +105,7 @@ class Job:
         return {key: Verbatim(value) for key, value in (self._overrides | more).items()}
 
     @contextmanager
-    def _running(self, **more: Any) -> Iterator[tuple[Config, Watch]]:
+    def _running(self, **more: Any) -> Iterator[tuple[Config, PassCallback]]:
         with _own_state(), loaded_config(self._files, self._values(**more)) as config:
             report = read_options(config, ReportOptions)
             configure_log(report)

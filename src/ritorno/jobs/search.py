@@ -27,7 +27,7 @@ from ritorno.report.metrics import metrics_path
 from ritorno.report.searches import keep_search
 from ritorno.runtime.inputs import declare
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.passes import Watch
+from ritorno.runtime.passes import PassCallback
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
@@ -35,7 +35,7 @@ from ritorno.system.ranks import own_rank
 from ritorno.text.scoring import Score
 
 
-def search(config: Config, watch: Watch, *, prints: bool = True) -> tuple[Sequence[Decoded], Score | None]:
+def search(config: Config, watch: PassCallback, *, prints: bool = True) -> tuple[Sequence[Decoded], Score | None]:
     """Without an output file, the hypotheses go to the terminal if it `prints`."""
     model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
     inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []

@@ -2,14 +2,14 @@
 
 from contextlib import closing
 
-from ritorno.checkpoint.history import Epoch
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.config.build import build_dev_search, build_store, build_training, read_options
 from ritorno.config.loaders import DataOptions, evaluation_loaders, forward_loader
 from ritorno.config.values import Config
 from ritorno.inference.forward import forward as forward_dataset
 from ritorno.inference.options import ForwardOptions
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.passes import Watch
+from ritorno.runtime.passes import PassCallback
 from ritorno.runtime.weights import trained_model
 from ritorno.system.errors import ConfigError
 from ritorno.system.ranks import own_rank
@@ -20,7 +20,7 @@ from ritorno.train.save_schedule import OUT_OF_TIME
 from ritorno.train.trainer import Trainer
 
 
-def train(config: Config, watch: Watch) -> dict[int, dict[str, float]]:
+def train(config: Config, watch: PassCallback) -> dict[int, dict[str, float]]:
     """Returns each epoch's scores."""
     training = build_training(config)
     try:
@@ -34,7 +34,7 @@ def train(config: Config, watch: Watch) -> dict[int, dict[str, float]]:
     return {number: epoch.scores for number, epoch in training.store.history.items() if epoch.scores}
 
 
-def evaluate(config: Config, watch: Watch) -> dict[str, float]:
+def evaluate(config: Config, watch: PassCallback) -> dict[str, float]:
     """Returns the scores of all sets."""
     if config.typed_value("load_epoch") is None and isinstance(config.typed_value("epoch"), int):
         config.set("load_epoch", config.typed_value("epoch"))  # RETURNN's name for it in this task
@@ -48,7 +48,7 @@ def evaluate(config: Config, watch: Watch) -> dict[str, float]:
     evaluator = Evaluator(model, loaders, options)
     found: dict[str, float] = {}
     for name, loader in loaders.items():
-        scores = Epoch(0)
+        scores = EpochRecord(0)
         with closing(loader):
             scores.record(name, evaluator.score(name, watch).read())
         if search and name in search.loaders:
@@ -59,7 +59,7 @@ def evaluate(config: Config, watch: Watch) -> dict[str, float]:
     return found
 
 
-def forward(config: Config, watch: Watch) -> None:
+def forward(config: Config, watch: PassCallback) -> None:
     model_options, options = read_options(config, ModelOptions), read_options(config, ForwardOptions)
     data = forward_loader(read_options(config, DataOptions))
     model = trained_model(model_options, build_store(config), allow_random=options.allow_random_model_init)

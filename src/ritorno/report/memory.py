@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from ritorno.runtime.passes import Meter, Pass
+from ritorno.runtime.passes import BatchCallback, PassInfo
 from ritorno.system.log import log
 
 _SECONDS_PER_LOOK = 5.0
@@ -25,7 +25,7 @@ def peak_memory(device: torch.device) -> str:
 
 
 @contextmanager
-def log_peak_memory(current: Pass) -> Iterator[Meter]:
+def log_peak_memory(current: PassInfo) -> Iterator[BatchCallback]:
     """On a GPU it is the pass's own peak, and on the CPU the process's."""
     if current.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(current.device)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ritorno.runtime.passes import Meter, Pass
+from ritorno.runtime.passes import BatchCallback, PassInfo
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
 
@@ -26,7 +26,7 @@ class Profiler:
         self._has_trace = False
 
     @contextmanager
-    def __call__(self, current: Pass) -> Iterator[Meter]:
+    def __call__(self, current: PassInfo) -> Iterator[BatchCallback]:
         if not current.learns or (self._has_trace and self._is_once):
             yield lambda *_: None
             return

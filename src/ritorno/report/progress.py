@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ritorno.data.batching import Batch
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.passes import Meter, Pass
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.passes import BatchCallback, PassInfo
 from ritorno.system.log import log
 
 _SECONDS_PER_REDRAW = 0.2
@@ -24,7 +24,7 @@ class _Throttled:
         self._began = self._shown = time.monotonic()
         self._steps = self._seqs = 0
 
-    def __call__(self, batch: Batch, _: Scores, scores: Scores) -> None:
+    def __call__(self, batch: Batch, _: LossAccumulator, scores: LossAccumulator) -> None:
         self._steps += 1
         self._seqs += len(batch.tags)
         now, done = time.monotonic(), batch.progress
@@ -38,7 +38,7 @@ class _Throttled:
 
 
 @contextmanager
-def show_progress(current: Pass) -> Iterator[Meter]:
+def show_progress(current: PassInfo) -> Iterator[BatchCallback]:
     """The scores are the means so far."""
     title = current.title
 

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 
-from ritorno.distributed.collectives import gather
-from ritorno.runtime.passes import Meter, Pass, Watch
+from ritorno.distributed.collectives import all_gather_object
+from ritorno.runtime.passes import BatchCallback, PassCallback, PassInfo
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import Rank, own_rank
 
@@ -31,13 +31,13 @@ def log_files_of(rank: Rank, files: File | Sequence[File] | None) -> File | Sequ
 
 
 @contextmanager
-def watch_of_rank(watching: Callable[[], AbstractContextManager[Watch]]) -> Iterator[Watch]:
+def watch_of_rank(watching: Callable[[], AbstractContextManager[PassCallback]]) -> Iterator[PassCallback]:
     """Rank 0 has the job's watches. After each pass, it repeats the warnings that only others have had."""
     rank, warnings = own_rank(), _Warnings()
     with nullcontext(lambda _: nullcontext(lambda *_: None)) if rank.index else watching() as watch:
 
         @contextmanager
-        def relaying(current: Pass) -> Iterator[Meter]:
+        def relaying(current: PassInfo) -> Iterator[BatchCallback]:
             with watch(current) as meter:
                 yield meter
             warnings.relay()
@@ -59,7 +59,7 @@ class _Warnings(logging.Handler):
             self._new.append(record.getMessage())
 
     def relay(self) -> None:
-        first, *others = gather(self._new)
+        first, *others = all_gather_object(self._new)
         for index, messages in enumerate(others if not own_rank().index else (), 1):
             for message in (message for message in messages if message not in first):
                 warn_once(f"Rank {index}: {message}")

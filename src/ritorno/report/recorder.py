@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ritorno.checkpoint.history import Epoch, dataset_and_name
+from ritorno.checkpoint.history import EpochRecord, dataset_and_name
 from ritorno.config.table import ReportOptions
 from ritorno.data.batching import Batch
 from ritorno.report.boards import Board, TensorBoard, WeightsAndBiases
 from ritorno.report.metrics import MetricsFile, metrics_path
 from ritorno.report.searches import forget_searches, keep_search
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.passes import Meter, Pass, Watch
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.passes import BatchCallback, PassCallback, PassInfo
 from ritorno.system.errors import UserError
 from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
@@ -20,19 +20,19 @@ from ritorno.train.state import Run
 
 
 @contextmanager
-def recording(options: ReportOptions) -> Iterator[Watch]:
+def recording(options: ReportOptions) -> Iterator[PassCallback]:
     if options.tensorboard_opts and not options.use_tensorboard:
         warn_once("tensorboard_opts has no effect without use_tensorboard = True.")
     outputs: list[_Records | _Boards] = []
 
     @contextmanager
-    def watch(current: Pass) -> Iterator[Meter]:
+    def watch(current: PassInfo) -> Iterator[BatchCallback]:
         if (run := current.run) and not outputs and not run.store.options.dry_run:
             outputs.extend(_opened(run, options))
         for output in outputs:
             output.begin(current)
 
-        def meter(batch: Batch, own: Scores, _: Scores) -> None:
+        def meter(batch: Batch, own: LossAccumulator, _: LossAccumulator) -> None:
             for output in outputs if current.learns else ():
                 output.add_step(batch, own)
 
@@ -66,7 +66,7 @@ def _opened(run: Run, options: ReportOptions) -> Iterator["_Records | _Boards"]:
             warn_once(f"This training writes no metrics. {error}")
 
 
-def _just_ended(run: Run) -> dict[int, Epoch]:
+def _just_ended(run: Run) -> dict[int, EpochRecord]:
     """The epoch whose last step is the model's latest, if there is one."""
     entries = {epoch: run.store.history.get(epoch) for epoch in (run.model.epoch - 1, run.model.epoch)}
     return {epoch: own for epoch, own in entries.items() if own and own.fact("global_train_step_end") == run.model.step}
@@ -82,11 +82,11 @@ class _Records:
         self._searched: dict[str, int] = {}
         self._start_over()
 
-    def begin(self, _: Pass) -> None:
+    def begin(self, _: PassInfo) -> None:
         self._catch_up()
         self._start_over()
 
-    def add_step(self, batch: Batch, own: Scores) -> None:
+    def add_step(self, batch: Batch, own: LossAccumulator) -> None:
         model = self._run.model
         self._scores.add(own)
         self._steps += 1
@@ -102,7 +102,7 @@ class _Records:
         self._file.flush()
 
     def _start_over(self) -> None:
-        self._scores, self._steps, self._sequences = Scores(), 0, 0
+        self._scores, self._steps, self._sequences = LossAccumulator(), 0, 0
         self._began, self._waited = time.perf_counter(), self._run.seconds_waited
 
     def _write_steps(self) -> None:
@@ -157,13 +157,13 @@ class _Boards:
             with self._guarding("wandb"):
                 self._boards["wandb"] = WeightsAndBiases(run, options.wandb_opts)
 
-    def begin(self, current: Pass) -> None:
+    def begin(self, current: PassInfo) -> None:
         """An epoch's scores go out together, when the next one begins: W&B takes no additions from a later job."""
         if current.learns:
             self._send_scores()
             self._rate = self._run.updater.learning_rate
 
-    def add_step(self, _: Batch, own: Scores) -> None:
+    def add_step(self, _: Batch, own: LossAccumulator) -> None:
         """The model's step and rate are already those of the next batch."""
         model, rate = self._run.model, self._rate
         self._rate = self._run.updater.learning_rate

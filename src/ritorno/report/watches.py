@@ -13,8 +13,8 @@ from ritorno.report.memory import log_peak_memory, peak_memory, watching_process
 from ritorno.report.profile import Profiler
 from ritorno.report.progress import show_progress
 from ritorno.report.recorder import recording
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.passes import Meter, Pass, Watch
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.passes import BatchCallback, PassCallback, PassInfo
 from ritorno.system.arguments import call_with_options
 from ritorno.system.log import log, warn_once
 from ritorno.system.signals import requests
@@ -22,8 +22,8 @@ from ritorno.system.watcher import watching
 
 
 @contextmanager
-def job_watch(options: ReportOptions) -> Iterator[Watch]:
-    watches: list[Watch] = [show_progress]
+def job_watch(options: ReportOptions) -> Iterator[PassCallback]:
+    watches: list[PassCallback] = [show_progress]
     if log.isEnabledFor(EACH_STEP):
         watches.append(partial(_log_steps, options))
     elif options.log_batch_size:
@@ -43,11 +43,11 @@ def job_watch(options: ReportOptions) -> Iterator[Watch]:
 
 
 @contextmanager
-def _all_of(watches: list[Watch], current: Pass) -> Iterator[Meter]:
+def _all_of(watches: list[PassCallback], current: PassInfo) -> Iterator[BatchCallback]:
     with ExitStack() as stack:
         meters = [stack.enter_context(watch(current)) for watch in watches]
 
-        def tell_all(batch: Batch, own: Scores, so_far: Scores) -> None:
+        def tell_all(batch: Batch, own: LossAccumulator, so_far: LossAccumulator) -> None:
             for meter in meters:
                 meter(batch, own, so_far)
 
@@ -55,10 +55,10 @@ def _all_of(watches: list[Watch], current: Pass) -> Iterator[Meter]:
 
 
 @contextmanager
-def _log_steps(options: ReportOptions, current: Pass) -> Iterator[Meter]:
+def _log_steps(options: ReportOptions, current: PassInfo) -> Iterator[BatchCallback]:
     number, last = 0, time.monotonic()
 
-    def write_line(batch: Batch, own: Scores, _: Scores) -> None:
+    def write_line(batch: Batch, own: LossAccumulator, _: LossAccumulator) -> None:
         nonlocal number, last
         parts = [str(own), f"{time.monotonic() - last:.3f} s"]
         if options.log_batch_size:
@@ -74,7 +74,7 @@ def _log_steps(options: ReportOptions, current: Pass) -> Iterator[Meter]:
 
 
 @contextmanager
-def _watchdog(*, timeout: float, repeat: int = 3, native: bool = False) -> Iterator[Watch]:
+def _watchdog(*, timeout: float, repeat: int = 3, native: bool = False) -> Iterator[PassCallback]:
     if native:
         warn_once("torch_watch_stall's native has no effect: the stacks are Python's.")
     message = f"Warning: No step has ended for {timeout:g} s. The job's threads are at:"

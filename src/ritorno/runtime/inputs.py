@@ -30,7 +30,7 @@ def declare(name: str, declarations: Mapping[str, Any] | TensorDict) -> TensorDi
     return templates
 
 
-class Feed:
+class InputBuilder:
     """Checks once that a dataset fits `extern_data`, and then binds each of its batches to the declared dims."""
 
     def __init__(

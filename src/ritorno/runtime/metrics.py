@@ -12,7 +12,7 @@ from ritorno.frontend.run_ctx import Loss
 
 
 @dataclass
-class Scores:
+class LossAccumulator:
     """`totals` has each score's sum, its count, and whether its exponential is scored too.
 
     Adding never waits for the device. Only reading does.
@@ -21,7 +21,7 @@ class Scores:
     totals: dict[str, tuple[Any, Any, bool]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, losses: Mapping[str, Loss], *, with_exp: bool) -> "Scores":
+    def of(cls, losses: Mapping[str, Loss], *, with_exp: bool) -> "LossAccumulator":
         return cls(
             {
                 name: (_precise(loss.summed), _precise(loss.count), with_exp and not loss.as_error)
@@ -29,7 +29,7 @@ class Scores:
             }
         )
 
-    def add(self, other: "Scores") -> None:
+    def add(self, other: "LossAccumulator") -> None:
         for name, (summed, count, with_exp) in other.totals.items():
             own = self.totals.get(name, (0.0, 0.0))
             self.totals[name] = own[0] + summed, own[1] + count, with_exp

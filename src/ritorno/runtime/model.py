@@ -18,7 +18,7 @@ from ritorno.frontend.bridge import PTModuleAsRFModule, rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
 from ritorno.frontend.unpadded import skips_padding
 from ritorno.runtime.device import autocast_dtype, choose_device
-from ritorno.runtime.inputs import Feed, declare
+from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.threads import Threads
@@ -28,7 +28,7 @@ from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import log
 
 
-class Model:
+class ModelRunner:
     """`module` is what `get_model` returned, and `torch_module` is that or its mirror.
 
     `epoch` is the one being trained, or else the last finished one. `step` counts the batches learned from.
@@ -67,8 +67,10 @@ class Model:
         np.random.seed(seed >> 24)
         random.seed(seed)
 
-    def feed(self, data: Loader, *, with_targets: bool) -> Feed:
-        return Feed(self._templates, data.dataset, self.device, with_targets=with_targets, pins_memory=data.pins_memory)
+    def feed(self, data: Loader, *, with_targets: bool) -> InputBuilder:
+        return InputBuilder(
+            self._templates, data.dataset, self.device, with_targets=with_targets, pins_memory=data.pins_memory
+        )
 
     @contextmanager
     def mode(self, *, training: bool) -> Iterator[None]:

@@ -10,14 +10,14 @@ import torch
 
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
-from ritorno.distributed.collectives import gather
+from ritorno.distributed.collectives import all_gather_object
 from ritorno.kernels.ranks import alone
-from ritorno.runtime.metrics import Scores
+from ritorno.runtime.metrics import LossAccumulator
 from ritorno.system.ranks import own_rank
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassInfo:
     """A pass that is resumed begins with the share `done`. In a training, `run` is its `train.state.Run`."""
 
     title: str
@@ -27,10 +27,10 @@ class Pass:
     run: Any = None
 
 
-Meter = Callable[[Batch, Scores, Scores], None]
+BatchCallback = Callable[[Batch, LossAccumulator, LossAccumulator], None]
 """Is told of each batch, with its own scores and those of the pass so far."""
 
-Watch = Callable[[Pass], AbstractContextManager[Meter]]
+PassCallback = Callable[[PassInfo], AbstractContextManager[BatchCallback]]
 """Lasts as long as the pass does."""
 
 
@@ -41,7 +41,7 @@ def split_pass(
     loader: Loader,
     start: Cursor,
     work: Callable[[Batch, int], T],
-    collect: Callable[[tuple[T, ...]], Iterable[tuple[T, ...]]] = gather,
+    collect: Callable[[tuple[T, ...]], Iterable[tuple[T, ...]]] = all_gather_object,
 ) -> Generator[tuple[T, Batch | None], None, None]:
     """`work(batch, number)` for each batch of one process, each done by one rank and on its own.
 
@@ -53,7 +53,7 @@ def split_pass(
             batch = next(batches, None)
             with alone():
                 own = () if batch is None else (work(batch, number),)
-            if not any(gather(bool(own))):
+            if not any(all_gather_object(bool(own))):
                 return
             for index, results in enumerate(collect(own)):
                 for result in own if index == rank.index else results:

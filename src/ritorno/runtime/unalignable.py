@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ritorno.distributed.collectives import gather
+from ritorno.distributed.collectives import all_gather_object
 from ritorno.frontend.ops.unfit import is_counting, latest_fits, take_unfit_targets
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.system.errors import DataError
@@ -39,7 +39,7 @@ def report_unfit(title: str, counts: tuple[int, int], *, learns: bool) -> None:
     """For all ranks together."""
     named = {str(tag): None for own, fits in _suspects if counts[0] for tag in own[~fits.numpy(force=True)]}
     _suspects.clear()
-    reports = gather((*counts, list(named)[:3]))
+    reports = all_gather_object((*counts, list(named)[:3]))
     unfit, total = sum(report[0] for report in reports), sum(report[1] for report in reports)
     tags = [tag for report in reports for tag in report[2]]
     if unfit and unfit == total and learns:

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import ritorno.frontend as rf
 from ritorno.checkpoint import format as checkpoint
 from ritorno.checkpoint.format import Checkpoint
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.checkpoint.select import inference_start
-from ritorno.distributed.dtensor import cut_like, is_shard
-from ritorno.runtime.model import Model
+from ritorno.distributed.dtensor import distribute_like, is_dtensor
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.system.arguments import call_with_options
 from ritorno.system.callbacks import with_keywords
@@ -49,7 +49,7 @@ class _Preload:
         return fnmatch.fnmatchcase(name, str(self.pattern)) if is_by_pattern else name.startswith(self.prefix or "")
 
 
-def load_weights(model: Model, start: Checkpoint | None, options: CheckpointOptions, purpose: Purpose) -> bool:
+def load_weights(model: ModelRunner, start: Checkpoint | None, options: CheckpointOptions, purpose: Purpose) -> bool:
     """Returns whether any file gave weights. Where several give one, the first of `preload_from_files` by name wins."""
     names = list(model.torch_module.state_dict())
     loaded: set[str] = set()
@@ -86,11 +86,11 @@ def load_weights(model: Model, start: Checkpoint | None, options: CheckpointOpti
     return bool(loaded)
 
 
-def assign(model: Model, weights: Mapping[str, Any], path: Path) -> set[str]:
+def assign(model: ModelRunner, weights: Mapping[str, Any], path: Path) -> set[str]:
     """Returns the names that the model and the weights have in common."""
-    shards = {name: own for name, own in model.torch_module.named_parameters(remove_duplicate=False) if is_shard(own)}
+    shards = {name: own for name, own in model.torch_module.named_parameters(remove_duplicate=False) if is_dtensor(own)}
     if shards:
-        weights = {name: cut_like(tensor, shards.get(name)) for name, tensor in weights.items()}
+        weights = {name: distribute_like(tensor, shards.get(name)) for name, tensor in weights.items()}
     try:
         missing, unused = model.torch_module.load_state_dict(weights, strict=False)
     except RuntimeError as error:
@@ -100,7 +100,7 @@ def assign(model: Model, weights: Mapping[str, Any], path: Path) -> set[str]:
     return {*weights, *model.torch_module.state_dict()} - {*missing, *unused}  # load hooks may rename some
 
 
-def _preload(model: Model, preload: _Preload, file: Checkpoint, owner: str) -> set[str]:
+def _preload(model: ModelRunner, preload: _Preload, file: Checkpoint, owner: str) -> set[str]:
     weights, own = _renamed(preload, file, owner), model.torch_module.state_dict()
     if preload.init_for_train == "always":
         model.borrowed |= weights.keys() & own.keys()
@@ -146,7 +146,7 @@ def _renamed(preload: _Preload, file: Checkpoint, owner: str) -> dict[str, Any]:
     return kept | {new: weights[old] for new, old in preload.var_name_mapping.items()}
 
 
-def _require_none_missing(model: Model, missing: Mapping[str, Path]) -> None:
+def _require_none_missing(model: ModelRunner, missing: Mapping[str, Path]) -> None:
     parameters = model.module.named_parameters() if isinstance(model.module, rf.Module) else ()
     optional = {name for name, parameter in parameters if parameter.non_critical_for_restore}
     if names := [name for name in missing if name not in optional]:
@@ -155,10 +155,10 @@ def _require_none_missing(model: Model, missing: Mapping[str, Path]) -> None:
         raise DataError(f"{path} lacks {len(names)} of the model's parameters: {brief(names)}. {_ADVICE}")
 
 
-def trained_model(options: ModelOptions, store: Store, *, allow_random: bool = False) -> Model:
+def trained_model(options: ModelOptions, store: CheckpointManager, *, allow_random: bool = False) -> ModelRunner:
     """The model to forward with or to score."""
     start = inference_start(store)
-    model = Model(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
+    model = ModelRunner(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
     has_weights = load_weights(model, start.weights, store.options, "inference")
     if not (has_weights or allow_random) and model.torch_module.state_dict():
         raise ConfigError(

@@ -14,14 +14,14 @@ from ritorno.data.batching import Batch, BatchOptions
 from ritorno.frontend.ops.unfit import count_targets, latest_fits, uncounted
 from ritorno.frontend.run_ctx import Loss, set_run_ctx
 from ritorno.kernels.eager import NotCapturableError, capturing
-from ritorno.runtime.cuda_graph.capturer import Recorder
-from ritorno.runtime.cuda_graph.guards import CapturedCtx, Clock, Members, Traffic
+from ritorno.runtime.cuda_graph.capturer import GraphCapturer
+from ritorno.runtime.cuda_graph.guards import CapturedCtx, CapturedTensors, HostTransferGuard, StepCounters
 from ritorno.runtime.cuda_graph.leaks import refuse_leaks
 from ritorno.runtime.cuda_graph.options import GraphOptions
 from ritorno.runtime.cuda_graph.static_inputs import Inputs, Shape
-from ritorno.runtime.inputs import Feed
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.inputs import InputBuilder
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.unalignable import noting_unfit
 from ritorno.system.frames import is_users_file
@@ -42,15 +42,15 @@ class CapturedSteps:
     def __init__(
         self,
         options: GraphOptions,
-        model: Model,
+        model: ModelRunner,
         updater: Updater,
         train_step: Callable[..., Any],
-        feed: Feed,
+        feed: InputBuilder,
         batching: BatchOptions,
     ) -> None:
         self._options, self._model, self._updater, self._train_step = options, model, updater, train_step
         self._feed, self._inputs = feed, Inputs(feed, model.device, batching, options)
-        self._recorder = Recorder(model.device) if options.capture else None
+        self._recorder = GraphCapturer(model.device) if options.capture else None
         self._parameters = list(model.torch_module.parameters())
         self._sums: dict[int, torch.Tensor] = {}
         self._graphs: dict[Shape, tuple[Callable[[], None], _Result] | None] = {}  # None if it is just warmed up
@@ -71,13 +71,19 @@ class CapturedSteps:
         self._graphs = {}
         self.release()
         device = self._model.device
-        self._clock, self._traffic, self._members = Clock(device), Traffic(device), Members(self._model)
+        self._clock, self._traffic, self._members = (
+            StepCounters(device),
+            HostTransferGuard(device),
+            CapturedTensors(self._model),
+        )
 
     def begin_epoch(self, *, had_hooks: bool) -> None:
         if had_hooks or self._members.replaced():
             self.forget()
 
-    def add_gradient(self, batch: Batch, step: int, reseed: Callable[[], None], *, with_exp: bool) -> Scores | None:
+    def add_gradient(
+        self, batch: Batch, step: int, reseed: Callable[[], None], *, with_exp: bool
+    ) -> LossAccumulator | None:
         """None means that nothing was changed, and that the batch must take the usual way."""
         if self._has_failed:
             return None
@@ -101,7 +107,7 @@ class CapturedSteps:
         with noting_unfit(batch.tags):
             for fits in result.fits:
                 count_targets(fits.clone(), "sequence loss's")
-        return Scores.of(_copies(result.losses), with_exp=with_exp)
+        return LossAccumulator.of(_copies(result.losses), with_exp=with_exp)
 
     def _tried(self, shape: Shape, batch: Batch, reseed: Callable[[], None]) -> _Result | None:
         """Any failure leaves the verdict to the usual step, which shows whether the mistake is the user's."""

@@ -9,10 +9,10 @@ from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.run import decode, given_references, score_of
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import in_parts
-from ritorno.runtime.passes import Pass, Watch, split_pass
+from ritorno.runtime.passes import PassCallback, PassInfo, split_pass
 from ritorno.runtime.unalignable import count_unfit, report_unfit
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError
@@ -25,7 +25,7 @@ from ritorno.train.options import TrainOptions
 class Hooks:
     """The user's `epoch_start` and `epoch_end`."""
 
-    def __init__(self, options: TrainOptions, model: Model) -> None:
+    def __init__(self, options: TrainOptions, model: ModelRunner) -> None:
         self._model = model
         self._functions = {
             name: with_keywords(function, name, "epoch", "step", "model", "dataset_name", "resumed")
@@ -42,34 +42,34 @@ class Hooks:
 
 
 class Evaluator:
-    def __init__(self, model: Model, loaders: Mapping[str, Loader], options: TrainOptions) -> None:
+    def __init__(self, model: ModelRunner, loaders: Mapping[str, Loader], options: TrainOptions) -> None:
         self._model, self._loaders, self._options = model, loaders, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self._hooks = Hooks(options, model)
         self._feeds = {name: model.feed(loader, with_targets=True) for name, loader in loaders.items()}
 
     def score(
-        self, name: str, watch: Watch, *, label: str | None = None, pause: Callable[[], None] = lambda: None
-    ) -> Scores:
+        self, name: str, watch: PassCallback, *, label: str | None = None, pause: Callable[[], None] = lambda: None
+    ) -> LossAccumulator:
         """One pass over the set `name`, which the log calls `label`. `pause` is called between batches."""
-        model, scores, title = self._model, Scores(), f"Epoch {self._model.epoch} {label or name}"
+        model, scores, title = self._model, LossAccumulator(), f"Epoch {self._model.epoch} {label or name}"
 
-        def run(batch: Batch) -> Scores:
+        def run(batch: Batch) -> LossAccumulator:
             rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
             losses = model.run(self._train_step, self._feeds[name], batch).losses
-            return Scores.of(losses, with_exp=self._options.calculate_exp_loss)
+            return LossAccumulator.of(losses, with_exp=self._options.calculate_exp_loss)
 
-        def run_in_parts(batch: Batch, number: int) -> Scores:
+        def run_in_parts(batch: Batch, number: int) -> LossAccumulator:
             model.reseed(name, model.epoch, number)
-            own = Scores()
+            own = LossAccumulator()
             for part in in_parts(run, batch):
                 own.add(part)
-            return own if own_rank().count == 1 else Scores(own.state())  # A GPU's tensors cannot travel.
+            return own if own_rank().count == 1 else LossAccumulator(own.state())  # A GPU's tensors cannot travel.
 
         with model.mode(training=False):
             self._hooks.call("epoch_start", name, model.step)
             with (
-                watch(Pass(title, model.device)) as meter,
+                watch(PassInfo(title, model.device)) as meter,
                 closing(split_pass(self._loaders[name], Cursor(model.epoch), run_in_parts)) as results,
             ):
                 pause()
@@ -100,9 +100,9 @@ class DevSearch:
 
     def score(
         self,
-        model: Model,
+        model: ModelRunner,
         name: str,
-        watch: Watch,
+        watch: PassCallback,
         *,
         label: str | None = None,
         pause: Callable[[], None] = lambda: None,

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ritorno.data.batching import Batch
 from ritorno.dims import Tensor
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.frames import is_users_file
 
 # These leave memory uninitialised, fill in constants, mask, or only move values. Views are known by their schema.
@@ -133,7 +133,7 @@ def _tensors(nest: Any) -> Iterator[torch.Tensor]:
         yield nest._values() if nest.is_sparse else nest
 
 
-def replay(objective: Callable[[], torch.Tensor], batch: Batch, model: Model) -> str | None:
+def diagnose_nonfinite(objective: Callable[[], torch.Tensor], batch: Batch, model: ModelRunner) -> str | None:
     """`objective` runs the step on `batch` again. None means that all its values are finite."""
     try:
         findings = find_nonfinite(objective, with_grad=True)

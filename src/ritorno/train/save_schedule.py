@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ritorno.distributed.collectives import gather
+from ritorno.distributed.collectives import all_gather_object
 from ritorno.system import slurm
 from ritorno.system.signals import Stopped, requests
 from ritorno.train.options import ResumeOptions
@@ -18,7 +18,7 @@ _WORK_PER_SAVE = 150  # by default, so many times a save's length pass between t
 _SECONDS_TO_EXIT = 60
 
 
-class Pacer:
+class SaveScheduler:
     def __init__(self, options: ResumeOptions, step: int, *, minds_deadline: bool = True) -> None:
         self._options = options
         self._saved_step = step
@@ -44,7 +44,7 @@ class Pacer:
                 self._deadline, requests.save = math.inf, True
             else:
                 stop = Stopped("Slurm's time limit", OUT_OF_TIME)
-        wishes = gather((stop and (str(stop), stop.code), wants_save or requests.save))
+        wishes = all_gather_object((stop and (str(stop), stop.code), wants_save or requests.save))
         if cause := next((cause for cause, _ in wishes if cause), None):
             raise stop or Stopped(*cause)
         return any(save for _, save in wishes)

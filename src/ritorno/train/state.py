@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
-from ritorno.runtime.model import Model
-from ritorno.runtime.passes import Watch
+from ritorno.runtime.model import ModelRunner
+from ritorno.runtime.passes import PassCallback
 from ritorno.text.scoring import Score
 from ritorno.train.optim.updater import Updater
 
 
 @dataclass
-class Place:
+class EpochProgress:
     """A resume file stores these fields, so a new one needs a default. `fingerprint` tells whether `cursor` holds."""
 
     first_step: int
@@ -30,7 +30,7 @@ class Place:
     tally: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def from_saved(cls, fields: Mapping[str, Any]) -> "Place":
+    def from_saved(cls, fields: Mapping[str, Any]) -> "EpochProgress":
         return cls(**{**fields, "cursor": fields["cursor"] and Cursor(**fields["cursor"])})
 
 
@@ -38,14 +38,14 @@ class Place:
 class Run:
     """A training, as its watches may read it. `searches` has each dev set's latest search, and the epoch of that."""
 
-    model: Model
+    model: ModelRunner
     updater: Updater
-    store: Store
+    store: CheckpointManager
     loaders: Mapping[str, Loader]
     searches: Mapping[str, tuple[int, Score]]
     seconds_waited: float = 0.0
 
-    def shown_to(self, watch: Watch) -> Watch:
+    def shown_to(self, watch: PassCallback) -> PassCallback:
         return lambda current: watch(replace(current, run=self))
 
     def timing(self, batches: Iterable[Batch]) -> Iterator[Batch]:

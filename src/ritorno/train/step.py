@@ -17,11 +17,11 @@ from ritorno.data.batching import Batch, BatchOptions
 from ritorno.distributed.collectives import is_lost_peer
 from ritorno.kernels import ranks
 from ritorno.runtime.compile import compiled
-from ritorno.runtime.cuda_graph.capturer import Recorder
+from ritorno.runtime.cuda_graph.capturer import GraphCapturer
 from ritorno.runtime.cuda_graph.options import GraphOptions
-from ritorno.runtime.inputs import Feed
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.inputs import InputBuilder
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import halves
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import UserError, brief
@@ -29,11 +29,11 @@ from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
 from ritorno.system.ranks import own_rank
 from ritorno.train.captured import CapturedSteps
-from ritorno.train.nonfinite import replay
+from ritorno.train.nonfinite import diagnose_nonfinite
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import TrainOptions
-from ritorno.train.strategies.base import Team
-from ritorno.train.strategies.rank_batches import Turn
+from ritorno.train.strategies.base import Strategy
+from ritorno.train.strategies.rank_batches import RankBatch
 
 _NO_CAUSE = "Run again, the step has finite values only. A sum may overflow: try a lower learning_rate."
 _NO_SPLITS = (
@@ -48,17 +48,17 @@ class _Step:
     """`parts` is the batch, or the pieces that it had to be cut into."""
 
     number: int
-    turn: Turn
+    turn: RankBatch
     ends_update: bool
     parts: list[Batch]
-    scores: Scores = field(default_factory=Scores)
+    scores: LossAccumulator = field(default_factory=LossAccumulator)
 
     def __str__(self) -> str:
         tags = [tag for part in self.parts for tag in part.tags.tolist()]
         return f"step {self.number}, on {brief(tags)}"
 
 
-class Learner:
+class TrainStep:
     """`scores` covers the updates that were made. `num_skipped` counts the non-finite ones since the last of those.
 
     Steps can be captured only with the `batching` that their shapes follow from.
@@ -66,16 +66,16 @@ class Learner:
 
     def __init__(
         self,
-        model: Model,
+        model: ModelRunner,
         updater: Updater,
-        feed: Feed,
+        feed: InputBuilder,
         options: TrainOptions,
-        team: Team | None = None,
+        team: Strategy | None = None,
         batching: BatchOptions | None = None,
     ) -> None:
-        self.scores, self.num_skipped = Scores(), 0
-        self._team = team or Team(model)
-        self._unpooled: list[Scores] = []
+        self.scores, self.num_skipped = LossAccumulator(), 0
+        self._team = team or Strategy(model)
+        self._unpooled: list[LossAccumulator] = []
         self._model, self._updater, self._feed, self._options = model, updater, feed, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self.graphs: CapturedSteps | None = None
@@ -88,7 +88,7 @@ class Learner:
         self._restore_buffers: Callable[[], None] = lambda: None
 
     def _captured(self, options: GraphOptions, batching: BatchOptions) -> CapturedSteps | None:
-        if options.capture and not Recorder.works_on(self._model.device):
+        if options.capture and not GraphCapturer.works_on(self._model.device):
             warn_once('torch_cuda_graph has no effect on the CPU. With {"capture": False} it tries its fixed shapes.')
         elif not self._team.repeats_steps:
             warn_once("torch_cuda_graph has no effect if ranks talk within a step. Use reduce_type 'grad_explicit'.")
@@ -103,7 +103,7 @@ class Learner:
         """How many batches have a gradient that no update has used yet."""
         return len(self._pending)
 
-    def learn(self, batch: Batch, fed: tuple[bool, ...] = (True,)) -> Scores:
+    def learn(self, batch: Batch, fed: tuple[bool, ...] = (True,)) -> LossAccumulator:
         """Returns the batch's own scores. `fed` tells which ranks have a batch of their own."""
         if self._options.num_allowed_consec_invalid_gradient_steps and not self._pending:
             self._restore_buffers = self._model.snapshot_buffers()
@@ -113,7 +113,7 @@ class Learner:
                 "Give your dataset num_seqs or its sequences a complete_frac, or schedule by global_train_step."
             )
         ends_update = len(self._pending) + 1 >= self._updater.batches_per_update(batch.progress)
-        step = _Step(self._model.step, Turn(batch, fed), ends_update, [batch])
+        step = _Step(self._model.step, RankBatch(batch, fed), ends_update, [batch])
         self._pending.append(step)
         self._add_gradient(step)
         if ends_update:
@@ -188,13 +188,13 @@ class Learner:
                 step.scores = scores
                 return
         counts = self._count(step) if len(step.parts) > 1 else {}
-        step.scores = Scores()
+        step.scores = LossAccumulator()
 
         def objective(index: int) -> torch.Tensor:
             ctx = self._run(step, index)
             if not step.turn.is_own:
                 return ctx.total_loss().raw_tensor * 0
-            step.scores.add(Scores.of(ctx.losses, with_exp=self._options.calculate_exp_loss))
+            step.scores.add(LossAccumulator.of(ctx.losses, with_exp=self._options.calculate_exp_loss))
             for name in counts.keys() & ctx.losses.keys():
                 ctx.losses[name].count = counts[name]
             return ctx.total_loss().raw_tensor
@@ -211,11 +211,11 @@ class Learner:
 
     def _count(self, step: _Step) -> dict[str, float]:
         """What each loss of the whole batch is divided by. A part's own count would give another update."""
-        whole = Scores()
+        whole = LossAccumulator()
         for index in range(len(step.parts)):
             with torch.no_grad(), self._leaving_buffers():
                 losses = self._run(step, index).losses
-            whole.add(Scores.of(losses, with_exp=False))
+            whole.add(LossAccumulator.of(losses, with_exp=False))
             for name, loss in losses.items():
                 if not (loss.loss.dims or loss.as_error or loss.use_normalized_loss) and loss.count == 1:
                     warn_once(
@@ -280,7 +280,7 @@ class Learner:
         with ranks.alone():
             for step in steps if self._team.runs_alone else ():
                 for index, part in enumerate(step.parts):
-                    if cause := replay(partial(self._objective, step, index), part, self._model):
+                    if cause := diagnose_nonfinite(partial(self._objective, step, index), part, self._model):
                         return str(step), cause
         return str(steps[-1]), None
 

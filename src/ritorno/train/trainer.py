@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from ritorno import __version__
-from ritorno.checkpoint.history import Epoch
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.history import EpochRecord
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.recovery import recover_history
 from ritorno.checkpoint.select import training_start
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
-from ritorno.distributed.collectives import first_rank_first, gather, on_any_failure
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.distributed.collectives import all_gather_object, first_rank_first, on_any_failure
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.passes import Pass, Watch
+from ritorno.runtime.passes import PassCallback, PassInfo
 from ritorno.runtime.unalignable import count_unfit, report_unfit
 from ritorno.runtime.weights import assign, load_weights
 from ritorno.system.errors import DataError
@@ -33,12 +33,12 @@ from ritorno.train.evaluation import DevSearch, Evaluator, Hooks
 from ritorno.train.optim.epoch_lr import Rates
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import ResumeOptions, TrainOptions, UpdateOptions
-from ritorno.train.save_schedule import Pacer
-from ritorno.train.state import Place, Run
-from ritorno.train.step import Learner
-from ritorno.train.strategies.factory import form_team
+from ritorno.train.save_schedule import SaveScheduler
+from ritorno.train.state import EpochProgress, Run
+from ritorno.train.step import TrainStep
+from ritorno.train.strategies.factory import make_strategy
 from ritorno.train.strategies.options import ParallelOptions
-from ritorno.train.strategies.rank_batches import Share
+from ritorno.train.strategies.rank_batches import RankLoader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class Training:
     rates: Rates
     options: TrainOptions
     resume: ResumeOptions
-    store: Store
+    store: CheckpointManager
     data: Loader
     evaluation: Mapping[str, Loader]
     search: DevSearch | None = None
@@ -67,31 +67,33 @@ class Trainer:
         with first_rank_first():  # It may set damaged files aside.
             start = training_start(self.store)
             recover_history(self.store, start)
-        if len(set(gather((start.epoch, start.weights and start.weights.step)))) > 1:
+        if len(set(all_gather_object((start.epoch, start.weights and start.weights.step)))) > 1:
             raise DataError(f"The ranks find different checkpoints of {self.store.prefix}. All must share that folder.")
 
-        self.model = model = Model(training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0)
+        self.model = model = ModelRunner(
+            training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0
+        )
         feed = model.feed(training.data, with_targets=True)
         self._evaluator = Evaluator(model, training.evaluation, training.options)
-        self._share = Share(training.data, training.parallel)
+        self._share = RankLoader(training.data, training.parallel)
         self._hooks = Hooks(training.options, model)
         load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
         model.allow_present_nonfinite()
-        self._team = form_team(model, training.parallel)
+        self._team = make_strategy(model, training.parallel)
         self.updater = Updater(training.update, training.rates.options, model)
-        self._learner = Learner(model, self.updater, feed, training.options, self._team, training.data.options)
+        self._learner = TrainStep(model, self.updater, feed, training.options, self._team, training.data.options)
         self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state(start.optimizer)
 
         place = self._resumed and self._resumed.content["place"]
-        self._place = Place.from_saved(place) if place else None
-        self._pacer = Pacer(training.resume, model.step, minds_deadline=self.store.saves)
+        self._place = EpochProgress.from_saved(place) if place else None
+        self._pacer = SaveScheduler(training.resume, model.step, minds_deadline=self.store.saves)
         self._saved = self._moment()
         loaders = {"train": training.data, **training.evaluation}
         self._run = Run(model, self.updater, self.store, loaders, training.search.latest if training.search else {})
 
-    def run(self, watch: Watch, *, one_epoch: bool = False) -> None:
+    def run(self, watch: PassCallback, *, one_epoch: bool = False) -> None:
         """Train up to the last epoch. On a signal or near a time limit, it saves and raises `Stopped`."""
         model, last, watch = self.model, self.store.options.num_epochs, self._run.shown_to(watch)
         if one_epoch:
@@ -112,11 +114,11 @@ class Trainer:
                 self._save_resume()
                 raise
 
-    def evaluate(self, watch: Watch, *, again: bool = False) -> None:
+    def evaluate(self, watch: PassCallback, *, again: bool = False) -> None:
         """Score the dev sets that this epoch has no scores of, or all `again`."""
         history, epoch, average = self.store.history, self.model.epoch, self.updater.average
         if epoch not in history:
-            history[epoch] = Epoch(self._training.rates.of_lost_epoch(max(epoch, 1), self.updater.learning_rate))
+            history[epoch] = EpochRecord(self._training.rates.of_lost_epoch(max(epoch, 1), self.updater.learning_rate))
         passes = [(name, name) for name in self._training.evaluation]
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
         entry, search, pause = history[epoch], self._training.search, self._pacer.stop_if_asked
@@ -130,7 +132,7 @@ class Trainer:
                     entry.record_metric(label, search.metric, score)
                     self.store.save_history()
 
-    def _catch_up(self, watch: Watch) -> None:
+    def _catch_up(self, watch: PassCallback) -> None:
         """Do what the last job has left undone of its epoch."""
         store, epoch = self.store, self.model.epoch
         if self._resumed and epoch <= store.options.num_epochs:
@@ -142,20 +144,20 @@ class Trainer:
         elif epoch and not self._resumed:
             needs_scores = store.cleanup or self._training.rates.follow_scores
             if store.history_path or needs_scores:
-                entry = store.history.get(epoch, Epoch(0))
+                entry = store.history.get(epoch, EpochRecord(0))
                 if not (entry.scores if store.options.minireturnn_files else entry.has_scores("train")):
                     warn_once(f"{store.history_path or 'The checkpoint'} has no scores up to epoch {epoch}.")
                 self.evaluate(watch)
             store.drop_outdated(epoch)
             store.clean_up()
 
-    def _train_epoch(self, watch: Watch) -> None:
+    def _train_epoch(self, watch: PassCallback) -> None:
         model, learner, is_resumed = self.model, self._learner, self._resumed is not None
         with model.mode(training=True):
             place = self._place = self._begin_epoch()
             began, title = time.monotonic() - place.seconds, f"Epoch {model.epoch} train"
             with (
-                watch(Pass(title, model.device, learns=True, done=place.done)) as meter,
+                watch(PassInfo(title, model.device, learns=True, done=place.done)) as meter,
                 closing(self._batches(place)) as batches,
             ):
                 cursor = place.cursor
@@ -173,33 +175,33 @@ class Trainer:
         with on_any_failure(self._save_resume):  # a mistake in the hook must not cost the epoch
             self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
 
-    def _begin_epoch(self) -> Place:
+    def _begin_epoch(self) -> EpochProgress:
         """Bring all into the state of the epoch's start, or of the place where it was interrupted."""
-        model, updater, place = self.model, self.updater, self._place or Place(self.model.step)
+        model, updater, place = self.model, self.updater, self._place or EpochProgress(self.model.step)
         self._hooks.call("epoch_start", "train", place.first_step, resumed=self._resumed is not None)
         if self._resumed:  # what the hook does to weights and optimizer, the saved ones have had already
             assign(model, self._resumed.weights, self._resumed.path)
             updater.load_state(self._resumed)
             self._resumed = None
         fingerprint = self._share.fingerprint(model.epoch) if self.store.saves or place.cursor else None
-        if any(gather(bool(place.cursor and place.fingerprint != fingerprint))):
+        if any(all_gather_object(bool(place.cursor and place.fingerprint != fingerprint))):
             changed = "The data or the batching" if own_rank().count == 1 else "The data, the batching or the ranks"
             warn_once(
                 f"{changed} have changed since epoch {model.epoch} was interrupted. "
                 "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
-            place = Place(place.first_step, place.first_rate)
+            place = EpochProgress(place.first_step, place.first_rate)
         self._team.begin_epoch(place.tally)
         if graphs := self._learner.graphs:
             graphs.begin_epoch(had_hooks=bool(self._training.options.epoch_start or self._training.options.epoch_end))
         count_unfit()  # whatever ran before is not this epoch's
-        self._learner.scores, self._learner.num_skipped = Scores(place.scores), place.num_skipped
+        self._learner.scores, self._learner.num_skipped = LossAccumulator(place.scores), place.num_skipped
         updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
         updater.set_rate(place.done)
         first_rate = updater.learning_rate if place.first_rate is None else place.first_rate
         return dataclasses.replace(place, first_rate=first_rate, fingerprint=fingerprint)
 
-    def _batches(self, place: Place) -> Generator[Batch, None, None]:
+    def _batches(self, place: EpochProgress) -> Generator[Batch, None, None]:
         """A failure to read leaves the model as it was, so the steps before it are saved."""
         try:
             yield from self._share.batches(self.model.epoch, place.cursor)
@@ -208,14 +210,14 @@ class Trainer:
                 self._save_resume()
             raise
 
-    def _record(self, place: Place, seconds: float) -> None:
+    def _record(self, place: EpochProgress, seconds: float) -> None:
         model, scores, steps = self.model, self._learner.scores, self.model.step - place.first_step
         rates = " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (place.first_rate, self.updater.learning_rate)))
         log.info(
             "Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates
         )
         bare, prefixed = (scores.read(), {}) if self.store.options.minireturnn_files else ({}, scores.read())
-        self.store.history[model.epoch] = entry = Epoch(self.updater.epoch_rate, bare)
+        self.store.history[model.epoch] = entry = EpochRecord(self.updater.epoch_rate, bare)
         entry.record(
             "train",
             prefixed,
@@ -232,7 +234,7 @@ class Trainer:
         )
         self.store.save_history()
 
-    def _finish_epoch(self, watch: Watch) -> None:
+    def _finish_epoch(self, watch: PassCallback) -> None:
         options, epoch, average = self.store.options, self.model.epoch, self.updater.average
         if self.store.saves and (epoch % options.save_interval == 0 or epoch == options.num_epochs):
             with self._pacer.saving(self.model.step):

@@ -19,7 +19,7 @@ def label_key(target: str, templates: Mapping[str, Tensor]) -> str:
     return "classes" if is_text else target
 
 
-class Speller:
+class Detokenizer:
     def __init__(self, spec: Mapping[str, Field], templates: Mapping[str, Tensor], options: SearchOptions) -> None:
         self._target, self._clean = options.search_target, options.search_postprocess or str
         self._scores_labels = options.search_references is None

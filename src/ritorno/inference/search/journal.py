@@ -13,7 +13,7 @@ from typing import IO
 import torch
 
 from ritorno.inference.search.run import Decoded
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.atomic import set_aside
 from ritorno.system.errors import DataError
 from ritorno.system.lock import lock_path, sole_writer
@@ -87,7 +87,7 @@ def journal_of(output: Path, fingerprint: str) -> Iterator[Journal]:
             path.unlink(missing_ok=True)
 
 
-def weights_checksum(model: Model) -> int:
+def weights_checksum(model: ModelRunner) -> int:
     checksum = 0
     for value in model.torch_module.state_dict().values():
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:

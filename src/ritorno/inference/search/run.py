@@ -12,14 +12,14 @@ import numpy as np
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
-from ritorno.inference.search.detokenize import Speller, label_key
+from ritorno.inference.search.detokenize import Detokenizer, label_key
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.order import EPOCH
-from ritorno.runtime.inputs import Feed, declare
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.inputs import InputBuilder, declare
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import in_parts
-from ritorno.runtime.passes import Pass, Watch, split_pass
+from ritorno.runtime.passes import PassCallback, PassInfo, split_pass
 from ritorno.search import Hypotheses
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief
@@ -42,15 +42,15 @@ class Decoded(NamedTuple):
 
 
 def decode(
-    model: Model, data: Loader, options: SearchOptions, watch: Watch, done: Collection[int] = ()
+    model: ModelRunner, data: Loader, options: SearchOptions, watch: PassCallback, done: Collection[int] = ()
 ) -> Generator[Decoded, None, None]:
     """One result for each sequence whose position is not `done`. The ranks share the work, and each gets all."""
     step = with_keywords(options.search_step, "search_step", "model", "extern_data")
     templates, target = declare("extern_data", model.options.extern_data), options.search_target
-    speller = Speller(data.dataset.spec, templates.data, options)
+    speller = Detokenizer(data.dataset.spec, templates.data, options)
     for key in {target, label_key(target, templates.data)} - data.dataset.spec.keys():
         templates.data.pop(key, None)  # Data to be decoded often has no targets.
-    feed = Feed(templates, data.dataset, model.device, with_targets=False, pins_memory=data.pins_memory)
+    feed = InputBuilder(templates, data.dataset, model.device, with_targets=False, pins_memory=data.pins_memory)
 
     def run(batch: Batch) -> list[Decoded]:
         found = _with_room(partial(_search, model, step, feed), batch)
@@ -74,13 +74,13 @@ def decode(
     with (
         model.mode(training=False),
         closing(data),
-        watch(Pass("Search", model.device)) as meter,
+        watch(PassInfo("Search", model.device)) as meter,
         closing(split_pass(data, start, run_undone)) as results,
     ):
         for found, batch in results:
             yield from found
             if batch:
-                meter(batch, Scores(), Scores())
+                meter(batch, LossAccumulator(), LossAccumulator())
 
 
 def given_references(options: SearchOptions) -> Mapping[str, Transcript] | None:
@@ -101,7 +101,7 @@ def score_of(results: Iterable[Decoded], options: SearchOptions) -> Score | None
     return score(references, hypotheses, options.search_metric)
 
 
-def _search(model: Model, step: Callable[..., Any], feed: Feed, batch: Batch) -> Hypotheses:
+def _search(model: ModelRunner, step: Callable[..., Any], feed: InputBuilder, batch: Batch) -> Hypotheses:
     returned: list[Any] = []
     rf.init_forward_step_run_ctx(step=max(model.step - 1, 0), epoch=model.epoch)
     model.run(lambda **arguments: returned.append(step(**arguments)), feed, batch)

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 from ritorno.checkpoint import history
 from ritorno.checkpoint.format import mean_of, model_path, saved_epochs
-from ritorno.checkpoint.manager import Store
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.inference.search.options import SearchOptions
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.weights import load_weights, trained_model
 from ritorno.system.errors import ConfigError, DataError, did_you_mean
 from ritorno.system.log import log, warn_once
 
 
-def chosen_model(options: ModelOptions, store: Store, search: SearchOptions, *, allow_random: bool) -> Model:
+def chosen_model(
+    options: ModelOptions, store: CheckpointManager, search: SearchOptions, *, allow_random: bool
+) -> ModelRunner:
     """`load` and `load_epoch` name one checkpoint, and so come before `search_checkpoint`."""
     is_named = store.options.load or (store.options.load_epoch or 0) > 0
     if is_named and search.search_checkpoint is not None:
@@ -24,14 +26,14 @@ def chosen_model(options: ModelOptions, store: Store, search: SearchOptions, *, 
         return trained_model(options, store, allow_random=allow_random)
     epochs = _epochs(search, store)
     weights = mean_of([model_path(store.prefix, epoch) for epoch in epochs], store.read)
-    model = Model(options, epoch=epochs[-1], step=weights.step)
+    model = ModelRunner(options, epoch=epochs[-1], step=weights.step)
     load_weights(model, weights, store.options, "inference")
     if len(epochs) > 1:
         log.info("The weights are the mean of the epochs %s", ", ".join(map(str, epochs)))
     return model
 
 
-def _epochs(search: SearchOptions, store: Store) -> list[int]:
+def _epochs(search: SearchOptions, store: CheckpointManager) -> list[int]:
     choice, saved = search.search_checkpoint, saved_epochs(store.prefix)
     if not isinstance(choice, str):
         epochs = [choice] if isinstance(choice, int) else sorted(set(choice or ()))
@@ -49,7 +51,7 @@ def _epochs(search: SearchOptions, store: Store) -> list[int]:
     return sorted(ranking[:count])
 
 
-def _best_first(saved: Sequence[int], store: Store, search: SearchOptions) -> list[int]:
+def _best_first(saved: Sequence[int], store: CheckpointManager, search: SearchOptions) -> list[int]:
     if store.history_path is None:
         raise ConfigError("To find the best checkpoint, the config needs the training's learning_rate_file.")
     entries = history.read(store.history_path)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ritorno.checkpoint import history
-from ritorno.checkpoint.history import Epoch, dataset_and_name, metric_of
+from ritorno.checkpoint.history import EpochRecord, dataset_and_name, metric_of
 from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.config.build import read_options
 from ritorno.config.table import ReportOptions
@@ -22,7 +22,7 @@ from ritorno.system.log import warn_once
 class Results:
     """`epochs` are those that have scores. `wanted` is the score that the config takes its best checkpoint by."""
 
-    epochs: dict[int, Epoch]
+    epochs: dict[int, EpochRecord]
     records: Sequence[Record]
     searches: Sequence[Record]
     num_epochs: int | None = None
@@ -45,9 +45,9 @@ class Results:
     ) -> "Results":
         """The learning-rate file wins, since it also has the epochs that RETURNN trained and that `eval` scored."""
         records = metrics.read(metrics_file) if metrics_file and metrics_file.exists() else []
-        epochs: dict[int, Epoch] = {}
+        epochs: dict[int, EpochRecord] = {}
         for record in (record for record in records if record["kind"] == "scores"):
-            epochs.setdefault(record["epoch"], Epoch(record["learning_rate"])).values.update(record["scores"])
+            epochs.setdefault(record["epoch"], EpochRecord(record["learning_rate"])).values.update(record["scores"])
         listed = history.read(rates) if rates and rates.exists() else {}
         epochs |= {number: epoch for number, epoch in listed.items() if epoch.scores}
         searches = read_searches(metrics_file) if metrics_file else []

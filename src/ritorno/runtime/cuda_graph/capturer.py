@@ -9,7 +9,7 @@ import torch
 T = TypeVar("T")
 
 
-class Recorder:
+class GraphCapturer:
     """Its graphs share one pool of memory, so a result holds only until the next replay of any of them."""
 
     def __init__(self, device: torch.device) -> None:

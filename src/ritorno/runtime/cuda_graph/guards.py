@@ -15,7 +15,7 @@ from ritorno.dims import Tensor
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.run_ctx import RunCtx
 from ritorno.kernels.eager import NotCapturableError
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 
 _READ_NAMES = "__bool__ __float__ __index__ __int__ cpu item masked_select nonzero numpy tolist unique"
 _READS = {
@@ -25,7 +25,7 @@ _COPIES = {torch.Tensor.to: 0, torch.Tensor.cuda: 0, torch.tensor: 0, torch.as_t
 """Each with the position of the argument that it copies."""
 
 
-class Clock:
+class StepCounters:
     """The step's number and the epoch, as a captured step may use them: on the device, or in `conditions`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class Clock:
 class _Step:
     """It may be compared with a number, as SpecAugment does. Whatever else is made of it would be frozen."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: StepCounters) -> None:
         self.clock = clock
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ for _name in "eq", "ne", "bool", "hash", "index", "neg", *_ARITHMETIC, *(f"r{eac
 
 
 class CapturedCtx(RunCtx):
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: StepCounters) -> None:
         super().__init__(stage="train_step", train_flag=True, step=_Step(clock))  # type: ignore[arg-type]
         self._clock = clock
 
@@ -92,10 +92,10 @@ class CapturedCtx(RunCtx):
         return wrap(self._clock.tensors["epoch"], ())
 
 
-class Members:
+class CapturedTensors:
     """The tensors that a model's modules hold. A graph goes on using those that it was captured with."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         self._model = model
         self._tensors = self._now()  # Kept, so that no new one gets an old one's address.
         self._places = {name: (each.data_ptr(), each.requires_grad) for name, each in self._tensors.items()}
@@ -115,7 +115,7 @@ class Members:
         return {name: each for name, each in found.items() if each.is_leaf and each.layout == torch.strided}
 
 
-class Traffic(TorchFunctionMode):
+class HostTransferGuard(TorchFunctionMode):
     """Refuses reads from the device. What a warm-up sends there is kept, so that the capture need not send it."""
 
     def __init__(self, device: torch.device) -> None:

@@ -13,14 +13,14 @@ from ritorno.dims import TensorDict
 from ritorno.frontend.ops.unfit import uncounted
 from ritorno.kernels import ranks
 from ritorno.kernels.eager import NotCapturableError, capturing
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 
 Feeding = Callable[[Batch], TensorDict]
 
 
 @no_grad()
-def refuse_leaks(model: Model, step: Callable[..., Any], batch: Batch, usual: Feeding, fixed: Feeding) -> None:
+def refuse_leaks(model: ModelRunner, step: Callable[..., Any], batch: Batch, usual: Feeding, fixed: Feeding) -> None:
     """Compares the losses. Only the norms are in training mode, since noise differs with the shape."""
 
     def losses(feed: Feeding) -> dict[str, float]:
@@ -28,7 +28,7 @@ def refuse_leaks(model: Model, step: Callable[..., Any], batch: Batch, usual: Fe
         rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
         with uncounted(), ranks.alone(), rf.get_run_ctx().train_flag_ctx(True, func=rf.BatchNorm.__call__):
             try:
-                return Scores.of(model.run(step, feed, batch).losses, with_exp=False).read()
+                return LossAccumulator.of(model.run(step, feed, batch).losses, with_exp=False).read()
             finally:
                 restore()
 

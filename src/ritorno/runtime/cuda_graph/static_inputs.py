@@ -11,13 +11,13 @@ import torch
 from ritorno.data.batching import Batch, BatchOptions, limits_by_key
 from ritorno.dims import Dim, TensorDict
 from ritorno.runtime.cuda_graph.options import GraphOptions
-from ritorno.runtime.inputs import Feed
+from ritorno.runtime.inputs import InputBuilder
 
 Shape = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class Inputs:
-    def __init__(self, feed: Feed, device: torch.device, batching: BatchOptions, options: GraphOptions) -> None:
+    def __init__(self, feed: InputBuilder, device: torch.device, batching: BatchOptions, options: GraphOptions) -> None:
         self._feed, self._device, self._widths_per_octave = feed, device, options.widths_per_octave
         frames = None if callable(batching.batch_size) or batching.batcher else batching.batch_size
         self._most_frames = limits_by_key("batch_size", frames, feed.spec)

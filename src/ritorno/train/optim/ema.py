@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ritorno.distributed.dtensor import cut_like
+from ritorno.distributed.dtensor import distribute_like
 from ritorno.system.errors import ConfigError
 
 
-class Average:
+class EMA:
     """It covers the parameters that are being trained, and keeps them in float32 at least.
 
     Early on the decay is lower, (1 + n) / (10 + n) after n updates, so that the random start is soon forgotten.
@@ -53,7 +53,7 @@ class Average:
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._num_updates = state["num_updates"]
         self._means = {
-            name: cut_like(mean.to(self._parameters[name].device), self._parameters[name])
+            name: distribute_like(mean.to(self._parameters[name].device), self._parameters[name])
             for name, mean in state["means"].items()
             if name in self._parameters
         }

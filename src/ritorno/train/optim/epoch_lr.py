@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
-from ritorno.checkpoint.history import Epoch, metric_of
+from ritorno.checkpoint.history import EpochRecord, metric_of
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.log import warn_once
 from ritorno.train.options import NewbobOptions, RateOptions
@@ -29,7 +29,7 @@ class Rates:
         is_epochs_own = self.follow_scores and not self.options.dynamic_learning_rate
         return saved_rate if is_epochs_own else self.of_epoch(epoch, {})
 
-    def of_epoch(self, epoch: int, history: Mapping[int, Epoch]) -> float:
+    def of_epoch(self, epoch: int, history: Mapping[int, EpochRecord]) -> float:
         """An entry of the history that has no scores is a plan, and wins."""
         given = self.options.learning_rates or {}
         planned = {0: self.options.learning_rate, **dict(given if isinstance(given, Mapping) else enumerate(given, 1))}
@@ -47,7 +47,7 @@ class Rates:
             return entry.learning_rate
         return rate
 
-    def _by_scores(self, epoch: int, past: Sequence[Epoch]) -> float:
+    def _by_scores(self, epoch: int, past: Sequence[EpochRecord]) -> float:
         """Lower the rate if the score has not fallen by enough, and else raise it."""
         options, control = self.newbob, self.options.learning_rate_control
         rate, hold = past[-1].learning_rate, options.learning_rate_control_min_num_epochs_per_new_lr
@@ -71,7 +71,7 @@ class Rates:
             return rate
         return _scaled(rate, _first_given(options.learning_rate_growth, options.newbob_learning_rate_growth))
 
-    def _change(self, old: Epoch, new: Epoch) -> float | None:
+    def _change(self, old: EpochRecord, new: EpochRecord) -> float | None:
         """How the deciding score moved from one epoch to the next, if both have it."""
         options = self.newbob
         key = _deciding_key(options, new)
@@ -86,7 +86,7 @@ class Rates:
         return change
 
 
-def _deciding_key(options: NewbobOptions, epoch: Epoch) -> str | None:
+def _deciding_key(options: NewbobOptions, epoch: EpochRecord) -> str | None:
     measure, known = options.learning_rate_control_error_measure, sorted(epoch.scores)
     wanted = [measure] if isinstance(measure, str) else measure or []
     named = [key for name in wanted for key in (name, f"{name}_output") if key in known]

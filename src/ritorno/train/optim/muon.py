@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ritorno.distributed.dtensor import cut_like, whole
+from ritorno.distributed.dtensor import distribute_like, full_tensor
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _ADAM_STEP_SIZE = 0.2  # the usual root mean square of AdamW's update, so that one learning rate serves both
@@ -61,10 +61,10 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(weight)
             momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-            direction.copy_(whole(gradient.lerp(momentum, group["momentum"])))  # Nesterov's look ahead
+            direction.copy_(full_tensor(gradient.lerp(momentum, group["momentum"])))  # Nesterov's look ahead
         rate = group["lr"] * _ADAM_STEP_SIZE * math.sqrt(max(first.shape))
         for weight, update in zip(matrices, _orthogonalised(directions), strict=True):
-            weight.add_(cut_like(update, weight), alpha=-rate)
+            weight.add_(distribute_like(update, weight), alpha=-rate)
 
     def _adam_step(self, weight: torch.Tensor, group: dict[str, Any]) -> None:
         gradient, state, (beta1, beta2) = weight.grad, self.state[weight], group["betas"]

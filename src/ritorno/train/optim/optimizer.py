@@ -10,7 +10,7 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.checkpoint.format import Checkpoint
-from ritorno.distributed.dtensor import cut_like, is_shard
+from ritorno.distributed.dtensor import distribute_like, is_dtensor
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
@@ -54,7 +54,7 @@ class Optimizer:
         groups = _groups(self._spec, cls, arguments, module)
         self._configured |= {*arguments, *(key for group in groups for key in group)}
         can_shard = issubclass(cls, torch.optim.Adam | torch.optim.AdamW)  # torch's other fused kernels refuse shards
-        is_sharded = any(map(is_shard, module.parameters()))
+        is_sharded = any(map(is_dtensor, module.parameters()))
         if "fused" in accepted and _can_fuse(module, arguments) and (can_shard or not is_sharded):
             arguments["fused"] = True
         if cls.__module__.startswith("torch.optim") and not arguments.get("differentiable"):
@@ -105,7 +105,7 @@ class Optimizer:
             ]
         states = {index: saved["state"].get(saved_index.get(name)) for index, name in enumerate(self._names)}
         states = {
-            index: {key: cut_like(value, self.parameters[index]) for key, value in state.items()}
+            index: {key: distribute_like(value, self.parameters[index]) for key, value in state.items()}
             for index, state in states.items()
             if state is not None
         }

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from ritorno.checkpoint.format import Checkpoint
-from ritorno.distributed.collectives import gather
-from ritorno.distributed.dtensor import is_shard, local
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.distributed.collectives import all_gather_object
+from ritorno.distributed.dtensor import is_dtensor, local
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
-from ritorno.train.optim.ema import Average
+from ritorno.train.optim.ema import EMA
 from ritorno.train.optim.optimizer import Optimizer
 from ritorno.train.options import RateOptions, UpdateOptions
 
@@ -26,11 +26,11 @@ _MOMENT = "global_train_step", "epoch", "epoch_continuous"
 class Updater:
     """An update is `backward` for each of its batches, `prepare`, and then `apply` or `skip`."""
 
-    def __init__(self, options: UpdateOptions, rates: RateOptions, model: Model) -> None:
+    def __init__(self, options: UpdateOptions, rates: RateOptions, model: ModelRunner) -> None:
         self.optimizer = Optimizer(options.optimizer, model.torch_module, rates.learning_rate)
         self.learning_rate = self.epoch_rate = rates.learning_rate
         decay = options.model_average_decay
-        self.average = Average(model.torch_module, decay) if decay else None
+        self.average = EMA(model.torch_module, decay) if decay else None
         self._options, self._model = options, model
         schedule, batches = rates.dynamic_learning_rate, options.accum_grad_multiple_step
         self._schedule = schedule and with_keywords(schedule, "dynamic_learning_rate", *_MOMENT, "learning_rate")
@@ -42,7 +42,7 @@ class Updater:
         )
         self._scaler = _grad_scaler(options, model)
         self._norm: torch.Tensor | None = None
-        self._is_sharded = any(map(is_shard, self.optimizer.parameters))
+        self._is_sharded = any(map(is_dtensor, self.optimizer.parameters))
 
     @property
     def scales_loss(self) -> bool:
@@ -70,9 +70,9 @@ class Updater:
             raise UserError("The loss does not depend on any trainable parameter. Is it detached, or marked as_error?")
         self._scaler.scale(loss).backward()
 
-    def prepare(self) -> Scores:
+    def prepare(self) -> LossAccumulator:
         """Bring the gradient into its final form. Returns its norm, if that is to be scored."""
-        options, scores = self._options, Scores()
+        options, scores = self._options, LossAccumulator()
         self._scaler.unscale_(self.optimizer.torch_optimizer)
         self._norm = None
         if options.log_grad_norm:
@@ -147,10 +147,14 @@ class Updater:
         gradients, device = self._gradients(), self._model.device
         norms = torch.stack(torch._foreach_norm(gradients, order)) if gradients else torch.zeros(1, device=device)
         norm = torch.linalg.vector_norm(norms, order)
-        return torch.linalg.vector_norm(norm.new_tensor(gather(float(norm))), order) if self._is_sharded else norm
+        return (
+            torch.linalg.vector_norm(norm.new_tensor(all_gather_object(float(norm))), order)
+            if self._is_sharded
+            else norm
+        )
 
 
-def _grad_scaler(options: UpdateOptions, model: Model) -> torch.amp.GradScaler:
+def _grad_scaler(options: UpdateOptions, model: ModelRunner) -> torch.amp.GradScaler:
     amp = model.options.torch_amp
     settings: Any = options.grad_scaler or ({} if model.autocast_dtype == torch.float16 else None)
     settings = amp.get("grad_scaler", settings) if isinstance(amp, Mapping) else settings

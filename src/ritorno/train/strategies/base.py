@@ -1,4 +1,4 @@
-"""How the ranks of a training come to one model. `Team` itself is a single process."""
+"""How the ranks of a training come to one model. `Strategy` itself is a single process."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import torch
 
 from ritorno.data.batching import Batch
-from ritorno.distributed.collectives import copy_from, gather
+from ritorno.distributed.collectives import all_gather_object, broadcast_tensors_
 from ritorno.kernels import ranks
-from ritorno.runtime.metrics import Scores
-from ritorno.runtime.model import Model
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.train.optim.updater import Updater
 from ritorno.train.strategies.options import ParallelOptions
-from ritorno.train.strategies.rank_batches import Turn, training_turns
+from ritorno.train.strategies.rank_batches import RankBatch, training_turns
 
 T = TypeVar("T")
 Objective = Callable[[], torch.Tensor]
@@ -34,7 +34,7 @@ class Tally:
     """Those since the weights were last averaged."""
 
 
-class Team:
+class Strategy:
     """A step is `forward` and a backward pass. An update is some steps, `combine`, the optimizer, and `updated`."""
 
     runs_alone = True
@@ -42,7 +42,7 @@ class Team:
     has_own_weights = False
     """Whether weights and optimizer differ from rank to rank within an epoch."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         self.model, self.tally = model, Tally()
 
     @property
@@ -69,13 +69,13 @@ class Team:
             "place": state["place"],
         }
 
-    def turns(self, batches: Iterator[Batch]) -> Iterator[Turn]:
-        return map(Turn, batches)
+    def turns(self, batches: Iterator[Batch]) -> Iterator[RankBatch]:
+        return map(RankBatch, batches)
 
     def forward(self, objective: Objective, *, ends_update: bool) -> torch.Tensor:
         return objective()
 
-    def combine(self, turns: Sequence[Turn]) -> bool:
+    def combine(self, turns: Sequence[RankBatch]) -> bool:
         """Make the update's gradient. False means that this rank has nothing to learn from."""
         return True
 
@@ -83,7 +83,7 @@ class Team:
         """What each rank with the same gradient has found."""
         return [finding]
 
-    def pool(self, scores: list[Scores]) -> list[Scores]:
+    def pool(self, scores: list[LossAccumulator]) -> list[LossAccumulator]:
         return scores
 
     def updated(self, updater: Updater) -> None:
@@ -97,20 +97,20 @@ class Team:
         return ranks.alone()
 
 
-class Ranks(Team):
+class DistributedStrategy(Strategy):
     """What all teams of several processes share."""
 
-    def __init__(self, model: Model, options: ParallelOptions) -> None:
+    def __init__(self, model: ModelRunner, options: ParallelOptions) -> None:
         super().__init__(model)
         self.options, self.count = options, own_rank().count
         state = [*model.torch_module.parameters(), *model.torch_module.buffers()]
-        copy_from(0, state, on_cpu=options.sync_on_cpu)
+        broadcast_tensors_(0, state, on_cpu=options.sync_on_cpu)
 
     @property
     def repeats_steps(self) -> bool:
         return not ranks.were_used()
 
-    def turns(self, batches: Iterator[Batch]) -> Iterator[Turn]:
+    def turns(self, batches: Iterator[Batch]) -> Iterator[RankBatch]:
         tally = self.tally
         for turn in training_turns(batches, self._progress):
             if not tally.batches:
@@ -122,10 +122,14 @@ class Ranks(Team):
             yield turn
 
     def hear(self, finding: T) -> list[T]:
-        return gather(finding)
+        return all_gather_object(finding)
 
-    def pool(self, scores: list[Scores]) -> list[Scores]:
-        return [Scores(state) for states in gather([each.state() for each in scores]) for state in states]
+    def pool(self, scores: list[LossAccumulator]) -> list[LossAccumulator]:
+        return [
+            LossAccumulator(state)
+            for states in all_gather_object([each.state() for each in scores])
+            for state in states
+        ]
 
     def updated(self, updater: Updater) -> None:
         self.tally.updates += 1
@@ -135,16 +139,16 @@ class Ranks(Team):
         self._unify(updater)
 
     def _unify(self, updater: Updater) -> None:
-        copy_from(0, list(self.model.torch_module.buffers()), on_cpu=self.options.sync_on_cpu)
+        broadcast_tensors_(0, list(self.model.torch_module.buffers()), on_cpu=self.options.sync_on_cpu)
 
     def _progress(self, of_ranks: list[float]) -> float:
         is_mean = len(set(of_ranks)) > 1 and not self.options.shard_data and self.options.is_on("sync_complete_frac")
         return fmean(of_ranks) if is_mean else of_ranks[0]
 
 
-def _warn_if_alike(turn: Turn) -> None:
+def _warn_if_alike(turn: RankBatch) -> None:
     content = zlib.crc32(b"".join(array.tobytes() for array in turn.batch.arrays.values()))
-    if len(set(gather((content, *turn.batch.tags.tolist())))) == 1 and all(turn.fed):
+    if len(set(all_gather_object((content, *turn.batch.tags.tolist())))) == 1 and all(turn.fed):
         warn_once(
             "All ranks begin with the same batch, so they may only repeat each other's work. Give the training data "
             'a random seq_ordering and no seed of its own, or set torch_distributed = {"shard_data": True}.'

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ritorno.distributed.collectives import gather, mix
+from ritorno.distributed.collectives import all_gather_object, all_reduce_weighted_
 from ritorno.distributed.dtensor import local
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import ConfigError
 from ritorno.train.optim.updater import Updater
-from ritorno.train.strategies.base import Objective, Ranks
+from ritorno.train.strategies.base import DistributedStrategy, Objective
 from ritorno.train.strategies.options import ParallelOptions
-from ritorno.train.strategies.rank_batches import Turn
+from ritorno.train.strategies.rank_batches import RankBatch
 
 
 class WholeStep(torch.nn.Module):
@@ -26,10 +26,10 @@ class WholeStep(torch.nn.Module):
         return objective()
 
 
-class AfterBackward(Ranks):
+class AllReduceStrategy(DistributedStrategy):
     """The gradients travel once they are complete. Until then each rank is on its own."""
 
-    def combine(self, turns: Sequence[Turn]) -> bool:
+    def combine(self, turns: Sequence[RankBatch]) -> bool:
         parameters = [each for each in self.model.torch_module.parameters() if each.requires_grad]
         self._average(self._not_yet_averaged(parameters))
         num_fed, num_all = sum(sum(turn.fed) for turn in turns), len(turns) * self.count
@@ -43,18 +43,18 @@ class AfterBackward(Ranks):
     def _average(self, parameters: list[torch.nn.Parameter]) -> None:
         if not parameters:
             return
-        have = gather(bytes(each.grad is not None for each in parameters))
+        have = all_gather_object(bytes(each.grad is not None for each in parameters))
         gradients = []
         for parameter in (each for index, each in enumerate(parameters) if any(own[index] for own in have)):
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             gradients.append(parameter.grad)
-        mix(gradients, 1 / self.count, on_cpu=self.options.sync_on_cpu)
+        all_reduce_weighted_(gradients, 1 / self.count, on_cpu=self.options.sync_on_cpu)
 
 
-class DuringBackward(AfterBackward):
+class DDPStrategy(AllReduceStrategy):
     """DistributedDataParallel: the gradients travel while the backward pass goes on."""
 
-    def __init__(self, model: Model, options: ParallelOptions) -> None:
+    def __init__(self, model: ModelRunner, options: ParallelOptions) -> None:
         super().__init__(model, options)
         self._wrap()
 

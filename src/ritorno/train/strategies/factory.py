@@ -1,20 +1,20 @@
 """The team that `torch_distributed` asks for."""
 
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.ranks import own_rank
-from ritorno.train.strategies.base import Team
-from ritorno.train.strategies.ddp import AfterBackward, DuringBackward
+from ritorno.train.strategies.base import Strategy
+from ritorno.train.strategies.ddp import AllReduceStrategy, DDPStrategy
 from ritorno.train.strategies.options import ParallelOptions
-from ritorno.train.strategies.parameter_averaging import Averaging
+from ritorno.train.strategies.parameter_averaging import ParameterAveragingStrategy
 
 
-def form_team(model: Model, options: ParallelOptions) -> Team:
+def make_strategy(model: ModelRunner, options: ParallelOptions) -> Strategy:
     """Call it once the weights are loaded, and before the optimizer is made."""
     if own_rank().count == 1:
-        return Team(model)
+        return Strategy(model)
     if options.fsdp:
-        from ritorno.train.strategies.fsdp import Sharding  # which takes a second
+        from ritorno.train.strategies.fsdp import FSDPStrategy  # which takes a second
 
-        return Sharding(model, options)
-    teams = {"grad": DuringBackward, "grad_explicit": AfterBackward, "param": Averaging}
+        return FSDPStrategy(model, options)
+    teams = {"grad": DDPStrategy, "grad_explicit": AllReduceStrategy, "param": ParameterAveragingStrategy}
     return teams[options.reduce_type](model, options)

@@ -13,14 +13,14 @@ from torch.distributed.tensor import Partial
 
 import ritorno.frontend as rf
 from ritorno.dims import Tensor
-from ritorno.distributed.dtensor import is_shard, replaced
+from ritorno.distributed.dtensor import is_dtensor, replaced
 from ritorno.frontend.bridge import RFModuleAsPTModule, rf_module_to_pt_module
 from ritorno.frontend.nn.intercept import intercept, intercepted
-from ritorno.runtime.model import Model
+from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
 from ritorno.train.strategies.base import Objective
-from ritorno.train.strategies.ddp import AfterBackward, WholeStep
+from ritorno.train.strategies.ddp import AllReduceStrategy, WholeStep
 from ritorno.train.strategies.options import ParallelOptions
 
 _CONTAINERS = rf.ModuleList, torch.nn.ModuleList, torch.nn.Sequential
@@ -31,10 +31,10 @@ class _Stage:
     is_scoring = False
 
 
-class Sharding(AfterBackward):
+class FSDPStrategy(AllReduceStrategy):
     runs_alone = False
 
-    def __init__(self, model: Model, options: ParallelOptions) -> None:
+    def __init__(self, model: ModelRunner, options: ParallelOptions) -> None:
         super().__init__(model, options)
         module, self._stage = model.torch_module, _Stage()
         for name in (name for name, parameter in module.named_parameters() if not parameter.ndim):
@@ -128,7 +128,7 @@ class _Gathering(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        if not (self._stage.is_in_step and is_shard(value)):
+        if not (self._stage.is_in_step and is_dtensor(value)):
             return value
         gathered, count = value.full_tensor(grad_placements=[Partial()]), value.device_mesh.size()
         if gathered.requires_grad:
@@ -136,7 +136,7 @@ class _Gathering(dict[str, Any]):
         return gathered
 
 
-def _gather_on_demand(model: Model, stage: _Stage) -> None:
+def _gather_on_demand(model: ModelRunner, stage: _Stage) -> None:
     for module in model.torch_module.modules():
         module._parameters = _Gathering(module._parameters, stage)
     for owner in model.module.modules() if isinstance(model.module, rf.Module) else ():

@@ -8,18 +8,18 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ritorno.checkpoint.format import Checkpoint
-from ritorno.distributed.collectives import broadcast, copy_from, gather, mix
+from ritorno.distributed.collectives import all_gather_object, all_reduce_weighted_, broadcast, broadcast_tensors_
 from ritorno.system.ranks import own_rank
 from ritorno.train.optim.updater import Updater
-from ritorno.train.strategies.base import Ranks
-from ritorno.train.strategies.rank_batches import Turn
+from ritorno.train.strategies.base import DistributedStrategy
+from ritorno.train.strategies.rank_batches import RankBatch
 
 T = TypeVar("T")
 
 _UPDATES_PER_MEETING = 10  # Meeting is waiting for the slowest rank, and not meeting delays a stop.
 
 
-class Averaging(Ranks):
+class ParameterAveragingStrategy(DistributedStrategy):
     """Each rank counts in a mean by the batches that it has had."""
 
     has_own_weights = True
@@ -28,7 +28,7 @@ class Averaging(Ranks):
     def meets(self) -> bool:
         return self._mixes or self.tally.updates % _UPDATES_PER_MEETING == 0
 
-    def combine(self, turns: Sequence[Turn]) -> bool:
+    def combine(self, turns: Sequence[RankBatch]) -> bool:
         return any(turn.is_own for turn in turns)
 
     def hear(self, finding: T) -> list[T]:
@@ -59,19 +59,21 @@ class Averaging(Ranks):
         if any(weights):
             tensors = [each for each in tensors if each.requires_grad or not isinstance(each, torch.nn.Parameter)]
             share, on_cpu = weights[own_rank().index] / sum(weights), self.options.sync_on_cpu
-            mix([each for each in tensors if each.is_floating_point()], share, on_cpu=on_cpu)
-            copy_from(_leader(weights), [each for each in tensors if not each.is_floating_point()], on_cpu=on_cpu)
+            all_reduce_weighted_([each for each in tensors if each.is_floating_point()], share, on_cpu=on_cpu)
+            broadcast_tensors_(
+                _leader(weights), [each for each in tensors if not each.is_floating_point()], on_cpu=on_cpu
+            )
 
     def _mix_optimizer(self, updater: Updater, weights: list[int]) -> None:
         """What has no mean comes from the rank with the most batches."""
         state, leader = updater.state(), _leader(weights)
         named, layout = pytree.tree_flatten_with_path(state)
         tensors = {pytree.keystr(path): leaf for path, leaf in named if isinstance(leaf, torch.Tensor)}
-        if len(set(gather(str(layout)))) > 1:  # Some rank has not yet had a gradient for each parameter.
+        if len(set(all_gather_object(str(layout)))) > 1:  # Some rank has not yet had a gradient for each parameter.
             state = broadcast(pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, state), leader)
         else:
             counts = [tensors.pop(name) for name in list(tensors) if name.endswith("['step']")]
-            copy_from(leader, counts, on_cpu=self.options.sync_on_cpu)
+            broadcast_tensors_(leader, counts, on_cpu=self.options.sync_on_cpu)
             self._mix(list(tensors.values()), weights)
             plain = broadcast([None if isinstance(leaf, torch.Tensor) else leaf for _, leaf in named], leader)
             leaves = (own if theirs is None else theirs for (_, own), theirs in zip(named, plain, strict=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
-from ritorno.distributed.collectives import broadcast, gather
+from ritorno.distributed.collectives import all_gather_object, broadcast
 from ritorno.system.log import log
 from ritorno.system.ranks import ONLY_RANK, own_rank
 from ritorno.train.strategies.options import ParallelOptions
@@ -16,7 +16,7 @@ from ritorno.train.strategies.options import ParallelOptions
 _TURNS_AHEAD = 10
 
 
-class Turn(NamedTuple):
+class RankBatch(NamedTuple):
     """One training step of all ranks. `fed` tells which of them have a batch of their own."""
 
     batch: Batch
@@ -27,14 +27,14 @@ class Turn(NamedTuple):
         return self.fed[own_rank().index if len(self.fed) > 1 else 0]
 
 
-def training_turns(batches: Iterator[Batch], progress_of: Callable[[list[float]], float]) -> Iterator[Turn]:
+def training_turns(batches: Iterator[Batch], progress_of: Callable[[list[float]], float]) -> Iterator[RankBatch]:
     """Until the last rank's batches are used. Each batch gets the one progress that is made of all ranks'.
 
     A rank without a batch borrows another's, since the model's own collectives need it to run the step.
     The ranks look ahead, so that they need not wait for each other at each step.
     """
     ahead = deque(islice(batches, _TURNS_AHEAD))
-    while any(plans := gather([batch.progress for batch in ahead])):
+    while any(plans := all_gather_object([batch.progress for batch in ahead])):
         for reached in zip_longest(*plans):
             fed = tuple(progress is not None for progress in reached)
             own = ahead.popleft() if ahead else None
@@ -42,11 +42,11 @@ def training_turns(batches: Iterator[Batch], progress_of: Callable[[list[float]]
             progress = progress_of([1.0 if progress is None else progress for progress in reached])
             batch = own or lent
             assert batch is not None
-            yield Turn(replace(batch, progress=progress), fed)
+            yield RankBatch(replace(batch, progress=progress), fed)
             ahead.extend(islice(batches, 1))
 
 
-class Share:
+class RankLoader:
     """With `shard_data`, all ranks have one loader, whose batches are dealt out. Otherwise each has its own."""
 
     def __init__(self, loader: Loader, options: ParallelOptions) -> None:
@@ -64,7 +64,7 @@ class Share:
     def settle_account(self) -> None:
         """At an epoch's end, let the loader's account cover all ranks."""
         if self._num_loaders > 1:
-            accounts, total = gather(self._loader.account), self._loader.account
+            accounts, total = all_gather_object(self._loader.account), self._loader.account
             total |= {key: sum(account[key] for account in accounts) for key in ("used", "oversized")}
             total["dropped"] = dict(sum((Counter(account["dropped"]) for account in accounts), Counter()))
             lost = "".join(f", and dropped {count} {reason}" for reason, count in total["dropped"].items())
