@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import ritorno.frontend as rf
 from ritorno import Dim, Tensor, TensorDict, batch_dim, single_step_dim
 from ritorno.dims.random_fill import tensor_dict_fill_random_numpy_
-from ritorno.frontend.ops.unfit import take_unfit_targets
+from ritorno.frontend.ops.alignable import take_unfit_targets
 from ritorno.system.errors import DimError
 
 B, C = Dim(3, name="rows"), Dim(4, name="classes")

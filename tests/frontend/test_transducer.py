@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ritorno.frontend as rf
 from ritorno import Dim
-from ritorno.frontend.ops.unfit import take_unfit_targets
+from ritorno.frontend.ops.alignable import take_unfit_targets
 from ritorno.system.errors import UserError
 from tests.frontend.ragged import ragged
 

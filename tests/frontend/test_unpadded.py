@@ -7,11 +7,13 @@ import returnn.frontend as rf
 import torch
 import torch.utils.checkpoint
 
+from ritorno.dims.context import execution_mode
 from ritorno.frontend import unpadded
 from ritorno.frontend.nn import thinning
 from ritorno.frontend.nn.block import FeedForward, FeedForwardGated
-from ritorno.kernels import gradient, lengths
+from ritorno.kernels import gradient
 from ritorno.kernels import linear as projection
+from ritorno.kernels import masks as lengths
 from ritorno.runtime.model import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
@@ -27,7 +29,7 @@ def skipping(monkeypatch):
         monkeypatch.setattr(gradient, "_LARGE", 0)
         monkeypatch.setattr(lengths, "_LARGE", 0)
         monkeypatch.setattr(lengths, "_ELEMENTS_PER_FRAME", 1)
-        return unpadded.skips_padding.set_to(True)
+        return execution_mode(packed=True)
 
     return scope
 
@@ -239,6 +241,6 @@ def test_a_teacher_in_inference_mode_leaves_no_mask_to_its_student(packs, skippi
             block(d.x, spatial_dim=d.T)
         return rf.reduce_max(block(d.x, spatial_dim=d.T), axis=d.T)
 
-    with skipping(), unpadded.skips_padding.set_to(packs):
+    with skipping(), execution_mode(packed=packs):
         modes = torch.inference_mode, torch.no_grad
         assert_same(*(observe(case(lambda d, m=m: distilled(d, m), register=False), 38, False) for m in modes))

@@ -24,8 +24,8 @@ def act(moment):
 def train_step(*, model, extern_data, **_):
     ctx = rf.get_run_ctx()
     act(ctx.step if ctx.train_flag else "dev")
-    from ritorno.kernels.ranks import _Part
-    if not (ctx.train_flag and _Part.is_idle):
+    from ritorno.dims.context import current_context
+    if not (ctx.train_flag and current_context().rank.is_idle):
         note("train" if ctx.train_flag else "dev", ctx.epoch, extern_data["seq_tag"].raw_tensor.tolist())
     plain_step(model=model, extern_data=extern_data)
 

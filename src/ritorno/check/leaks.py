@@ -21,8 +21,8 @@ from ritorno.check.sample import copy_of, timed_keys
 from ritorno.data.batching import Batch
 from ritorno.dims import Tensor
 from ritorno.dims.behavior import NEWEST, get_version
+from ritorno.dims.context import execution_mode
 from ritorno.frontend.bridge import wrapped_pt_module_to_rf_module
-from ritorno.frontend.unpadded import skips_padding
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.frames import is_users_file
 
@@ -38,7 +38,7 @@ def check_padding(findings: Findings, model: ModelRunner, option: str, step: Ste
     if not (keys and (pair := _pair(batches, keys))):
         return "none possible: the sequences are of one length"
     short, long = pair
-    with model.mode(training=False), skips_padding.set_to(False), _exact(model), _trained_look(model):
+    with model.mode(training=False), execution_mode(packed=False), _exact(model), _trained_look(model):
         try:
             alone = _Run(model, step, short)
         except Exception as error:  # It may be too short for a kernel, which no real batch is.

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ritorno.dims.context import OLDEST_BEHAVIOR_VERSION, current_context
 from ritorno.dims.late_ops import ops
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
 
-OLDEST, NEWEST = 16, 38
+OLDEST, NEWEST = OLDEST_BEHAVIOR_VERSION, 38
 
 
 class Change(NamedTuple):
@@ -71,51 +72,44 @@ SETTINGS = {
 }
 
 
-class _Active:
-    version = OLDEST
-    switches: Mapping[str, Any] = {}
-
-
-_active = _Active()
-
-
 def set_behavior_version(version: int | None, **switches: float | None) -> None:
     """Choose the version for this process, and any `rf_...` switches. The command line does so from the config."""
     if unknown := switches.keys() - {change.switch for change in CHANGES.values()} - {*SETTINGS, "inf_value"}:
         raise ConfigError(f"There is no behaviour switch called {min(unknown)!r}.")
     set_version(OLDEST if version is None else version)
-    _active.switches = switches
+    current_context().behavior.switches = switches
 
 
 def set_version(version: int) -> None:
     if not OLDEST <= version <= NEWEST:
         raise ConfigError(f"behavior_version is {version}, but must be from {OLDEST} to {NEWEST}.")
-    _active.version = version
+    current_context().behavior.version = version
 
 
 def get_version() -> int:
-    return _active.version
+    return current_context().behavior.version
 
 
 @contextmanager
 def switches_from(values: Mapping[str, Any]) -> Iterator[None]:
     """Look switches up in `values` for a while. Later changes to it count, as when a config is still running."""
-    previous, _active.switches = _active.switches, values
+    behavior = current_context().behavior
+    previous, behavior.switches = behavior.switches, values
     try:
         yield
     finally:
-        _active.switches = previous
+        behavior.switches = previous
 
 
 def switch(name: str) -> bool | None:
     """The value that the user has given to a switch, if any."""
-    value = _active.switches.get(name)
+    value = current_context().behavior.switches.get(name)
     return None if value is None else bool(value)
 
 
 def infinity() -> float:
     """What a softmax takes away from padded frames."""
-    return _active.switches.get("inf_value") or math.inf
+    return current_context().behavior.switches.get("inf_value") or math.inf
 
 
 def mask_switch(op: str) -> bool | None:
@@ -134,12 +128,12 @@ def is_on(name: str) -> bool:
     change = CHANGES[name]
     if change.switch and (value := switch(change.switch)) is not None:
         return value != change.switch_keeps_flaw
-    if _active.version >= change.version:
+    if get_version() >= change.version:
         return True
     if not ops.is_compiling():
         alternative = f", or {change.switch} = {not change.switch_keeps_flaw}" if change.switch else ""
         warn_once(
-            f"At behavior_version {_active.version}, {change.flaw}. "
+            f"At behavior_version {get_version()}, {change.flaw}. "
             f"For a new model, set behavior_version = {NEWEST}{alternative}."
         )
     return False

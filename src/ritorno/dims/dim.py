@@ -11,6 +11,7 @@ import numpy as np
 from ritorno.dims import algebra
 from ritorno.dims.algebra import Leaf, Node
 from ritorno.dims.axes import union
+from ritorno.dims.context import current_mode
 from ritorno.dims.extent import Extent, bind, extent_of
 from ritorno.dims.late_ops import ops
 from ritorno.dims.origin import Origin, here
@@ -233,11 +234,13 @@ class Dim:
         return self.dimension is None
 
     def need_masking(self) -> bool:
-        """Whether the length can differ between sequences."""
-        if self.dimension is not None or self._node is _BATCH:
+        """Return whether the axis can have padding. The batch axis has some only if empty sequences fill it up."""
+        if self.dimension is not None:
             return False
-        sizes = extent_of(self._node).sizes
-        return sizes is None or len(sizes.dims) > 0 or self.capacity is not None
+        if self._node is _BATCH:
+            return current_mode().static_shapes and extent_of(_BATCH).is_padded
+        extent = extent_of(self._node)
+        return extent.sizes is None or len(extent.sizes.dims) > 0 or extent.is_padded or self.capacity is not None
 
     is_dynamic_seq_length = need_masking
 
@@ -398,9 +401,9 @@ def width_of(dim: Dim) -> int:
     return bound(dim)[1].width if dim.dimension is None else dim.dimension
 
 
-def set_lengths(dim: Dim, sizes: Tensor, width: int) -> None:
-    """Bind a dynamic dim to lengths whose padded width the caller knows."""
-    bind(dim._node, Extent(sizes, width))
+def set_lengths(dim: Dim, sizes: Tensor, width: int, *, max_total: int | None = None, is_padded: bool = False) -> None:
+    """Bind a dynamic dim to lengths whose padded width the caller knows. `Extent` explains the options."""
+    bind(dim._node, Extent(sizes, width, max_total=max_total, is_padded=is_padded))
 
 
 def take_lengths(dim: Dim, source: Dim) -> None:
@@ -410,7 +413,8 @@ def take_lengths(dim: Dim, source: Dim) -> None:
     if source.dimension is not None:
         set_lengths(dim, source.get_size_tensor(), source.dimension)
     elif (sizes := source.dyn_size_ext) is not None:
-        bind(dim._node, Extent(sizes.copy(), None if sizes.raw_tensor is None else width_of(source)))
+        extent, width = extent_of(source._node), None if sizes.raw_tensor is None else width_of(source)
+        bind(dim._node, Extent(sizes.copy(), width, max_total=extent.max_total, is_padded=extent.is_padded))
 
 
 def fill_in_lengths(dim: Dim, source: Dim, inputs: Sequence[Dim] = ()) -> None:

@@ -6,12 +6,16 @@ slot drops every mask, device copy and derived size at once.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ritorno.dims import algebra
 from ritorno.dims.algebra import Leaf, Node
 from ritorno.dims.axes import align, union
+from ritorno.dims.context import current_mode
 from ritorno.dims.late_ops import ops
 
 if TYPE_CHECKING:
@@ -24,15 +28,25 @@ class Extent:
     """`sizes` is the Tensor that users see as `dyn_size_ext`. It may be missing, or an empty template.
 
     `width` is the padded size of the axis. It is the longest length, unless one is given.
+
+    Two facts are for steps with static shapes. `max_total` bounds the sum of the lengths, if the host knows a bound.
+    `is_padded` says that one length for the whole batch, such as the number of sequences, may be below the width.
     """
 
     __slots__ = (
-        "_cache", "_shortest", "_width", "_width_is_given", "derived", "filled_from", "is_computed", "lengths", "sizes",
-        "version",
+        "_cache", "_shortest", "_width", "_width_is_given", "derived", "filled_from", "is_computed", "is_padded",
+        "lengths", "max_total", "sizes", "version",
     )  # fmt: skip
 
-    def __init__(self, sizes: Tensor | None = None, width: int | None = None) -> None:
-        self.sizes = sizes
+    def __init__(
+        self,
+        sizes: Tensor | None = None,
+        width: int | None = None,
+        *,
+        max_total: int | None = None,
+        is_padded: bool = False,
+    ) -> None:
+        self.sizes, self.max_total, self.is_padded = sizes, max_total, is_padded
         self.lengths: Any = None if sizes is None else sizes.raw_tensor
         self.version = _version(self.lengths)
         self.is_computed = False  # from its sources, so that it can be computed again
@@ -61,7 +75,12 @@ class Extent:
 
     def fills(self, width: int) -> bool:
         """Whether the host knows that no sequence is shorter than `width`, so that a mask can be skipped."""
-        if ops.is_compiling() or ops.is_tracing() or ops.is_captured() or not getattr(self.lengths, "is_cpu", True):
+        if (
+            ops.is_compiling()
+            or ops.is_tracing()
+            or current_mode().static_shapes
+            or not getattr(self.lengths, "is_cpu", True)
+        ):
             return False
         if self._shortest is None:
             self._shortest = width if 0 in self.lengths.shape else int(self.lengths.min())
@@ -154,9 +173,24 @@ def _derive(node: Node, sources: dict[Leaf, Extent]) -> Extent:
 
     result = first.with_raw(algebra.evaluate(node, lengths_of), dims)
     ragged = [leaf for leaf, size in sizes.items() if size.dims]
-    if (len(ragged) > 1 and not ops.is_captured()) or any(algebra.shrinks_with(node, leaf) for leaf in ragged):
+    if (len(ragged) > 1 and not current_mode().static_shapes) or any(
+        algebra.shrinks_with(node, leaf) for leaf in ragged
+    ):
         return Extent(result)  # the longest inputs need not give the longest result
-    return Extent(result, algebra.evaluate(node, lambda leaf: sources[leaf].width if leaf in sizes else leaf.size))
+    width = algebra.evaluate(node, lambda leaf: sources[leaf].width if leaf in sizes else leaf.size)
+    is_padded = any(extent.is_padded for extent in sources.values())
+    return Extent(result, width, max_total=_derive_max_total(node, sources), is_padded=is_padded)
+
+
+def _derive_max_total(node: Node, sources: dict[Leaf, Extent]) -> int | None:
+    """Bound the sum of the derived lengths, by a straight line that lies above them at each length of the source."""
+    source = next(iter(sources.values()))
+    if len(sources) > 1 or source.max_total is None:
+        return None
+    lengths = np.arange(source.width + 1)
+    derived = algebra.evaluate(node, lambda leaf: lengths if leaf.size is None else leaf.size)
+    slope = (derived[-1] - derived[0]) / max(source.width, 1)
+    return math.ceil(slope * source.max_total + (derived - slope * lengths).max() * math.prod(source.lengths.shape))
 
 
 def _version(lengths: Any) -> int:

@@ -22,11 +22,6 @@ class _LateOps:
         """Whether an export is recording. Sizes are then 0-d tensors, and what the host reads becomes a constant."""
         return False
 
-    @staticmethod
-    def is_captured() -> bool:
-        """Whether a CUDA graph is recording. Lengths are then on the device, and the host must not read them."""
-        return False
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

@@ -64,7 +64,6 @@ from ritorno.frontend.ops.transducer import *
 from ritorno.frontend.ops.windows import *
 from ritorno.frontend.run_ctx import *
 from ritorno.frontend.tensor_array import *
-from ritorno.kernels.eager import is_captured as _is_captured
 from ritorno.system.errors import unsupported_name as _unsupported_name
 
 __all__ = sorted({name for name in dir() if name[0] != "_"} - {"defaults", "modes", "nn", "ops", "run_ctx", "unpadded"})
@@ -73,7 +72,6 @@ vars(_late_ops).update(
     {name: globals()[name] for name in __all__},
     binary=_binary.binary,
     device_of_lengths=_masking.device_of_lengths,
-    is_captured=_is_captured,
     is_compiling=_torch.compiler.is_compiling,
     is_inferring=_torch.is_inference_mode_enabled,
     is_tracing=_torch.jit.is_tracing,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ritorno.dims import Tensor
+from ritorno.dims.context import context_field, current_context
 from ritorno.system.errors import UserError
 
 __all__ = [
@@ -41,19 +42,16 @@ class Setting:
             self.value = previous
 
 
-_device, _float_dtype = Setting(None), Setting("float32")
-
-
 def get_default_device() -> str | None:
-    return _device.value
+    return current_context().device
 
 
 def set_default_device(device: str | None) -> None:
-    _device.value = device
+    current_context().device = device
 
 
 def set_default_device_ctx(device: str | None) -> AbstractContextManager[Any]:
-    return _device.set_to(device)
+    return context_field("device", device)
 
 
 def get_default_dim_size_device() -> str:
@@ -61,15 +59,15 @@ def get_default_dim_size_device() -> str:
 
 
 def get_default_float_dtype() -> str:
-    return _float_dtype.value
+    return current_context().float_dtype
 
 
 def set_default_float_dtype(dtype: str) -> None:
-    _float_dtype.value = _checked_float(dtype)
+    current_context().float_dtype = _checked_float(dtype)
 
 
 def set_default_float_dtype_ctx(dtype: str) -> AbstractContextManager[Any]:
-    return _float_dtype.set_to(_checked_float(dtype))
+    return context_field("float_dtype", _checked_float(dtype))
 
 
 def get_default_int_dtype() -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ritorno.dims import Tensor, TensorDict
+from ritorno.dims.context import context_field, current_context
 from ritorno.frontend.defaults import Setting, is_float_dtype
 from ritorno.frontend.ops.create import cast
 from ritorno.system.errors import UserError
@@ -94,7 +95,7 @@ def set_static_traceable_ctx(flag: bool = True) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-_control_flow, _amp_policy = Setting(None), Setting(None)
+_control_flow = Setting(None)
 
 
 def control_flow_ctx(ctx: Any = None) -> AbstractContextManager[Any]:
@@ -117,23 +118,24 @@ class AmpPolicy:
 
 
 def get_amp_policy() -> AmpPolicy | None:
-    return _amp_policy.value
+    return current_context().amp_policy
 
 
 def set_amp_policy(policy: AmpPolicy | str | None) -> None:
-    _amp_policy.value = _as_policy(policy)
+    current_context().amp_policy = _as_policy(policy)
 
 
 def set_amp_policy_ctx(policy: AmpPolicy | str | None) -> AbstractContextManager[Any]:
-    return _amp_policy.set_to(_as_policy(policy))
+    return context_field("amp_policy", _as_policy(policy))
 
 
 def amp_cast_compute(*tensors: Tensor | None) -> Any:
-    return _cast_floats(tensors, _amp_policy.value and _amp_policy.value.compute_dtype)
+    policy = get_amp_policy()
+    return _cast_floats(tensors, policy.compute_dtype if policy else None)
 
 
 def amp_cast_float32(*tensors: Tensor | None) -> Any:
-    return _cast_floats(tensors, _amp_policy.value and "float32")
+    return _cast_floats(tensors, "float32" if get_amp_policy() else None)
 
 
 def _as_policy(policy: AmpPolicy | str | None) -> AmpPolicy | None:

@@ -11,6 +11,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
 from ritorno.dims.axes import axis_order
+from ritorno.dims.context import current_context
 from ritorno.frontend.ops.create import cast, convert_to_tensor
 from ritorno.frontend.ops.logic import truth
 from ritorno.frontend.ops.masking import device_of_lengths
@@ -217,32 +218,28 @@ def _usual_order(name: str, tensor: Tensor) -> list[Dim]:
     return sorted(tensor.dims, key=rank)
 
 
-class _Current:
-    ctx = RunCtx(stage="init")
-
-
-_current = _Current()
-
-
 def get_run_ctx() -> RunCtx:
-    return _current.ctx
+    context = current_context()
+    if context.run_ctx is None:
+        context.run_ctx = RunCtx(stage="init")
+    return context.run_ctx
 
 
 def get_run_ctx_step() -> Tensor:
-    return _current.ctx.get_step_tensor()
+    return get_run_ctx().get_step_tensor()
 
 
 def set_run_ctx(ctx: RunCtx) -> None:
-    _current.ctx = ctx
+    current_context().run_ctx = ctx
 
 
 def reset_run_ctx() -> None:
-    _current.ctx = RunCtx(stage="init")
+    current_context().run_ctx = None
 
 
 def init_train_step_run_ctx(*, train_flag: bool = True, step: int = 0, epoch: int = 1) -> None:
-    _current.ctx = RunCtx(stage="train_step", train_flag=train_flag, step=step, epoch=epoch)
+    set_run_ctx(RunCtx(stage="train_step", train_flag=train_flag, step=step, epoch=epoch))
 
 
 def init_forward_step_run_ctx(*, expected_outputs: TensorDict | None = None, step: int = 0, epoch: int = 1) -> None:
-    _current.ctx = RunCtx(stage="forward_step", expected_outputs=expected_outputs, step=step, epoch=epoch)
+    set_run_ctx(RunCtx(stage="forward_step", expected_outputs=expected_outputs, step=step, epoch=epoch))

@@ -13,14 +13,11 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.backends import dtype_name
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
-from ritorno.frontend.defaults import Setting
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 from ritorno.kernels.packing import Packing
 
 # Estimates for the CPU: what the calls for packing cost, and what the copy of one element does, in multiplications.
 FIXED_COST, COST_OF_A_COPY = 1_000_000, 3
-
-skips_padding = Setting(False)
 
 
 class Layout(NamedTuple):

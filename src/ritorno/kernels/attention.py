@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ritorno.kernels.dropout import dropout as drop
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 from ritorno.kernels.shapes import broadcast_shapes
 
 SCORES_PER_BLOCK, FEWEST_QUERIES = 2**20, 64

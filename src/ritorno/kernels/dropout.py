@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 _LEVELS, _LARGE = 1 << 16, 1 << 14
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 _LARGE = 2**17
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 _WIDE, _MANY_ROWS = 4096, 128
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from ritorno.kernels.eager import is_captured
+from ritorno.kernels.mode import has_static_shapes
 
 Result = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """The outputs, and `h` and `c` after each sequence's last frame."""
@@ -32,7 +32,7 @@ class Zoneout(NamedTuple):
 def lstm(x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torch.Tensor, weights: Weights) -> Result:
     """torch's fused kernel. It needs `lengths` on the host, or None if no frame is padding."""
     is_tiny = len(x) <= 1 or x.numel() == 0  # The kernel would spend more on its set-up than on one step.
-    if is_tiny or (lengths is not None and is_captured()):
+    if is_tiny or (lengths is not None and has_static_shapes()):
         outputs, h, c = stepwise_lstm(x, lengths, h, c, weights)
         is_autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
         dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else outputs.dtype

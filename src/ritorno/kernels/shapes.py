@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:

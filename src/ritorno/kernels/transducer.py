@@ -11,8 +11,8 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 
-from ritorno.kernels import automaton
-from ritorno.kernels.lengths import length_mask
+from ritorno.kernels import full_sum as automaton
+from ritorno.kernels.masks import length_mask
 from ritorno.kernels.recompute import recomputed
 
 

@@ -1,5 +1,6 @@
 """The user's model, on its device, and the scope that its steps run in."""
 
+import copy
 import hashlib
 import random
 from collections.abc import Callable, Iterator
@@ -13,10 +14,10 @@ import ritorno.frontend as rf
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
 from ritorno.dims import TensorDict, behavior
+from ritorno.dims.context import ExecutionMode, current_context, step_context
 from ritorno.distributed.dtensor import local
 from ritorno.frontend.bridge import PTModuleAsRFModule, rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
-from ritorno.frontend.unpadded import skips_padding
 from ritorno.runtime.device import autocast_dtype, choose_device
 from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.oom import garbage_collect
@@ -49,6 +50,7 @@ class ModelRunner:
         self.module = get_model(epoch=epoch or 1, step=max(step - 1, 0), device=str(self.device))
         if not isinstance(self.module, (rf.Module, torch.nn.Module)):
             raise ConfigError(f"get_model returned {brief(self.module)}, but must return an rf.Module or a torch one.")
+        self._behavior = copy.copy(current_context().behavior)  # Another model in the process may have another.
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
         self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
         self._unbounded = set(self._nonfinite_weights())
@@ -79,14 +81,13 @@ class ModelRunner:
         if self.options.reset_dev_memory_caches:
             garbage_collect()
         with ExitStack() as stack:
-            stack.callback(reset_run_ctx)
+            stack.enter_context(step_context(behavior=self._behavior, device=str(self.device), run_ctx=None))
+            current_context().mode = ExecutionMode(packed=may_skip_padding(self.module))
             if training and self.device.type == "cpu":
                 self._threads = Threads(self._size)
                 stack.callback(setattr, self, "_threads", None)
                 stack.callback(self._threads.restore)
             stack.enter_context(torch.set_grad_enabled(training))
-            stack.enter_context(rf.set_default_device_ctx(str(self.device)))
-            stack.enter_context(skips_padding.set_to(may_skip_padding(self.module)))
             if self._float_dtype:
                 stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
             yield
@@ -118,8 +119,8 @@ class ModelRunner:
 
         @torch.no_grad()
         def restore() -> None:
-            for buffer, copy in copies:
-                buffer.copy_(copy)
+            for buffer, saved in copies:
+                buffer.copy_(saved)
 
         return restore
 

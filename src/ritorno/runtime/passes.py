@@ -10,8 +10,8 @@ import torch
 
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
+from ritorno.distributed.autograd import alone
 from ritorno.distributed.collectives import all_gather_object
-from ritorno.kernels.ranks import alone
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.system.ranks import own_rank
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ritorno.distributed.collectives import all_gather_object
-from ritorno.frontend.ops.unfit import is_counting, latest_fits, take_unfit_targets
+from ritorno.frontend.ops.alignable import is_counting, latest_fits, take_unfit_targets
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.system.errors import DataError
 from ritorno.system.log import log

@@ -55,3 +55,7 @@ def unsupported_name(module: str, name: str, known: Iterable[str]) -> str:
     close = closest(name, known, 0.85)
     hint = f"Did you mean {module}.{close}?" if close else "Ritorno's docs/api.md lists what it has."
     return f"{module}.{name} is not supported by Ritorno. {hint}"
+
+
+class NotCapturableError(Exception):
+    """The step does something that a replay of its CUDA graph would not repeat."""

@@ -11,9 +11,9 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch, BatchOptions
-from ritorno.frontend.ops.unfit import count_targets, latest_fits, uncounted
+from ritorno.dims.context import execution_mode
+from ritorno.frontend.ops.alignable import count_targets, latest_fits, uncounted
 from ritorno.frontend.run_ctx import Loss, set_run_ctx
-from ritorno.kernels.eager import NotCapturableError, capturing
 from ritorno.runtime.cuda_graph.capturer import GraphCapturer
 from ritorno.runtime.cuda_graph.guards import CapturedCtx, CapturedTensors, HostTransferGuard, StepCounters
 from ritorno.runtime.cuda_graph.leaks import refuse_leaks
@@ -24,6 +24,7 @@ from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.unalignable import noting_unfit
+from ritorno.system.errors import NotCapturableError
 from ritorno.system.frames import is_users_file
 from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
@@ -160,7 +161,7 @@ class CapturedSteps:
         parameters, earlier = self._parameters, [parameter.grad for parameter in self._parameters]
         self._model.torch_module.zero_grad()
         try:
-            with capturing(), uncounted(), self._traffic.watching(is_warm_up=is_warm_up):
+            with execution_mode(static_shapes=True), uncounted(), self._traffic.watching(is_warm_up=is_warm_up):
                 ctx = self._model.run(self._train_step, partial(self._inputs.extern_data, shape), batch)
                 self._updater.backward(ctx.total_loss().raw_tensor)
             gradients = {index: each.grad for index, each in enumerate(parameters) if each.grad is not None}

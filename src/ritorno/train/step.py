@@ -14,8 +14,8 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch, BatchOptions
+from ritorno.distributed import autograd as ranks
 from ritorno.distributed.collectives import is_lost_peer
-from ritorno.kernels import ranks
 from ritorno.runtime.compile import compiled
 from ritorno.runtime.cuda_graph.capturer import GraphCapturer
 from ritorno.runtime.cuda_graph.options import GraphOptions

@@ -14,8 +14,8 @@ from ritorno.frontend.ops.random import random_uniform
 from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.kernels.eager import is_eager
-from ritorno.kernels.lengths import length_mask
+from ritorno.kernels.masks import length_mask
+from ritorno.kernels.mode import is_eager
 
 
 def specaugment(

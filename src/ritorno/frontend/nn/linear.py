@@ -5,12 +5,13 @@ import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
+from ritorno.dims.context import current_mode
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
-from ritorno.frontend.unpadded import is_packed, packed_for_projection, skips_padding
+from ritorno.frontend.unpadded import is_packed, packed_for_projection
 from ritorno.kernels.linear import linear
 from ritorno.system.errors import DimError
 
@@ -48,7 +49,7 @@ class Embedding(Module):
 
 
 def project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bias: torch.Tensor | None) -> Tensor:
-    if skips_padding.value and source.dims and in_dim.dimension and out_dim.dimension:
+    if current_mode().packed and source.dims and in_dim.dimension and out_dim.dimension:
         if source.dims[-1] is not in_dim and source.dims[-1] != in_dim:
             source = source.copy_transpose([*source.remaining_dims(in_dim), in_dim])
         source = packed_for_projection(source, in_dim.dimension, out_dim.dimension)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of
+from ritorno.dims.context import current_mode
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.nn.linear import in_output_dtype
@@ -17,7 +18,7 @@ from ritorno.frontend.ops.masking import as_dims
 from ritorno.frontend.ops.reduce import moments, normalize
 from ritorno.frontend.ops.shape import merge_dims, split_dims
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.frontend.unpadded import is_packed, packed, skips_padding
+from ritorno.frontend.unpadded import is_packed, packed
 from ritorno.system.errors import DimError
 
 __all__ = [
@@ -158,7 +159,7 @@ class BatchNorm(Module):
         others = source.remaining_dims(self.in_dim)
         use_mask = behavior.mask_switch("BatchNorm") is not False if self.use_mask is None else self.use_mask
         is_ragged = any(dim.need_masking() for dim in others)
-        if by_batch and use_mask and is_ragged and skips_padding.value and not self.distributed:
+        if by_batch and use_mask and is_ragged and current_mode().packed and not self.distributed:
             order = (*others, self.in_dim)
             x = packed(source if source.dims == order else source.copy_transpose(order))
             if is_packed(x) and x.rows.ndim == 2 and x.dtype == "float32" and x.is_current():

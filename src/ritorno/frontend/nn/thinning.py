@@ -11,7 +11,7 @@ from ritorno.frontend.ops import activation
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.kernels.dropout import kept_units
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 FEWEST_FRAMES = 500  # With fewer, picking the weights costs more than it spares.
 

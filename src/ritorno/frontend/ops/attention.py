@@ -14,7 +14,7 @@ from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.frontend.unpadded import by_head, is_packed
 from ritorno.kernels.attention import ByDistance, Mask, attention
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 __all__ = ["dot_attention"]
 

@@ -10,14 +10,14 @@ import torch
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.alignable import counted_loss
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.logits import as_log_probs
 from ritorno.frontend.ops.masking import masked, move
 from ritorno.frontend.ops.shape import feature_dim_of
-from ritorno.frontend.ops.unfit import counted_loss
-from ritorno.kernels import automaton as kernel
-from ritorno.kernels.eager import is_captured
-from ritorno.kernels.lengths import length_mask
+from ritorno.kernels import full_sum as kernel
+from ritorno.kernels.masks import length_mask
+from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError, UserError, brief
 
 __all__ = ["Automaton", "best_path", "full_sum_loss"]
@@ -125,7 +125,7 @@ def _inputs(
 
 def _checked(indices: torch.Tensor, name: str, dim: Dim) -> torch.Tensor:
     """Only on the host, where reading them waits for nothing."""
-    can_read = indices.is_cpu and not (torch.compiler.is_compiling() or is_captured())
+    can_read = indices.is_cpu and not (torch.compiler.is_compiling() or has_static_shapes())
     if can_read and len(wrong := indices[(indices < 0) | (indices >= width_of(dim))]):
         raise DimError(f"The automaton's {name} include {int(wrong[0])}, which is outside of {dim!r}.")
     return indices

@@ -9,6 +9,7 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.activation import cumsum
+from ritorno.frontend.ops.alignable import count_targets, counted_loss
 from ritorno.frontend.ops.binary import where
 from ritorno.frontend.ops.create import cast, copy_to_device, set_sparse_dim
 from ritorno.frontend.ops.flat import FlatBatch
@@ -20,10 +21,9 @@ from ritorno.frontend.ops.reduce import reduce_argmax, reduce_sum
 from ritorno.frontend.ops.scatter import scatter
 from ritorno.frontend.ops.selection import masked_select
 from ritorno.frontend.ops.shape import chosen, feature_dim_of
-from ritorno.frontend.ops.unfit import count_targets, counted_loss
 from ritorno.kernels import topologies
-from ritorno.kernels.automaton import full_sum, viterbi
-from ritorno.kernels.eager import is_captured
+from ritorno.kernels.full_sum import full_sum, viterbi
+from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError
 from ritorno.system.log import warn_once
 
@@ -58,7 +58,7 @@ def ctc_loss(
         logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
     )
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
-    if max_approx or not label_loop or is_captured():  # torch's kernel reads the lengths on the host
+    if max_approx or not label_loop or has_static_shapes():  # torch's kernel reads the lengths on the host
         paths = log_probs, frames, topologies.ctc(labels, lengths, blank_index, label_loop)
         raw = counted_loss(viterbi(*paths).score if max_approx else full_sum(*paths), "CTC")
     else:

@@ -13,8 +13,8 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
 from ritorno.frontend.ops.on_numpy import also_on_numpy, from_numpy
 from ritorno.frontend.unpadded import is_packed
-from ritorno.kernels.eager import is_captured
-from ritorno.kernels.lengths import filled, length_mask
+from ritorno.kernels.masks import filled, length_mask
+from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError
 
 __all__ = ["sequence_mask", "use_mask_default"]
@@ -31,7 +31,7 @@ def move(raw: Any, device: Any) -> Any:
 
 def device_of_lengths() -> str | None:
     """The host, so that nothing waits for the device, but for a step that is captured."""
-    return get_default_device() if is_captured() else "cpu"
+    return get_default_device() if has_static_shapes() else "cpu"
 
 
 def raw_for(x: Tensor, value: Any) -> Any:

@@ -6,9 +6,10 @@ import torch
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of, missing_dim
+from ritorno.dims.context import current_mode
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import as_dims, masked
-from ritorno.frontend.unpadded import is_packed, packed_for_projection, skips_padding
+from ritorno.frontend.unpadded import is_packed, packed_for_projection
 
 __all__ = ["dot", "matmul"]
 
@@ -20,7 +21,7 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim], use_mask: bool 
         if dim not in a.dims + b.dims:
             raise missing_dim(dim, a.dims + b.dims)
     if len(reduce) == 1 and len(b.dims) == 2 and all(dim.is_static() for dim in b.dims) and reduce[0] in b.dims:
-        if skips_padding.value and a.dims[-1:] == reduce:  # `b` is a weight
+        if current_mode().packed and a.dims[-1:] == reduce:  # `b` is a weight
             a = packed_for_projection(a, *b.raw_tensor.shape)
         if is_packed(a, *reduce) and all(dim not in a.dims for dim in b.remaining_dims(reduce)):
             return a.holding(matmul(a.frames(), b, reduce=reduce))

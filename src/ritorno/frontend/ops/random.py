@@ -14,8 +14,8 @@ from ritorno.frontend.defaults import get_default_int_dtype
 from ritorno.frontend.ops.create import zeros
 from ritorno.frontend.ops.masking import masked, raw_for, shape_of
 from ritorno.frontend.ops.order import top_k
-from ritorno.kernels.eager import NotCapturableError, is_captured
-from ritorno.system.errors import UserError, did_you_mean
+from ritorno.kernels.mode import has_static_shapes
+from ritorno.system.errors import NotCapturableError, UserError, did_you_mean
 
 __all__ = [
     "get_random_state",
@@ -96,7 +96,7 @@ def random(
     result = zeros(dims, dtype=dtype, device=device, sparse_dim=sparse_dim, feature_dim=feature_dim, like=like)
     raw, generator = result.raw_tensor, None
     if (static or seed is not None) and not raw.is_meta:
-        if is_captured():
+        if has_static_shapes():
             raise NotCapturableError("it seeds a generator of its own")
         entropy = np.random.SeedSequence(get_static_step_based_seed() if seed is None else seed)
         generator = torch.Generator(raw.device).manual_seed(int(entropy.generate_state(1)[0]))

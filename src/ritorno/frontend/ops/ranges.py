@@ -12,13 +12,13 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of, union
 from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
+from ritorno.distributed.autograd import reduce_over_ranks
 from ritorno.frontend.defaults import get_default_device, get_default_float_dtype, get_default_int_dtype, torch_dtype
 from ritorno.frontend.ops.binary import ceil_divide, combine_bc, maximum
 from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
 from ritorno.frontend.ops.masking import as_dims, device_of_lengths, masked, shape_of
 from ritorno.frontend.ops.on_numpy import holds_numpy
 from ritorno.frontend.ops.shape import chosen
-from ritorno.kernels.ranks import reduce_over_ranks
 
 __all__ = [
     "last_frame_position_of_dim",

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
+from ritorno.distributed.autograd import reduce_over_ranks
 from ritorno.frontend.ops.activation import log, rsqrt
 from ritorno.frontend.ops.binary import maximum
 from ritorno.frontend.ops.create import cast
@@ -19,7 +20,6 @@ from ritorno.frontend.ops.on_numpy import also_on_numpy
 from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.shape import feature_dim_of, split_dims
 from ritorno.frontend.unpadded import is_packed
-from ritorno.kernels.ranks import reduce_over_ranks
 from ritorno.system.errors import DimError, UserError, did_you_mean
 
 __all__ = [

@@ -17,9 +17,9 @@ from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.scatter import Scattering
 from ritorno.frontend.ops.shape import fitting, resized
 from ritorno.frontend.unpadded import is_packed
-from ritorno.kernels.eager import NotCapturableError, is_captured
-from ritorno.kernels.lengths import length_mask
-from ritorno.system.errors import DimError, UserError
+from ritorno.kernels.masks import length_mask
+from ritorno.kernels.mode import has_static_shapes
+from ritorno.system.errors import DimError, NotCapturableError, UserError
 
 __all__ = ["limit_repeats", "masked_scatter", "masked_select", "pack_padded", "pad_packed", "repeat"]
 
@@ -172,4 +172,4 @@ def _real_positions(dims: Sequence[Dim], shape: Sequence[int]) -> tuple[torch.Te
 def _positions(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The flat indices of the true elements. A captured step gets all indices, those first, and their count."""
     flat = mask.flatten()
-    return ((~flat).byte().argsort(stable=True), flat.sum()) if is_captured() else (flat.nonzero()[:, 0], None)
+    return ((~flat).byte().argsort(stable=True), flat.sum()) if has_static_shapes() else (flat.nonzero()[:, 0], None)

@@ -7,11 +7,11 @@ import torch
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.ops.alignable import counted_loss
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.logits import as_log_probs, check_classes
 from ritorno.frontend.ops.masking import move
 from ritorno.frontend.ops.shape import feature_dim_of
-from ritorno.frontend.ops.unfit import counted_loss
 from ritorno.kernels import transducer
 from ritorno.system.errors import DimError, UserError
 

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ritorno.dims import Tensor
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.run_ctx import RunCtx
-from ritorno.kernels.eager import NotCapturableError
 from ritorno.runtime.model import ModelRunner
+from ritorno.system.errors import NotCapturableError
 
 _READ_NAMES = "__bool__ __float__ __index__ __int__ cpu item masked_select nonzero numpy tolist unique"
 _READS = {

@@ -10,11 +10,12 @@ from torch.nn.modules.batchnorm import _NormBase
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch
 from ritorno.dims import TensorDict
-from ritorno.frontend.ops.unfit import uncounted
-from ritorno.kernels import ranks
-from ritorno.kernels.eager import NotCapturableError, capturing
+from ritorno.dims.context import execution_mode
+from ritorno.distributed import autograd as ranks
+from ritorno.frontend.ops.alignable import uncounted
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
+from ritorno.system.errors import NotCapturableError
 
 Feeding = Callable[[Batch], TensorDict]
 
@@ -37,7 +38,7 @@ def refuse_leaks(model: ModelRunner, step: Callable[..., Any], batch: Batch, usu
         for module in modes:
             module.training &= isinstance(module, _NormBase)
         expected = losses(usual)
-        with capturing():
+        with execution_mode(static_shapes=True):
             found = losses(fixed)
     finally:
         for module, was_training in modes.items():

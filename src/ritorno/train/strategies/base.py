@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from ritorno.data.batching import Batch
+from ritorno.distributed import autograd as ranks
 from ritorno.distributed.collectives import all_gather_object, broadcast_tensors_
-from ritorno.kernels import ranks
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.log import log, warn_once

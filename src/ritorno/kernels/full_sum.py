@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
-from ritorno.kernels.lengths import length_mask
+from ritorno.kernels.masks import length_mask
 
 
 class Automaton(NamedTuple):

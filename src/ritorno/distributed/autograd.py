@@ -7,39 +7,38 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ritorno.kernels.eager import NotCapturableError, is_captured
-
-
-class _Part:
-    """How this rank takes part."""
-
-    is_alone = False
-    is_idle = False
-    has_reduced = False
+from ritorno.dims.context import current_context
+from ritorno.system.errors import NotCapturableError
 
 
 def has_peers() -> bool:
-    return not _Part.is_alone and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return (
+        not current_context().rank.is_alone
+        and dist.is_available()
+        and dist.is_initialized()
+        and dist.get_world_size() > 1
+    )
 
 
 def were_used() -> bool:
     """Whether the model reduces over the ranks, as far as it has shown."""
-    return _Part.has_reduced
+    return current_context().rank.has_reduced
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """For work that the other ranks do not do at the same time."""
-    before, _Part.is_alone = _Part.is_alone, True
+    role = current_context().rank
+    before, role.is_alone = role.is_alone, True
     try:
         yield
     finally:
-        _Part.is_alone = before
+        role.is_alone = before
 
 
 def set_idle(is_idle: bool) -> None:
     """An idle rank runs a step on data that must not count twice, so it adds nothing to a sum."""
-    _Part.is_idle = is_idle
+    current_context().rank.is_idle = is_idle
 
 
 class _Sum(torch.autograd.Function):
@@ -58,11 +57,11 @@ def reduce_over_ranks(x: torch.Tensor, mode: str) -> torch.Tensor:
     """`mode` is "sum", "max" or "min". Only the sum has a gradient."""
     if not has_peers():
         return x
-    if is_captured():
-        raise NotCapturableError("ranks talk within it")
-    _Part.has_reduced = True
+    if current_context().mode.static_shapes:
+        raise NotCapturableError("it has an all-reduce of its own, such as that of a synchronised batch norm")
+    current_context().rank.has_reduced = True
     if mode == "sum":
-        return _Sum.apply(x * 0 if _Part.is_idle else x)
+        return _Sum.apply(x * 0 if current_context().rank.is_idle else x)
     result = x.detach().clone(memory_format=torch.contiguous_format)
     dist.all_reduce(result, getattr(dist.ReduceOp, mode.upper()))
     return result

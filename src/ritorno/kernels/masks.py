@@ -2,7 +2,7 @@
 
 import torch
 
-from ritorno.kernels.eager import is_eager
+from ritorno.kernels.mode import is_eager
 
 _LARGE, _ELEMENTS_PER_FRAME = 2**16, 32
 

@@ -1,0 +1,78 @@
+"""Chooses between a custom kernel and its plain reference, and checks a kernel on its first batch."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ritorno.dims.context import current_mode
+from ritorno.kernels.torch_private import is_under_dispatch_mode
+from ritorno.system.log import log, warn_once
+from ritorno.system.memory import is_out_of_memory
+
+Function = Callable[..., torch.Tensor]
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs its kernels on the CPU, in NumPy.
+
+
+class Kernel:
+    """A custom kernel. It is used while `ExecutionMode.custom_kernels` is on, unless it has failed its check."""
+
+    def __init__(self, name: str, *, needs_triton: bool = True) -> None:
+        self.name, self._needs_triton = name, needs_triton
+        self.is_checked = self.has_failed = False
+
+    def applies_to(self, x: torch.Tensor) -> bool:
+        if self.has_failed or not current_mode().custom_kernels:
+            return False
+        return (x.is_cuda or _IS_INTERPRETED) and (_HAS_TRITON or not self._needs_triton)
+
+    def passes_check(self, fast: Function, reference: Function, *inputs: torch.Tensor) -> bool:
+        """Return whether the kernel may be used. Its first eager call compares values and gradients on `inputs`.
+
+        A kernel that raises or disagrees is reported once, and not used again. The check leaves the random numbers
+        as they were, so a resumed training draws what an unbroken one does.
+        """
+        if self.is_checked or torch.compiler.is_compiling():
+            return not self.has_failed
+        if is_under_dispatch_mode() or (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return not self.has_failed  # Whoever records the ops would record the check too.
+        try:
+            problem = find_difference(_with_gradients(fast, inputs), _with_gradients(reference, inputs))
+        except Exception as error:
+            if is_out_of_memory(error):  # The batch is split, and the check is made on a part of it.
+                raise
+            problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        self.is_checked, self.has_failed = True, problem is not None
+        if problem:
+            warn_once(f"The {self.name} kernel has failed its check, so plain torch takes its place: {problem}")
+        else:
+            log.debug("The %s kernel agrees with its reference.", self.name)
+        return not self.has_failed
+
+
+def find_difference(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str | None:
+    """Describe the first pair of tensors that differ by more than rounding. Return None if there is none."""
+    is_half = any(x.element_size() == 2 for x in (*found, *expected)) or torch.is_autocast_enabled(found[0].device.type)
+    tolerance = 5e-2 if is_half else 5e-3  # TF32 has the 10 bits of float16
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        ours, theirs = (x.detach().float().nan_to_num(0, 0, 0) for x in (ours, theirs))
+        error, scale = (torch.linalg.vector_norm(x).item() for x in (ours - theirs, theirs))
+        if not error <= tolerance * scale + 1e-6 * theirs.numel() ** 0.5:
+            return f"result {index} is off by {error:.3g}, at a norm of {scale:.3g}."
+    return None
+
+
+def _with_gradients(function: Function, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the result, and the gradient of a fixed weighted sum of it by each input that needs one."""
+    copies = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    devices = [x.device for x in inputs[:1] if x.is_cuda]
+    # Plain hooks keep this pass out of any activation checkpoint around it, whose recomputation would lack it.
+    with torch.random.fork_rng(devices), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        result = function(*copies)
+        if not result.requires_grad:
+            return [result]
+        weights = torch.arange(result.numel(), device=result.device).view(result.shape).cos().to(result.dtype)
+        return [result, *torch.autograd.grad(result, [x for x in copies if x.requires_grad], weights)]

@@ -1,0 +1,21 @@
+"""What the current `ExecutionMode` allows an op to do."""
+
+import torch
+
+from ritorno.dims.context import current_mode
+from ritorno.kernels.torch_private import is_under_functorch
+
+
+def has_static_shapes() -> bool:
+    """Return whether the step is replayed on other batches. Lengths are then on the device, and must not be read."""
+    return current_mode().static_shapes
+
+
+def is_eager() -> bool:
+    """Return whether an op may read values and strides, and leave torch for NumPy.
+
+    Besides the mode, this covers a user's own call of `torch.compile`, `torch.jit.trace` or `torch.func`.
+    """
+    if torch.compiler.is_compiling() or current_mode().static_shapes:
+        return False
+    return not (torch.jit.is_tracing() or is_under_functorch())

@@ -1,0 +1,14 @@
+"""The private torch APIs that Ritorno needs. Each has a test, which shows whether an upgrade breaks it."""
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+
+def is_under_functorch() -> bool:
+    """Return whether a transform of `torch.func`, such as `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_under_dispatch_mode() -> bool:
+    """Return whether a `TorchDispatchMode` watches each op, which it cannot do within compiled code."""
+    return _get_current_dispatch_mode() is not None
