@@ -6,6 +6,7 @@ import ritorno.frontend as rf
 from ritorno.cli.main import main
 from ritorno.dims.behavior import NEWEST, set_behavior_version
 from ritorno.system.log import forget_warnings
+from tests.kernels.triton_support import kernel_device, triton_interpreter  # noqa: F401
 from tests.train.project import Project
 
 ritorno.compat.activate()  # the model cases are written once, against `returnn`, for both frameworks
