@@ -38,6 +38,9 @@ class Interpreter:
             return
         # Triton would patch its language anew for each call of a device function, which is slow and is never undone.
         scope = interpreter._patch_lang(tl.standard.cdiv.fn)
+        for name, member in list(vars(tl.tensor).items()):
+            if isinstance(member, type(kernel)):  # such as `x.sum(0)`, which only the compiler would bind
+                scope.set_attr(tl.tensor, name, partialmethod(partial(member)))
         try:
             with np.errstate(all="ignore"):
                 interpreter.InterpretedFunction(kernel.fn).run(*args, grid=grid, warmup=warmup, **kwargs)
@@ -91,9 +94,6 @@ def triton_interpreter(monkeypatch):
     interpreter = Interpreter()
     monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: interpreter.launch(*args, **kwargs))
     monkeypatch.setattr(triton.JITFunction, "__call__", call_device_function)
-    for name, member in list(vars(triton.language.tensor).items()):
-        if isinstance(member, triton.JITFunction):  # such as `x.sum(0)`, which only the compiler would bind
-            monkeypatch.setattr(triton.language.tensor, name, partialmethod(partial(call_device_function, member)))
     monkeypatch.setattr(dispatch, "_IS_INTERPRETED", True)
     return interpreter
 
