@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from ritorno.kernels import attention as kernel
-from ritorno.kernels.attention import ByDistance, Mask, attention, distances_to_positions
+from ritorno.kernels.attention import Mask, RelativePositionBias, attention, distances_to_positions
 
 
 def plain_attention(query, keys, values, mask=None, bias=0, causal=False):
-    if isinstance(bias, ByDistance):
+    if isinstance(bias, RelativePositionBias):
         positions = torch.arange(5)
         bias = (bias.queries @ bias.encodings)[..., positions[:, None], positions - positions[:, None] + 4]
-    seen = torch.ones(5, 5).tril().bool() if causal else torch.tensor(True) if mask is None else mask.seen
-    weights = (query @ keys.mT * 0.4 + bias).exp() * seen
+    allowed = torch.ones(5, 5).tril().bool() if causal else torch.tensor(True) if mask is None else mask.allowed
+    weights = (query @ keys.mT * 0.4 + bias).exp() * allowed
     return weights / weights.sum(-1, keepdim=True).clamp(min=1e-20) @ values
 
 
@@ -23,11 +23,11 @@ def test_attention_equals_its_formula(query_batch, key_batch, queries_per_block,
     monkeypatch.setattr(kernel, "FEWEST_QUERIES", queries_per_block or 3)
     shapes = [(*query_batch, 5, size) for size in (4, 4, 5)] + [(*key_batch, *end) for end in ((5, 4), (5, 3), (4, 9))]
     query, rows, dense, keys, values, encodings = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    seen = torch.rand(*key_batch, 5, 5) < 0.7
-    seen[..., 2, :] = False  # a query that sees nothing
+    allowed = torch.rand(*key_batch, 5, 5) < 0.7
+    allowed[..., 2, :] = False  # a query that sees nothing
     dropout = 1e-12 if queries_per_block else 0.0  # which drops nothing, but leaves torch's fused kernel
-    for sight in {}, {"causal": True}, {"mask": Mask(seen)}, {"mask": Mask(seen[..., :1, :])}:
-        for options in sight, sight | {"bias": dense}, sight | {"bias": ByDistance(rows, encodings)}:
+    for sight in {}, {"causal": True}, {"mask": Mask(allowed)}, {"mask": Mask(allowed[..., :1, :])}:
+        for options in sight, sight | {"bias": dense}, sight | {"bias": RelativePositionBias(rows, encodings)}:
             ours = attention(query, keys, values, scale=0.4, dropout=dropout, **options)
             both = ours, plain_attention(query, keys, values, **options)
             gradients = [torch.autograd.grad(each.square().sum(), inputs, materialize_grads=True) for each in both]

@@ -8,29 +8,28 @@ import torch.nn.functional as F
 
 from ritorno.kernels.dropout import dropout as drop
 from ritorno.kernels.mode import is_eager
-from ritorno.kernels.shapes import broadcast_shapes
 
 SCORES_PER_BLOCK, FEWEST_QUERIES = 2**20, 64
 
 
 class Mask:
-    """`seen` is [..., queries, keys], and true where a key may be seen. All layers share what is made of it."""
+    """`allowed` is [..., queries, keys], and true where a query may attend to a key. All layers share one."""
 
-    def __init__(self, seen: torch.Tensor) -> None:
-        self.seen = seen
+    def __init__(self, allowed: torch.Tensor) -> None:
+        self.allowed = allowed
         self._terms: dict[tuple[torch.Size, torch.dtype], tuple[torch.Tensor, torch.Tensor | None]] = {}
 
     def as_term(self, batch: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
         """With one batch axis: what to add to the scores, and which queries see no key, if there are any."""
         if (batch, dtype) not in self._terms:
-            seen = _flat(self.seen, batch)
-            blind = ~seen.any(-1, keepdim=True)
-            term = torch.where(seen | blind, 0.0, -torch.inf).to(dtype)  # A whole row of -inf would give NaN.
-            self._terms[batch, dtype] = term, blind if blind.any() else None
+            allowed = _flat(self.allowed, batch)
+            fully_masked = ~allowed.any(-1, keepdim=True)
+            term = torch.where(allowed | fully_masked, 0.0, -torch.inf).to(dtype)  # A row of -inf gives NaN.
+            self._terms[batch, dtype] = term, fully_masked if fully_masked.any() else None
         return self._terms[batch, dtype]
 
 
-class ByDistance(NamedTuple):
+class RelativePositionBias(NamedTuple):
     """A bias on self-attention's scores: query i and key j get `queries[i] @ encodings[:, j - i + length - 1]`."""
 
     queries: torch.Tensor
@@ -39,13 +38,13 @@ class ByDistance(NamedTuple):
     def bias(self) -> torch.Tensor:
         return distances_to_positions(shared_matmul(self.queries, self.encodings))
 
-    def blocks(self, size: int) -> list["ByDistance"]:
+    def blocks(self, size: int) -> list["RelativePositionBias"]:
         """Each for `size` queries, with only the distances that those have to the keys."""
         length = self.queries.shape[-2]
         if length <= size:
             return [self]
         return [
-            ByDistance(rows, self.encodings[..., length - start - rows.shape[-2] : 2 * length - start - 1])
+            RelativePositionBias(rows, self.encodings[..., length - start - rows.shape[-2] : 2 * length - start - 1])
             for start, rows in zip(range(0, length, size), self.queries.split(size, -2), strict=True)
         ]
 
@@ -57,7 +56,7 @@ def attention(
     *,
     scale: float,
     mask: Mask | None = None,
-    bias: torch.Tensor | ByDistance | None = None,
+    bias: torch.Tensor | RelativePositionBias | None = None,
     causal: bool = False,
     dropout: float = 0.0,
 ) -> torch.Tensor:
@@ -67,13 +66,15 @@ def attention(
     """
     batch = query.shape[:-2]
     is_uniform = keys.shape[:-2] == batch == values.shape[:-2]
-    batch = batch if is_uniform else broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
-    if (dropout or isinstance(bias, ByDistance)) and query.is_cpu and is_eager():  # torch has no fused kernel for it
+    batch = batch if is_uniform else torch.broadcast_shapes(batch, keys.shape[:-2], values.shape[:-2])
+    if (
+        (dropout or isinstance(bias, RelativePositionBias)) and query.is_cpu and is_eager()
+    ):  # torch has no fused kernel for it
         result = _in_blocks(batch, query, keys, values, scale, mask, bias, causal, dropout)
         return result.view(*batch, *result.shape[1:])
-    term = None if mask is None else mask.seen
+    term = None if mask is None else mask.allowed
     if bias is not None:
-        bias = bias.bias() if isinstance(bias, ByDistance) else bias
+        bias = bias.bias() if isinstance(bias, RelativePositionBias) else bias
         if causal:
             term, causal = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).tril(), False
         term = bias if term is None else torch.where(term, bias, -torch.inf)
@@ -98,7 +99,7 @@ def _in_blocks(
     values: torch.Tensor,
     scale: float,
     mask: Mask | None,
-    bias: torch.Tensor | ByDistance | None,
+    bias: torch.Tensor | RelativePositionBias | None,
     causal: bool,
     dropout: float,
 ) -> torch.Tensor:
@@ -111,22 +112,28 @@ def _in_blocks(
     def blocks(x: torch.Tensor) -> list[torch.Tensor]:
         return list(x.split(size, 1)) if count > 1 and x.shape[1] > 1 else [x] * count
 
-    hiding, blind = (query.new_zeros(1, 1, 1), None) if mask is None else mask.as_term(batch, query.dtype)
+    hiding, fully_masked = (query.new_zeros(1, 1, 1), None) if mask is None else mask.as_term(batch, query.dtype)
     hidden = blocks(hiding)
-    biases = bias.blocks(size) if isinstance(bias, ByDistance) else [] if bias is None else blocks(_flat(bias, batch))
+    biases = (
+        bias.blocks(size)
+        if isinstance(bias, RelativePositionBias)
+        else []
+        if bias is None
+        else blocks(_flat(bias, batch))
+    )
     results = []
     for index, rows in enumerate(blocks(query)):
         end = min(index * size + rows.shape[1], width) if causal else width
-        seen, contents = (keys, values) if end == width else (keys[:, :end], values[:, :end])
+        allowed, contents = (keys, values) if end == width else (keys[:, :end], values[:, :end])
         start = rows.new_full((rows.shape[1], end), -torch.inf).triu_(index * size + 1) if causal else hidden[index]
-        scores = torch.baddbmm(start, rows, seen.mT, alpha=scale)
+        scores = torch.baddbmm(start, rows, allowed.mT, alpha=scale)
         if biases:
-            term = _flat(own.bias(), batch) if isinstance(own := biases[index], ByDistance) else own
+            term = _flat(own.bias(), batch) if isinstance(own := biases[index], RelativePositionBias) else own
             scores += term if end == width else term[..., :end]
         weights = scores.softmax(-1)
         results.append(torch.bmm(drop(weights, dropout) if dropout else weights, contents))
     result = results[0] if count == 1 else torch.cat(results, 1)
-    return result if blind is None else result.masked_fill(blind, 0)
+    return result if fully_masked is None else result.masked_fill(fully_masked, 0)
 
 
 def _flat(x: torch.Tensor, batch: torch.Size) -> torch.Tensor:

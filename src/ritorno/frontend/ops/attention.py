@@ -13,7 +13,7 @@ from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.frontend.unpadded import by_head, is_packed
-from ritorno.kernels.attention import ByDistance, Mask, attention
+from ritorno.kernels.attention import Mask, RelativePositionBias, attention
 from ritorno.kernels.mode import is_eager
 
 __all__ = ["dot_attention"]
@@ -129,10 +129,10 @@ def attend(
             places = tuple(dim in sizes.dims and sizes.dims.index(dim) + 1 for dim in (*batch, *rows))
             key = "attention", places, row_shape, k.shape[-2], k.device, causal_dim is None
             mask = extent.cached(key, seen)
-    term: torch.Tensor | ByDistance | None = None
+    term: torch.Tensor | RelativePositionBias | None = None
     if isinstance(bias, Relative):
         encodings = bias.encodings.copy_compatible_to_dims_raw([*batch, key_dim, bias.distance])
-        term = ByDistance(by_head(bias.queries, [*batch, *rows, key_dim]), encodings)
+        term = RelativePositionBias(by_head(bias.queries, [*batch, *rows, key_dim]), encodings)
     elif bias is not None:
         term = by_row(bias.raw_tensor, bias.dims[:-1])
     result = attention(
