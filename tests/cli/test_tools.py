@@ -52,7 +52,7 @@ def test_a_file_is_only_replaced_by_force(project, cli, command):
 
 def scored(project, **by_key):
     columns = enumerate(zip(*by_key.values(), strict=True), 1)
-    epochs = {number: history.Epoch(0.1, dict(zip(by_key, values, strict=True))) for number, values in columns}
+    epochs = {number: history.EpochRecord(0.1, dict(zip(by_key, values, strict=True))) for number, values in columns}
     history.write(project.folder / "run/learning_rates", epochs)
 
 

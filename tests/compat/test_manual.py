@@ -87,7 +87,9 @@ def refuses_a_flag(job):
 
 
 def prefers_a_higher_bleu(job):
-    history.write(Path("rates"), {epoch: history.Epoch(1.0, {"dev_bleu": bleu}) for epoch, bleu in [(1, 9), (2, 5)]})
+    history.write(
+        Path("rates"), {epoch: history.EpochRecord(1.0, {"dev_bleu": bleu}) for epoch, bleu in [(1, 9), (2, 5)]}
+    )
     return job.cli("best-epoch", "rates", "--number") == "1\n"
 
 

@@ -129,7 +129,7 @@ def test_weights_and_scores_are_those_of_the_plain_loop(mini, cli):
 def test_a_run_changes_hands_in_both_directions(mini, cli):
     hand, folder = ByHand(), Path("run")
     folder.mkdir()
-    history.write(folder / "learning_rates", {1: history.Epoch(0.05, {**hand.epoch(), "dev_loss_ce": 1.0})})
+    history.write(folder / "learning_rates", {1: history.EpochRecord(0.05, {**hand.epoch(), "dev_loss_ce": 1.0})})
     torch.save({"model": hand.model.state_dict(), "epoch": 1, "step": 3}, folder / "model.001.pt")
     torch.save(hand.optimizer.state_dict(), folder / "model.001.opt.pt")
     assert "Warning" not in cli("config.py")

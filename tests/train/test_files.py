@@ -29,11 +29,11 @@ def test_a_learning_rate_file_as_people_save_it(tmp_path, text):
     (tmp_path / "rates").write_bytes(text.encode())
     values = {":meta:device": "cpu", ":meta:distributed": None, "dev_loss_ce": 1.5}
     values |= {"train_loss_ce": math.inf, "train_loss_x": -math.inf}
-    assert history.read(tmp_path / "rates") == {1: history.Epoch(0.001, values), 2: history.Epoch(0.0005)}
+    assert history.read(tmp_path / "rates") == {1: history.EpochRecord(0.001, values), 2: history.EpochRecord(0.0005)}
 
 
 def test_other_tools_can_evaluate_what_is_written(tmp_path):
-    epoch = history.Epoch(0.1)
+    epoch = history.EpochRecord(0.1)
     epoch.record("dev", {'it\'s "größe"\n': math.nan, "ce": 2.0})
     history.write(tmp_path / "rates", {1: epoch})
     names = {"EpochData": lambda learningRate, error: (learningRate, error), "nan": "NaN"}

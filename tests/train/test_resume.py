@@ -78,7 +78,7 @@ def test_a_kill_costs_the_steps_since_the_last_save(project, cli, unbroken):
 def test_saves_are_timed_by_default_and_spaced_out_if_slow(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    clock = pacer.Pacer(pacer.ResumeOptions(), 0)
+    clock = pacer.SaveScheduler(pacer.ResumeOptions(), 0)
 
     def is_due_after(seconds):
         now[0] += seconds

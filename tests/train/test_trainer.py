@@ -141,7 +141,7 @@ def test_a_changed_rate_applies_unless_the_file_plans_another(project, cli):
     cli("config.py", "++num_epochs", 1)
     assert "learning rate 0.005)" in cli("config.py", "++learning_rate", 0.005)
     rates = Path("run/learning_rates")
-    history.write(rates, history.read(rates) | {3: history.Epoch(0.25)})
+    history.write(rates, history.read(rates) | {3: history.EpochRecord(0.25)})
     output = cli("config.py", "++num_epochs", 3)
     assert "plans the learning rate 0.25 for epoch 3, which wins over the config's 0.02" in output
     assert "learning rate 0.25)" in output
