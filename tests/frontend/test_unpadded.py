@@ -9,11 +9,6 @@ import torch.utils.checkpoint
 
 from ritorno.dims.context import execution_mode
 from ritorno.frontend import unpadded
-from ritorno.frontend.nn import thinning
-from ritorno.frontend.nn.block import FeedForward, FeedForwardGated
-from ritorno.kernels import gradient
-from ritorno.kernels import linear as projection
-from ritorno.kernels import masks as lengths
 from ritorno.runtime.model import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
@@ -26,9 +21,6 @@ def skipping(monkeypatch):
     def scope():
         monkeypatch.setattr(unpadded, "FIXED_COST", 0)
         monkeypatch.setattr(unpadded, "COST_OF_A_COPY", 0)
-        monkeypatch.setattr(gradient, "_LARGE", 0)
-        monkeypatch.setattr(lengths, "_LARGE", 0)
-        monkeypatch.setattr(lengths, "_ELEMENTS_PER_FRAME", 1)
         return execution_mode(packed=True)
 
     return scope
@@ -151,25 +143,6 @@ def test_results_and_gradients_stay_the_same(function, skipping):
         assert_same(observe(function, 38, train), plain)
 
 
-@pytest.mark.parametrize("kind", [FeedForward, FeedForwardGated])
-def test_units_that_dropout_takes_from_all_frames_are_not_computed(kind, skipping, monkeypatch):
-    widths = []
-
-    def block(d):
-        layer = d.module(kind(d.F, ff_dim=64, dropout=0.5, with_bias=True))
-        torch.manual_seed(0)
-        with torch.profiler.profile(record_shapes=True) as profile:
-            result = layer(d.x)
-        widths.append([event.input_shapes[1][1] for event in profile.events() if event.name == "aten::addmm"][-1])
-        return result
-
-    plain = observe(case(block, register=False), 38, True)
-    monkeypatch.setattr(thinning, "FEWEST_FRAMES", 0)
-    with skipping():
-        assert_same(observe(block, 38, True), plain)
-    assert widths[0] == 64 > widths[-1]
-
-
 def test_a_chain_of_layers_multiplies_no_padding(skipping):
     def chain(d):
         block = rf.encoder.conformer.ConformerEncoderLayer(d.F, num_heads=2, conv_kernel_size=3)
@@ -219,18 +192,6 @@ def test_returnns_packing_functions_keep_the_real_frames():
         return rf.is_packed(d.x), rf.is_packed(rf.tanh(x)), rf.is_packed(rf.unpack(x))
 
     assert run(case(packing, register=False), 38, True)[1] == (False, True, False)
-
-
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_the_wide_projection_is_torchs(with_bias, monkeypatch):
-    monkeypatch.setattr(projection, "_WIDE", 13)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in [(3, 50, 6), (6, 13), (13,)][: 2 + with_bias]]
-    bias, weights = inputs[2] if with_bias else None, torch.randn(3, 50, 13)
-    fast, plain = projection.linear(*inputs[:2], bias), torch.nn.functional.linear(inputs[0], inputs[1].t(), bias)
-    torch.testing.assert_close(
-        *([each, *torch.autograd.grad(each, inputs, weights)] for each in (fast, plain)), atol=1e-4, rtol=0
-    )
-    fast[..., 0] -= 1  # as users do to the blank
 
 
 @pytest.mark.parametrize("packs", [False, True])

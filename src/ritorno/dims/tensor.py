@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,33 +24,8 @@ def _operator(kind: str, *, swapped: bool = False) -> Callable[[Tensor, Any], Te
     return method
 
 
-def _quick(kind: str, function: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
-    """An operator that skips `binary` where the other side is a number, or has the very same dims as the last ones."""
-    keeps_labels = function not in (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
-
-    def method(self: Tensor, other: Any) -> Tensor:
-        dims, feature_dim = self.dims, self.feature_dim
-        if type(other) is float or type(other) is int:
-            return wrap(function(self._raw, other), dims, feature_dim, self.sparse_dim if keeps_labels else None)
-        if isinstance(other, Tensor) and other.sparse_dim is None is self.sparse_dim:
-            place, features = len(dims) - len(other.dims), other.feature_dim
-            if place >= 0 and (features is None or features is feature_dim):
-                for dim in other.dims:
-                    if dim is not dims[place]:
-                        break
-                    place += 1
-                else:
-                    try:
-                        return wrap(function(self._raw, other._raw), dims, feature_dim)
-                    except RuntimeError:
-                        pass  # lengths on the host, say, which `binary` moves to the device
-        return ops.binary(self, kind, other)
-
-    return method
-
-
 def _arithmetic(kind: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[Tensor, Any], Tensor]]:
-    return _quick(kind, getattr(operator, kind)), _operator(kind, swapped=True)
+    return _operator(kind), _operator(kind, swapped=True)
 
 
 class Tensor(Copies):
@@ -215,9 +189,9 @@ class Tensor(Copies):
     __pow__, __rpow__ = _arithmetic("pow")
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", swapped=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", swapped=True)
-    __lt__, __le__ = _quick("less", operator.lt), _quick("less_equal", operator.le)
-    __gt__, __ge__ = _quick("greater", operator.gt), _quick("greater_equal", operator.ge)
-    _equal, _not_equal = _quick("equal", operator.eq), _quick("not_equal", operator.ne)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    _equal, _not_equal = _operator("equal"), _operator("not_equal")
 
     def __eq__(self, other: object) -> Any:
         return self._equal(other) if self._is_comparable(other) else NotImplemented

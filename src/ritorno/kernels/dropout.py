@@ -20,17 +20,6 @@ def dropout(x: torch.Tensor, rate: float, shape: Sequence[int] | None = None) ->
     return F.dropout(x, rate) if shape is None else x * x.new_empty(shape).bernoulli_(1 - rate).div_(1 - rate)
 
 
-def kept_units(count: int, rate: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of a mask of `count` elements: the places that are kept, and their factors.
-
-    Some that are dropped fill them up to a multiple of 16, since matrix products are faster on aligned rows.
-    """
-    factors = _factors([count], rate)
-    size = max(-(-int(factors.count_nonzero()) // 16), 1) * 16
-    units = factors.argsort(descending=True, stable=True)[:size]
-    return units, factors[units]
-
-
 def _factors(shape: Sequence[int], rate: float) -> torch.Tensor:
     """For a large mask, torch seeds a faster generator, and each draw of 64 bits decides four elements.
 

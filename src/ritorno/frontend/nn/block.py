@@ -9,7 +9,6 @@ from ritorno.frontend.nn.build import NotSpecified, build_own_part, build_part
 from ritorno.frontend.nn.linear import Linear
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.norm import LayerNorm
-from ritorno.frontend.nn.thinning import can_thin, thinned
 from ritorno.frontend.ops.activation import gating, identity, relu, swish
 from ritorno.frontend.ops.dropout import dropout, dropout_broadcast_default
 from ritorno.system.log import warn_once
@@ -50,9 +49,6 @@ class FeedForward(DropoutModule):
         self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
 
     def __call__(self, inp: Tensor) -> Tensor:
-        layers = self.linear_ff, self.linear_out, self.dropout
-        if self.dropout_broadcast and can_thin(inp, *layers, self.activation):
-            return thinned(inp, *layers, lambda x, _: self.activation(x))
         return self.linear_out(self._drop(self.activation(self.linear_ff(inp)), self.linear_ff.out_dim))
 
 
@@ -78,13 +74,9 @@ class FeedForwardGated(DropoutModule):
         self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
 
     def __call__(self, inp: Tensor) -> Tensor:
-        def gated(x: Tensor, inner: Dim) -> Tensor:
-            return gating(x, act_func=self.activation, gate_func=self.gate_activation, out_dim=inner)[0]
-
-        layers, inner = (self.linear_ff, self.linear_out, self.dropout), self.linear_out.in_dim
-        if self.dropout_broadcast and can_thin(inp, *layers, self.activation, self.gate_activation):
-            return thinned(inp, *layers, gated)
-        return self.linear_out(self._drop(gated(self.linear_ff(inp), inner), inner))
+        inner = self.linear_out.in_dim
+        x, _ = gating(self.linear_ff(inp), act_func=self.activation, gate_func=self.gate_activation, out_dim=inner)
+        return self.linear_out(self._drop(x, inner))
 
 
 def make_norm(norm: Any, out_dim: Dim) -> Callable[[Tensor], Tensor]:

@@ -12,7 +12,6 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
 from ritorno.frontend.unpadded import is_packed, packed_for_projection
-from ritorno.kernels.linear import linear
 from ritorno.system.errors import DimError
 
 __all__ = ["Embedding", "Linear"]
@@ -65,7 +64,7 @@ def _project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bi
     else:
         axis = axis_of(dims, in_dim)
         dims, raw = replaced(dims, axis), raw.movedim(axis, -1)
-    result = linear(raw, weight, bias)
+    result = F.linear(raw, weight.t(), bias)
     if bias is not None and result.dtype != bias.dtype:
         result = in_output_dtype(result, result.dtype, bias.dtype)
     return wrap(result, (*dims, out_dim), out_dim)

@@ -8,7 +8,6 @@ import torch
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import union
 from ritorno.frontend.ops.masking import device_of_lengths
-from ritorno.kernels.shapes import broadcast_shapes
 
 
 class FlatBatch:
@@ -17,7 +16,7 @@ class FlatBatch:
     def __init__(self, *inputs: tuple[Tensor, Sequence[Dim]]) -> None:
         self.dims = union(*(x.remaining_dims(own) for x, own in inputs))
         raws = [x.copy_compatible_to_dims_raw([*self.dims, *own]) for x, own in inputs]
-        self.shape = broadcast_shapes(*(raw.shape[: len(self.dims)] for raw in raws))
+        self.shape = torch.broadcast_shapes(*(raw.shape[: len(self.dims)] for raw in raws))
         self.raws = [self._flat(raw) for raw in raws]
 
     def lengths(self, dim: Dim, device: str | None = None) -> torch.Tensor:

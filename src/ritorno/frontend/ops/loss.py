@@ -12,7 +12,6 @@ from ritorno.frontend.ops.index import gather
 from ritorno.frontend.ops.matmul import matmul
 from ritorno.frontend.unpadded import is_packed
 from ritorno.kernels.edit_distance import edit_distance as levenshtein
-from ritorno.kernels.gradient import takes_sparse_gradient
 from ritorno.system.errors import UserError
 
 __all__ = ["cross_entropy", "edit_distance"]
@@ -43,9 +42,6 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
             return wrap(raw.view(target.raw_tensor.shape), target.dims)
         estimated = log_softmax(estimated, axis=axis)
     if target.sparse_dim is not None:
-        if estimated.dims == (*target.dims, axis) and takes_sparse_gradient(estimated.raw_tensor):
-            picked = estimated.raw_tensor.gather(-1, target.raw_tensor.long().unsqueeze(-1), sparse_grad=True)
-            return estimated.with_raw(-picked.squeeze(-1), target.dims)
         return -gather(estimated, indices=target, axis=axis)
     return -matmul(target, estimated, reduce=axis)
 

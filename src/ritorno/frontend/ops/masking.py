@@ -13,7 +13,7 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
 from ritorno.frontend.ops.on_numpy import also_on_numpy, from_numpy
 from ritorno.frontend.unpadded import is_packed
-from ritorno.kernels.masks import filled, length_mask
+from ritorno.kernels.masks import length_mask
 from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError
 
@@ -80,7 +80,7 @@ def fill_padding(raw: torch.Tensor, mask: torch.Tensor | None, value: Any) -> to
         return raw
     if isinstance(value, torch.Tensor):
         return torch.where(mask, raw, value.to(raw.dtype))
-    return filled(raw, mask, value) if raw.is_floating_point() else torch.where(mask, raw, raw.new_full((), value))
+    return torch.where(mask, raw, value if raw.is_floating_point() else raw.new_full((), value))
 
 
 def dtype_limit(value: float, dtype: torch.dtype) -> float:
