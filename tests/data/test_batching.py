@@ -57,6 +57,33 @@ def test_the_cuts_are_those_of_a_plain_loop_whatever_the_blocks(lengths, options
     assert cut(lengths, options, block_size) == cut(lengths, options, block_size, one_by_one) == expected
 
 
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4)), max_size=30),
+    limits,
+    st.fixed_dictionaries({"cells": st.integers(1, 60)}, optional={"a": limit, "b": limit}),
+    st.integers(1, 12),
+)
+def test_both_batchers_limit_the_sums_of_lengths_and_costs_alike(lengths, batch_size, sums, block_size):
+    options = BatchOptions(batch_size, packed_batch_size=sums, packed_batch_cost={"cells": lambda n: n["a"] * n["b"]})
+    batches = cut(lengths, options, block_size)
+    assert batches == cut(lengths, options, block_size, one_by_one)
+    assert all(sum(np.prod(lengths[row]) for row in rows) <= sums["cells"] for rows in batches if len(rows) > 1)
+
+
+@pytest.mark.parametrize(
+    ("costs", "message"),
+    [
+        ({"other": len}, "has 'other', but packed_batch_size is {'cells': 9}"),
+        ({"a": len}, "'a', which is a key of the data"),
+        ({"cells": lambda n: None}, "returns None for the lengths {'a': 2, 'b': 1}"),
+    ],
+)
+def test_a_bad_cost_is_named(costs, message):
+    with pytest.raises(ConfigError, match=message):
+        cut([(2, 1)], BatchOptions(packed_batch_size={"cells": 9}, packed_batch_cost=costs))
+
+
 @pytest.mark.parametrize("value", [None, 0, -1, float("inf"), 2**63 - 1])
 def test_values_that_mean_no_limit(value):
     assert cut([(5, 1)] * 4, BatchOptions(value, value, max_seq_length={"a": value})) == [[0, 1, 2, 3]]

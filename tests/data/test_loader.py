@@ -88,6 +88,16 @@ def test_the_fingerprint_follows_data_order_and_batching_but_not_workers(example
     assert len({fingerprint(), *others}) == 4
 
 
+def test_the_fingerprint_follows_the_costs_but_not_their_address(examples):
+    def fingerprint(factor):
+        costs = {"cells": lambda lengths: factor * lengths["data"]}
+        options = BatchOptions(packed_batch_size={"cells": 50}, packed_batch_cost=costs)
+        return options, Loader(build_dataset(examples["hdf"], name="train"), options).fingerprint(1)
+
+    (_, first), (_, same), (_, other) = fingerprint(2), fingerprint(2), fingerprint(3)
+    assert first == same != other
+
+
 def test_a_part_of_a_batch_is_the_batch_of_those_sequences(examples):
     whole, halves = batches(examples["meta"], max_seqs=6)[0], batches(examples["meta"], max_seqs=3)
     assert [plain(whole.take(rows))[:3] for rows in (slice(3), slice(3, 6))] == [plain(half)[:3] for half in halves[:2]]

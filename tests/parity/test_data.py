@@ -79,10 +79,20 @@ def test_each_class_with_the_common_options(compare, examples, kind, options):
     compare({**examples[kind], **options}, epochs=(1, 2, 3), batch_size=2000 if kind in ("ogg", "meta") else 30)
 
 
+def lattice_cells(lengths):
+    return lengths["data"] * (lengths["classes"] + 1)
+
+
+def half_of_the_longest(lengths):
+    return lengths.max_value() / 2
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"batch_size": 8},
+        {"batch_size": 50, "packed_batch_size": {"cells": 45}, "packed_batch_cost": {"cells": lattice_cells}},
+        {"packed_batch_size": {"half": 9.5, "classes": 9}, "packed_batch_cost": {"half": half_of_the_longest}},
         {"packed_batch_size": 25},
         {"batch_size": 60, "packed_batch_size": {"classes": 11}, "max_seqs": 5},
         {"batch_size": 40, "max_seqs": 4},

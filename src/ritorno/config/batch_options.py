@@ -38,9 +38,15 @@ def greedy_pipe(
     *,
     batch_size: Limit | Callable[..., Any] = 1,
     packed_batch_size: Limit | Callable[..., Any] = None,
+    packed_batch_cost: Mapping[str, Any] | None = None,
     max_seqs: int | Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
-    return {"batch_size": batch_size, "packed_batch_size": packed_batch_size, "max_seqs": max_seqs}
+    costs = dict(packed_batch_cost or {})
+    for name, cost in costs.items():
+        if not callable(cost):
+            raise ConfigError(f"packed_batch_cost[{name!r}] is {brief(cost)}, but must be a function of the lengths.")
+    limits = {"batch_size": batch_size, "packed_batch_size": packed_batch_size, "max_seqs": max_seqs}
+    return {**limits, "packed_batch_cost": costs or None}
 
 
 def bucket_pipe(

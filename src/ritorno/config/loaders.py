@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ritorno.config.batch_options import read_batching, read_chunking, read_shuffling
+from ritorno.config.batch_options import greedy_pipe, read_batching, read_chunking, read_shuffling
 from ritorno.config.datasets import build_dataset
 from ritorno.config.shipping import job_shipping
 from ritorno.data.batching import BatchOptions, Limit, bound
@@ -36,6 +36,11 @@ class DataOptions:
     packed_batch_size: Limit | Callable[..., Any] = option("Like `batch_size`, but padding does not count.", None)
     packed_batch_size_train: Limit | Callable[..., Any] = option("Replaces `packed_batch_size` in training.", None)
     packed_batch_size_dev: Limit | Callable[..., Any] = option("Replaces it in scoring and forwarding.", None)
+    packed_batch_cost: Mapping[str, Any] | None = option(
+        "[Functions of a sequence's lengths](datasets.md#batches), whose sums `packed_batch_size` limits by name.", None
+    )
+    packed_batch_cost_train: Mapping[str, Any] | None = option("Replaces `packed_batch_cost` in training.", None)
+    packed_batch_cost_dev: Mapping[str, Any] | None = option("Replaces it in scoring and forwarding.", None)
     max_seqs: int | float | Callable[..., Any] | None = option("The most sequences in a batch.", None)
     max_seq_length: Limit = option("Drop longer sequences, also from dev sets.", None)
     min_seq_length: Limit = option("Drop shorter sequences, also from dev sets.", None)
@@ -140,11 +145,13 @@ def build_loader(data: DataOptions, dataset: Dataset, *, training: bool, skip_em
 def _batch_limits(data: DataOptions, training: bool) -> dict[str, Any]:
     batch_size = (data.batch_size_train if training else data.batch_size_dev) or data.batch_size
     packed = (data.packed_batch_size_train if training else data.packed_batch_size_dev) or data.packed_batch_size
+    own_costs = data.packed_batch_cost_train if training else data.packed_batch_cost_dev
+    costs = data.packed_batch_cost if own_costs is None else own_costs
     max_seqs = data.max_seqs if callable(data.max_seqs) else int(bound("max_seqs", data.max_seqs) or 0) or None
     if data.torch_batching is not None:
-        if isinstance(data.torch_batching, Mapping) and (batch_size or packed or max_seqs):
+        if isinstance(data.torch_batching, Mapping) and (batch_size or packed or costs or max_seqs):
             warn_once("batch_size and max_seqs have no effect beside torch_batching.")  # A function may look them up.
         return read_batching(data.torch_batching, training)
     if batch_size is None and packed is None and max_seqs is None:
         raise ConfigError("The config needs `batch_size` (frames in a batch) or `max_seqs` (sequences in a batch).")
-    return {"batch_size": batch_size, "packed_batch_size": packed, "max_seqs": max_seqs}
+    return greedy_pipe(batch_size=batch_size, packed_batch_size=packed, packed_batch_cost=costs, max_seqs=max_seqs)

@@ -111,9 +111,7 @@ REFUSED = _each(
             gradient_clip_norm gradient_clip_avg_norm grad_clip grad_norm_to_clip_to_zero maximize_grad_norm
             gradient_nan_inf_filter global_norm_tag gradient_clip_global_norm_tag""",
         "a training goes on at its last saved step by itself": "start_batch",
-        "Ritorno does not support it yet": """
-            context_window packed_batch_cost packed_batch_cost_dev packed_batch_cost_train shuffle_frames_of_nseqs
-            use_dummy_datasets window""",
+        "Ritorno does not support it yet": "context_window shuffle_frames_of_nseqs use_dummy_datasets window",
     }
 )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ritorno.data.account import OVERSIZED, Account
 from ritorno.data.batching import UNLIMITED, BatchOptions, Buckets, Cursor, Cut, bound, limits_by_key, places
+from ritorno.data.costs import packed_limits, packed_sizes
 from ritorno.data.order import mixed_seed
 from ritorno.data.piece import Piece, Record
 from ritorno.data.source import Field
@@ -32,7 +33,7 @@ def cut(
     elif options.batcher:
         cuts = _booked(_in_buckets(pieces, options.batcher, spec, start, account), options, start, account)
     else:
-        is_plain = not (callable(options.batch_size) or callable(options.max_seqs) or options.packed_batch_size)
+        is_plain = not any(map(callable, (options.batch_size, options.packed_batch_size, options.max_seqs)))
         groups = (greedy if is_plain else one_by_one)(pieces, options, spec, start.epoch, account)
         found = (Cut(group, _after(group[-1], start.epoch), float(group[-1].progress[-1])) for group in groups)
         cuts = _booked(found, options, start, account)
@@ -65,16 +66,21 @@ def greedy(
 ) -> Iterator[list[Piece]]:
     """A batch ends before the first sequence that would take it over a limit."""
     assert not callable(options.batch_size)
+    assert not callable(options.packed_batch_size)
+    max_sums = packed_limits(options.packed_batch_size, options.packed_batch_cost, spec)
     max_frames = limits_by_key("batch_size", options.batch_size, spec)
     max_seqs = int(bound("max_seqs", options.max_seqs) or UNLIMITED)
     batch: list[Piece] = []
-    count, room = 0, UNLIMITED
+    count, room, sums = 0, UNLIMITED, dict.fromkeys(max_sums, 0)
     for piece in pieces:
         # For each sequence, how many sequences a batch may hold that has it among them.
         capacities, start = np.full(len(piece), max_seqs), 0
         for key, limit in max_frames.items():
             lengths = piece.sequences(key).lengths
             np.minimum(capacities, int(limit) // np.maximum(lengths, 1), out=capacities, where=lengths > 0)
+        sizes = packed_sizes(piece, options.packed_batch_cost)
+        for name, limit in max_sums.items():
+            capacities[sizes[name] > limit] = 0
         while start < len(piece):
             if not count and not capacities[start]:
                 account.counts[OVERSIZED] += 1
@@ -82,12 +88,17 @@ def greedy(
             # The batch's capacity is the least among its members, so it only falls as the batch grows.
             ahead = capacities[start : start + min(room, capacities[start])]
             rooms = np.minimum(np.minimum.accumulate(ahead), room)
-            if taken := int(np.count_nonzero(rooms > np.arange(count, count + len(rooms)))):
+            taken = int(np.count_nonzero(rooms > np.arange(count, count + len(rooms))))
+            running = {name: sums[name] + np.cumsum(sizes[name][start : start + taken]) for name in max_sums}
+            for name, limit in max_sums.items():
+                taken = min(taken, max(int(np.searchsorted(running[name], limit, side="right")), int(not count)))
+            if taken:
+                sums = {name: running[name][taken - 1] for name in max_sums}
                 batch.append(piece.take(slice(start, start + taken)))
                 start, count, room = start + taken, count + taken, int(rooms[taken - 1])
             if start < len(piece) or count == room:
                 yield batch
-                batch, count, room = [], 0, UNLIMITED
+                batch, count, room, sums = [], 0, UNLIMITED, dict.fromkeys(max_sums, 0)
     if batch:
         yield batch
 
@@ -99,16 +110,17 @@ def one_by_one(
     names = "batch_size", "packed_batch_size", "max_seqs"
     frames_at, sums_at, seqs_at = (_schedule(name, getattr(options, name)) for name in names)
     batch: list[Piece] = []
-    count, widths = 0, dict.fromkeys((key for key, field in spec.items() if field.shape), 0)
+    timed = [key for key, field in spec.items() if field.shape]
+    count, widths = 0, dict.fromkeys([*timed, *(options.packed_batch_cost or ())], 0)
     sums = widths
     for piece in pieces:
-        start = 0
+        start, sizes = 0, packed_sizes(piece, options.packed_batch_cost)
         for row, (position, progress) in enumerate(zip(piece.positions.tolist(), piece.progress.tolist(), strict=True)):
             continuous = None if math.isnan(progress) else epoch - 1 + float(np.float32(progress))
             when = {"epoch": epoch, "epoch_continuous": continuous, "seq_idx": position}
             max_frames = limits_by_key("batch_size", frames_at(**when), spec)
-            max_sums = limits_by_key("packed_batch_size", sums_at(**when), spec)
-            own = {key: int(piece.sequences(key).lengths[row]) for key in widths}
+            max_sums = packed_limits(sums_at(**when), options.packed_batch_cost, spec)
+            own = {key: sizes[key][row].item() for key in widths}
             widths = {key: max(widths[key], own[key]) for key in own}
             sums = {key: sums[key] + own[key] for key in own}
             too_many = count >= (bound("max_seqs", seqs_at(**when)) or UNLIMITED)

@@ -59,6 +59,8 @@ class BatchOptions:
     """Whether to leave out a batch without a single frame."""
     packed_batch_size: Limit | Callable[..., Limit] = None
     """The most frames in a batch, without padding."""
+    packed_batch_cost: Mapping[str, Callable[..., float]] | None = None
+    """Functions of a sequence's lengths. `packed_batch_size` limits the sum of each, under its name."""
 
 
 @dataclass(frozen=True)

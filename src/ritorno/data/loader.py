@@ -83,6 +83,8 @@ def _settings(value: object) -> object:
     """Options in a form that stays the same from run to run, and when a release adds others."""
     if dataclasses.is_dataclass(value):
         return {name: _settings(setting) for name, setting in sorted(vars(value).items()) if setting}
+    if isinstance(value, dict):
+        return {name: _settings(setting) for name, setting in value.items()}
     return _traits(value) if callable(value) else value
 
 

@@ -77,8 +77,9 @@ class _Batching(torch.utils.data.IterDataPipe):
 
 
 class BatchingIterDataPipe(_Batching):
-    def __init__(self, dataset: Iterable[Seq], batch_size: Any = 1, max_seqs: Any = None) -> None:
-        super().__init__(dataset, greedy_pipe(batch_size=batch_size, max_seqs=max_seqs))
+    def __init__(self, dataset: Iterable[Seq], batch_size: Any = 1, max_seqs: Any = None, **packed: Any) -> None:
+        options = {"batch_size": batch_size, "max_seqs": max_seqs, **packed}
+        super().__init__(dataset, call_with_options(greedy_pipe, options, type(self).__name__))
 
 
 class BucketOrderingIterDataPipe(_Batching):
