@@ -108,7 +108,7 @@ def one_by_one(
 ) -> Iterator[list[Piece]]:
     """`greedy` as a plain loop, in which each sequence may bring other limits for the batch that it joins."""
     names = "batch_size", "packed_batch_size", "max_seqs"
-    frames_at, sums_at, seqs_at = (_schedule(name, getattr(options, name)) for name in names)
+    frames_at, sums_at, seqs_at = (schedule(name, getattr(options, name)) for name in names)
     batch: list[Piece] = []
     timed = [key for key, field in spec.items() if field.shape]
     count, widths = 0, dict.fromkeys([*timed, *(options.packed_batch_cost or ())], 0)
@@ -137,7 +137,8 @@ def one_by_one(
         yield batch
 
 
-def _schedule(option: str, value: Any) -> Callable[..., Any]:
+def schedule(option: str, value: Any) -> Callable[..., Any]:
+    """Return a limit as a function of `epoch`, `epoch_continuous` and `seq_idx`."""
     if callable(value):
         return with_keywords(value, option, "epoch", "epoch_continuous", "seq_idx")
     return lambda **_: value

@@ -10,7 +10,7 @@ import numpy as np
 
 from ritorno.data.block import Ragged
 from ritorno.data.epoch import Epoch, Selection
-from ritorno.data.order import Order, Plan, mixed_seed, plan
+from ritorno.data.order import Order, Plan, common_epochs, mixed_seed, plan
 from ritorno.data.source import Field, Source
 from ritorno.data.tags import Tags
 from ritorno.system.errors import ConfigError, DataError, UserError, did_you_mean
@@ -28,7 +28,7 @@ class Dataset(ABC):
     """Most have a list of sequences, from which a plan chooses by index. Only those can be joined by tag."""
 
     def __init__(self, name: str, spec: Mapping[str, Field], parts: Iterable["Dataset"] = ()) -> None:
-        parts = list(parts)
+        self._made_of = parts = list(parts)
         self.name, self.spec = name, spec
         self.num_workers: int = max((part.num_workers for part in parts), default=0)
         """How many processes its options ask for."""
@@ -56,6 +56,10 @@ class Dataset(ABC):
         columns = ((piece.columns[key], len(piece)) for piece in pieces)
         return np.concatenate([each.lengths if isinstance(each, Ragged) else np.ones(n, int) for each, n in columns])
 
+    def similar_epochs(self, epoch: int) -> range:
+        """The epochs that may be opened as samples of what `epoch` holds. The first is `epoch` or an earlier one."""
+        return common_epochs(part.similar_epochs(epoch) for part in self._made_of)
+
     def only(self, keys: Collection[str]) -> "Dataset":
         """A dataset that has at least these keys, and may spare itself reading others."""
         return self
@@ -69,6 +73,9 @@ class OrderedDataset(Dataset):
     """One with an order of its own."""
 
     order: Order
+
+    def similar_epochs(self, epoch: int) -> range:
+        return common_epochs([super().similar_epochs(epoch), self.order.similar_epochs(epoch)])
 
     def longest_first(self) -> Dataset:
         twin = copy.copy(self)

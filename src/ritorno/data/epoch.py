@@ -47,6 +47,14 @@ class Epoch(ABC):
         """By position, for an epoch that can seek."""
         return self.parts[0].sort_keys()
 
+    def known_sort_keys(self) -> np.ndarray | None:
+        """The sort keys, or None if every sequence would have to be decoded for them."""
+        return self.parts[0].known_sort_keys()
+
+    def stored_lengths(self, key: str) -> np.ndarray | None:
+        """The true length of each sequence by position, if that is known without reading."""
+        return None
+
     def digest(self) -> str:
         """Changes with the sequences and their order, as far as those are known before reading."""
         return digest_of(self.size, *(part.digest() for part in self.parts))
@@ -95,6 +103,15 @@ class Selection(Epoch):
     def sort_keys(self) -> np.ndarray:
         assert self._plan, "only an epoch of known size is sorted"
         return self._source.sort_keys()[self._plan.indices]
+
+    def known_sort_keys(self) -> np.ndarray | None:
+        return self._by_position(self._source.known_sort_keys())
+
+    def stored_lengths(self, key: str) -> np.ndarray | None:
+        return self._by_position(self._source.stored_lengths(key))
+
+    def _by_position(self, values: np.ndarray | None) -> np.ndarray | None:
+        return None if values is None or self._plan is None else values[self._plan.indices]
 
     def digest(self) -> str:
         indices = self._plan.indices if self._plan else np.arange(1)

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, islice
 from types import FunctionType
@@ -44,11 +45,12 @@ class Loader:
         """Where the sequences went, of the last epoch that was read to its end."""
 
     def batches(
-        self, epoch: int, start: Cursor | None = None, *, shard: int = 0, num_shards: int = 1
+        self, epoch: int, start: Cursor | None = None, *, shard: int = 0, num_shards: int = 1, reports: bool = True
     ) -> Generator[Batch, None, None]:
         """The batches of `epoch`, or those from a batch's cursor on. Closing the generator stops the reading.
 
         With shards, the batches are dealt out in rounds, and each has the cursor and progress after its round.
+        With `reports`, the log accounts for the epoch's sequences at its end.
         """
         name, start = self.dataset.name, start or Cursor(epoch)
         with naming_dataset(name):
@@ -58,14 +60,19 @@ class Loader:
                     f"Dataset {name!r} cannot resume at sequence {start.position} of epoch {start.epoch}: "
                     f"this is epoch {epoch}, with {opened.size} sequences. Have its files or options changed?"
                 )
-            with self._prefetcher.reading(opened) as ahead:
+            with self.reading(opened) as ahead:
                 pieces = _undone(opened, ahead, start, Sieve(self.options, opened.spec, account))
                 cuts = cut(pieces, self.options, opened.spec, opened.size, start, account)
                 while dealt := list(islice(cuts, num_shards)):
                     if shard < len(dealt):
                         yield Batch.padded(dealt[-1]._replace(pieces=dealt[shard].pieces))
-            subject = f"Dataset {name!r}, {self.purpose or f'epoch {epoch}'}"
-            self.account = {"epoch": epoch, **account.report(subject, opened.removed)}
+            if reports:
+                subject = f"Dataset {name!r}, {self.purpose or f'epoch {epoch}'}"
+                self.account = {"epoch": epoch, **account.report(subject, opened.removed)}
+
+    def reading(self, epoch: Epoch) -> AbstractContextManager[Epoch]:
+        """Give a stand-in for `epoch` that the workers read ahead, from front to back."""
+        return self._prefetcher.reading(epoch)
 
     def fingerprint(self, epoch: int) -> str:
         """Changes with the data, order or batching of `epoch`, so that a cursor is not used where it means nothing."""

@@ -1,7 +1,7 @@
 """Which sequences an epoch holds, and in which order: a pure function of sizes, options and the epoch."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,6 +12,7 @@ from ritorno.system.errors import ConfigError, brief, did_you_mean
 SortKeys = Callable[[], np.ndarray]
 """Called only by orderings that sort, since some sources have to read everything for it."""
 
+_ENDLESS = 2**62
 _NUMBER = r"0*[1-9]\d{0,6}"
 _KEPT = rf"(?::(?P<epochs>{_NUMBER}))?"
 _BINNED = rf"(?::(?P<per_bin>\.)?(?P<count>{_NUMBER}){_KEPT})?"
@@ -130,6 +131,20 @@ class Order:
         """The number of the pass over the data that `epoch` is a part of."""
         return (epoch - 1) // self.partition_epoch + 1
 
+    def similar_epochs(self, epoch: int) -> range:
+        """The consecutive epochs that have the ordering and the curricula of `epoch`.
+
+        A `seq_ordering` function is not asked about later epochs, so with one the range holds only the first.
+        """
+        edges = [1, _ENDLESS, *(edge for each in self.curricula for edge in (each.epochs.start, each.epochs.stop))]
+        first = max(edge for edge in edges if edge <= epoch)
+        if not callable(self.seq_ordering):
+            return range(first, min(edge for edge in edges if edge > epoch))
+        ordering = self.seq_ordering(epoch=epoch)
+        while epoch > first and self.seq_ordering(epoch=epoch - 1) == ordering:
+            epoch -= 1
+        return range(epoch, epoch + 1)
+
     def share(self, indices: np.ndarray, part: int) -> np.ndarray:
         """One sub-epoch's part of a full epoch's indices."""
         each, extra = divmod(len(indices), self.partition_epoch)
@@ -173,6 +188,13 @@ def plan(size: int, sort_keys: SortKeys, order: Order, epoch: int) -> Plan:
     if part == 0:  # What the full epoch lacks is counted once.
         removed |= {option: count for option, count in left_out.items() if count}
     return Plan(indices, mixed_seed(order.seed(epoch), part), removed)
+
+
+def common_epochs(ranges: Iterable[range]) -> range:
+    """Return the epochs that all the ranges hold, or else just the latest of their first epochs."""
+    ranges = [range(1, _ENDLESS), *ranges]
+    first = max(each.start for each in ranges)
+    return range(first, max(min(each.stop for each in ranges), first + 1))
 
 
 def mixed_seed(*numbers: int) -> int:

@@ -81,6 +81,14 @@ class Source(Resident, ABC):
     def sort_keys(self) -> np.ndarray:
         """For each sequence, the measure of its length by which orderings sort."""
 
+    def known_sort_keys(self) -> np.ndarray | None:
+        """The sort keys, or None if every sequence would have to be decoded for them."""
+        return self.sort_keys()
+
+    def stored_lengths(self, key: str) -> np.ndarray | None:
+        """The true length of each sequence, if the source's index has it."""
+        return None
+
     @abstractmethod
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         """The sequences at `indices`, which is not empty. All that is random in one follows from its seed."""

@@ -118,3 +118,6 @@ class _Concatenated(Epoch):
 
     def sort_keys(self) -> np.ndarray:
         return self._lengths[self._indices]
+
+    def known_sort_keys(self) -> np.ndarray:
+        return self.sort_keys()

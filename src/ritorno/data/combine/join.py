@@ -114,6 +114,10 @@ class _SideBySide(Epoch):
         columns = {key: pieces[part].columns[own] for key, (part, own) in self._keys.items()}
         return replace(pieces[0], columns=columns, dropped=dropped)
 
+    def stored_lengths(self, key: str) -> np.ndarray | None:
+        part, own = self._keys[key]
+        return self.parts[part].stored_lengths(own)
+
 
 def _warn_unless_parallel(part: str, own: Tags, wanted: Tags) -> None:
     if not (isinstance(own, NumberedTags) and isinstance(wanted, NumberedTags) and own.prefix == wanted.prefix):

@@ -10,7 +10,7 @@ from ritorno.data.block import Column, Ragged
 from ritorno.data.combine.mix_streams import Chained, Interleaved, Slice
 from ritorno.data.dataset import Dataset, UnlistedError, naming_dataset
 from ritorno.data.epoch import Epoch, digest_of
-from ritorno.data.order import Order, Plan, plan
+from ritorno.data.order import Order, Plan, common_epochs, plan
 from ritorno.data.piece import Piece, columns_of
 from ritorno.data.source import Field
 from ritorno.system.errors import ConfigError
@@ -61,6 +61,9 @@ class Mixed(Dataset):
                 )
         slices = order.partition_epoch
         return stream if slices == 1 else Slice(stream, (epoch - 1) % slices, slices)
+
+    def similar_epochs(self, epoch: int) -> range:
+        return common_epochs([super().similar_epochs(epoch), self._order.similar_epochs(epoch)])
 
     def _planned(self, parts: Sequence[Epoch], epoch: int) -> Epoch:
         """Indices count through the parts' epochs, one after another."""
@@ -139,6 +142,11 @@ class _Renamed(Epoch):
         piece = self.parts[0].read(positions)
         return replace(piece, columns={key: self._column(piece, key, field) for key, field in self.spec.items()})
 
+    def stored_lengths(self, key: str) -> np.ndarray | None:
+        if key not in self._keys:
+            return np.zeros(self.size or 0, np.int64)
+        return self.parts[0].stored_lengths(self._keys[key])
+
     def _column(self, piece: Piece, key: str, field: Field) -> Column:
         if key not in self._keys:
             return columns_of([{key: field.blank()}], [""], {key: field})[key][np.zeros(len(piece), int)]
@@ -179,6 +187,16 @@ class _Mixture(Epoch):
 
     def sort_keys(self) -> np.ndarray:
         return np.concatenate([part.sort_keys() for part in self.parts])[self._indices]
+
+    def known_sort_keys(self) -> np.ndarray | None:
+        return self._by_position([part.known_sort_keys() for part in self.parts])
+
+    def stored_lengths(self, key: str) -> np.ndarray | None:
+        return self._by_position([part.stored_lengths(key) for part in self.parts])
+
+    def _by_position(self, of_parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
+        known = [values for values in of_parts if values is not None]
+        return np.concatenate(known)[self._indices] if len(known) == len(of_parts) else None
 
     def digest(self) -> str:
         return digest_of(self._indices, super().digest())

@@ -35,6 +35,9 @@ class Varying(Dataset):
             raise ConfigError(f"Epoch {epoch} has the keys {list(child.spec)}, but all need {list(self.spec)}.")
         return child.open(number, chosen)
 
+    def similar_epochs(self, epoch: int) -> range:
+        return range(1, 2)  # Opening another epoch runs the user's code, or copies its files.
+
     def tags(self, epoch: int) -> Tags:
         child, number = self.child(epoch)
         return child.tags(number)

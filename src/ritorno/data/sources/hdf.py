@@ -110,6 +110,9 @@ class HdfSource(Source):
     def sort_keys(self) -> np.ndarray:
         return self.lengths(next(iter(self._offsets)))
 
+    def stored_lengths(self, key: str) -> np.ndarray:
+        return self.lengths(key)
+
     def lengths(self, key: str) -> np.ndarray:
         return np.diff(self._offsets[key])
 

@@ -52,6 +52,9 @@ class HuggingFaceSource(Source):
     def sort_keys(self) -> np.ndarray:
         return self._sort_keys
 
+    def known_sort_keys(self) -> np.ndarray | None:
+        return self._sort_keys if self._sort_by or "_sort_keys" in vars(self) else None
+
     @cached_property
     def _sort_keys(self) -> np.ndarray:
         if self._sort_by:

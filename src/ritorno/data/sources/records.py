@@ -32,6 +32,10 @@ class RecordSource(Source):
     def sort_keys(self) -> np.ndarray:
         return self._first_lengths
 
+    def known_sort_keys(self) -> np.ndarray | None:
+        reads_all = type(self).sort_keys is RecordSource.sort_keys and "_first_lengths" not in vars(self)
+        return None if reads_all else self.sort_keys()
+
     @cached_property
     def _first_lengths(self) -> np.ndarray:
         return self.lengths(next(iter(self.spec)))
