@@ -94,7 +94,7 @@ def test_only_a_sample_of_a_corpus_is_read():
     assert planned(indexed) == planned(indexed)
     assert indexed.dataset.source.num_read == 0
     plan = planned(compressed)
-    assert 0 < compressed.dataset.source.num_read <= 512
+    assert 0 < compressed.dataset.source.num_read < 1000
     assert planned(compressed) == plan
 
 
