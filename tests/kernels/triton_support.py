@@ -76,6 +76,16 @@ class Interpreter:
         return built
 
 
+def _with_loop_bounds():
+    from triton.runtime.interpreter import _patch_lang_tensor
+
+    def patch(tensor, scope):
+        _patch_lang_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return patch
+
+
 def _target(capability):
     from triton.backends.compiler import GPUTarget
 
@@ -95,6 +105,8 @@ def triton_interpreter(monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: interpreter.launch(*args, **kwargs))
     monkeypatch.setattr(triton.JITFunction, "__call__", call_device_function)
     monkeypatch.setattr(dispatch, "_IS_INTERPRETED", True)
+    # A loop's bound is an array of one element, which Triton 3.6 hands to `int`, and which NumPy 2.4 refuses there.
+    monkeypatch.setattr("triton.runtime.interpreter._patch_lang_tensor", _with_loop_bounds())
     return interpreter
 
 

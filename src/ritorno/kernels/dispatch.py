@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -12,6 +12,8 @@ from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
 
 Function = Callable[..., torch.Tensor]
+
+TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs its kernels on the CPU, in NumPy.
@@ -23,22 +25,33 @@ class Kernel:
     def __init__(self, name: str, *, needs_triton: bool = True) -> None:
         self.name, self._needs_triton = name, needs_triton
         self.is_checked = self.has_failed = False
+        self._checked_variants: set[Hashable] = {None}
 
     def applies_to(self, x: torch.Tensor) -> bool:
         if self.has_failed or not current_mode().custom_kernels:
             return False
         return (x.is_cuda or _IS_INTERPRETED) and (_HAS_TRITON or not self._needs_triton)
 
-    def passes_check(self, fast: Function, reference: Function, *inputs: torch.Tensor) -> bool:
+    def needs_check(self, x: torch.Tensor, variant: Hashable = None) -> bool:
+        """Return whether `passes_check` would run its check now, on the device of `x`."""
+        if torch.compiler.is_compiling() or self.has_failed:  # First, so that compiled code has no guard on the rest.
+            return False
+        if self.is_checked and variant in self._checked_variants:
+            return False
+        # Whoever records the ops would record the check too.
+        return not (is_under_dispatch_mode() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+    def passes_check(
+        self, fast: Function, reference: Function, *inputs: torch.Tensor, variant: Hashable = None
+    ) -> bool:
         """Return whether the kernel may be used. Its first eager call compares values and gradients on `inputs`.
 
         A kernel that raises or disagrees is reported once, and not used again. The check leaves the random numbers
-        as they were, so a resumed training draws what an unbroken one does.
+        as they were, so a resumed training draws what an unbroken one does. A kernel whose options select different
+        code names them in `variant`, and is checked once for each.
         """
-        if self.is_checked or torch.compiler.is_compiling():
+        if not self.needs_check(inputs[0], variant):
             return not self.has_failed
-        if is_under_dispatch_mode() or (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            return not self.has_failed  # Whoever records the ops would record the check too.
         try:
             problem = find_difference(_with_gradients(fast, inputs), _with_gradients(reference, inputs))
         except Exception as error:
@@ -46,11 +59,19 @@ class Kernel:
                 raise
             problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         self.is_checked, self.has_failed = True, problem is not None
+        self._checked_variants.add(variant)
         if problem:
             warn_once(f"The {self.name} kernel has failed its check, so plain torch takes its place: {problem}")
         else:
             log.debug("The %s kernel agrees with its reference.", self.name)
         return not self.has_failed
+
+
+def autocast_dtype(x: torch.Tensor) -> torch.dtype:
+    """Return the dtype in which a matrix multiplication would take `x`. Autocast does not reach into custom ops."""
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
 
 
 def find_difference(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str | None:

@@ -1,0 +1,45 @@
+"""What the tests of custom ops share."""
+
+import itertools
+
+import pytest
+import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
+
+from ritorno.dims.context import execution_mode
+
+
+@pytest.fixture
+def custom_kernels():
+    with execution_mode(custom_kernels=True):
+        yield
+
+
+def with_gradients(function, inputs, grad):
+    """Return the result, and the gradient of each input that needs one."""
+    result = function(*inputs)
+    wanted = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+    return [result, *torch.autograd.grad(result, wanted, grad.to(result.dtype))]
+
+
+def offsets_of(lengths, device="cpu"):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def assert_traces_once(function, batches, device, op=None):
+    """Under autocast, one graph serves all batches, calls the custom `op` both ways, and gives the eager results."""
+    torch.compiler.reset()
+    backend = AotEagerAndRecordGraphs()
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    for inputs in batches:
+        results = []
+        for each in function, compiled:
+            torch.manual_seed(0)
+            with torch.autocast(device, torch.float16):  # Triton's interpreter cannot compute in bfloat16.
+                result = each(*inputs)
+            results.append(with_gradients(lambda *_, result=result: result, inputs, torch.ones_like(result)))
+        torch.testing.assert_close(*results, atol=1e-2, rtol=1e-2)
+    assert len(backend.graphs) == 1
+    if op:
+        assert f"ritorno.{op}.default" in backend.fw_graphs[0].code
+        assert f"ritorno.{op}_backward.default" in backend.bw_graphs[0].code
