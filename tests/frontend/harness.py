@@ -54,14 +54,19 @@ class Inputs:
     """Three sequences over the time dims T and U, with `filler` and `extra` more frames as their padding.
 
     If `alone`, the last and shortest one has other batch mates, of its length. If `empty`, the second has no frames.
+    If `filled`, two empty sequences fill the batch up, as in a step with static shapes.
     """
 
-    def __init__(self, filler, extra, alone, empty):
+    def __init__(self, filler, extra, alone, empty, filled):
         self._filler, self._extra, self._alone, self._empty = filler, extra, alone, empty
-        self._longest = {}
+        self._longest, self._filled = {batch_dim: 3}, filled
         self.leaves, self.leaf_dims, self.modules = {}, {}, []
         batch_dim.reset_eager()
         batch_dim.dyn_size_ext = rf.convert_to_tensor(torch.tensor(3, dtype=torch.int32), dims=[])
+        if filled:
+            from ritorno.dims.dim import set_lengths
+
+            set_lengths(batch_dim, batch_dim.dyn_size_ext, 5, is_padded=True)
         self.B, self.F, self.V = batch_dim, Dim(8, name="F"), Dim(5, name="V")
         self.T, self.U = self.time("T", [11, 7, 4]), self.time("U", [3, 5, 2])
         self.x = self.floats("x", [self.B, self.T, self.F], feature_dim=self.F)
@@ -71,13 +76,13 @@ class Inputs:
     def time(self, name, lengths):
         longest, lengths = max(lengths), lengths[-1:] * 3 if self._alone else lengths
         lengths = [lengths[0], 0, lengths[2]] if self._empty else lengths
-        sizes = rf.convert_to_tensor(torch.tensor(lengths, dtype=torch.int32), dims=[self.B])
+        sizes = rf.convert_to_tensor(torch.tensor(lengths + [0, 0] * self._filled, dtype=torch.int32), dims=[self.B])
         dim = Dim(sizes, name=name)
         self._longest[dim] = longest
         if self._extra:
             from ritorno.dims.dim import set_lengths
 
-            set_lengths(dim, sizes, max(lengths) + self._extra)
+            set_lengths(dim, sizes, max(lengths) + self._extra, max_total=sum(lengths) + 2)
         return dim
 
     def floats(self, name, dims, **options):
@@ -94,7 +99,10 @@ class Inputs:
 
     def _padded(self, name, dims, convert, filler):
         widths = [int(dim.get_dim_value()) for dim in dims]
-        tight = [int(dim.dyn_size.max()) if is_ragged(dim) else width for dim, width in zip(dims, widths, strict=True)]
+        tight = [
+            int(dim.dyn_size.max()) if is_ragged(dim) or is_filled(dim) else width
+            for dim, width in zip(dims, widths, strict=True)
+        ]
         values = fixed_values(name, [self._longest.get(dim, width) for dim, width in zip(dims, tight, strict=True)])
         if self._alone and self.B in dims:
             values.narrow(dims.index(self.B), 0, 2).add_(1)
@@ -117,6 +125,10 @@ def is_ragged(dim):
     return dim.dimension is None and not dim.is_batch_dim() and bool(dim.get_size_tensor().dims)
 
 
+def is_filled(dim):
+    return dim.dimension is None and not is_ragged(dim) and dim.need_masking()
+
+
 def real_frames(dims, shape):
     """A mask made by plain indexing, apart from either framework's."""
     mask = torch.ones(list(shape), dtype=torch.bool)
@@ -127,6 +139,8 @@ def real_frames(dims, shape):
                 tuple(grid[list(dims).index(other)] for other in dim.dyn_size_ext.dims)
             ]
             mask &= torch.from_numpy(grid[axis] < lengths)
+        elif is_filled(dim):
+            mask &= torch.from_numpy(grid[axis] < int(dim.dyn_size))
     return mask
 
 
@@ -149,10 +163,10 @@ def behaving_as(version, switches):
         yield
 
 
-def run(function, version, train, *, filler=7.0, extra=0, alone=False, empty=False, autocast=False):
+def run(function, version, train, *, filler=7.0, extra=0, alone=False, empty=False, filled=False, autocast=False):
     with behaving_as(version, function.switches), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         rf.init_train_step_run_ctx(train_flag=train)
-        inputs = Inputs(filler, extra, alone, empty)
+        inputs = Inputs(filler, extra, alone, empty, filled)
         results = function(inputs)
     return inputs, results if isinstance(results, (tuple, list)) else [results]
 

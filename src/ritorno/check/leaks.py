@@ -21,7 +21,6 @@ from ritorno.check.sample import copy_of, timed_keys
 from ritorno.data.batching import Batch
 from ritorno.dims import Tensor
 from ritorno.dims.behavior import NEWEST, get_version
-from ritorno.dims.context import execution_mode
 from ritorno.frontend.bridge import wrapped_pt_module_to_rf_module
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.frames import is_users_file
@@ -38,7 +37,7 @@ def check_padding(findings: Findings, model: ModelRunner, option: str, step: Ste
     if not (keys and (pair := _pair(batches, keys))):
         return "none possible: the sequences are of one length"
     short, long = pair
-    with model.mode(training=False), execution_mode(packed=False), _exact(model), _trained_look(model):
+    with _exact(model), model.mode(training=False), _trained_look(model):
         try:
             alone = _Run(model, step, short)
         except Exception as error:  # It may be too short for a kernel, which no real batch is.
@@ -158,7 +157,8 @@ def _hooks(model: ModelRunner, note: Callable[..., None]) -> Iterator[None]:
 
 @contextmanager
 def _exact(model: ModelRunner) -> Iterator[None]:
-    """Mixed precision and cuDNN's TF32 round by more than a small leak amounts to."""
+    """Mixed precision and cuDNN's TF32 round by more than a small leak amounts to, and packing can hide one."""
+    packed_tensors, model.execution.packed_tensors = model.execution.packed_tensors, False
     before = model.autocast_dtype, torch.backends.cudnn.enabled, torch.get_float32_matmul_precision()
     model.autocast_dtype, torch.backends.cudnn.enabled = None, False
     torch.set_float32_matmul_precision("highest")
@@ -167,6 +167,7 @@ def _exact(model: ModelRunner) -> Iterator[None]:
     finally:
         model.autocast_dtype, torch.backends.cudnn.enabled = before[:2]
         torch.set_float32_matmul_precision(before[2])
+        model.execution.packed_tensors = packed_tensors
 
 
 @contextmanager

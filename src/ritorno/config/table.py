@@ -119,8 +119,8 @@ NO_EFFECT = _each(
     {
         "Ritorno does not have that yet": """
             debug_shell_before_train_loop gpu_local_cpu_affinity torch_optimizer_step use_hot_reloading""",
-        "Ritorno leaves padding out by itself where that pays": """
-            packed_fallback_allowed packed_tensors rf_packed_att_fast_paths rf_packed_warn_regap""",
+        "an op without a packed form gets a padded copy, and log_verbosity = 5 names it": """
+            packed_fallback_allowed rf_packed_att_fast_paths rf_packed_warn_regap""",
         "Ritorno has no need of it": """
             cache_size decouple_constraints need_data patch_atfork propagate_behavior_version_to_subprocs rf_native_opt
             torch_dataloader_shard_workers""",

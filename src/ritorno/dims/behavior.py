@@ -65,7 +65,7 @@ MASKING_OPS = "BatchNorm", "conv", "pool", "scatter", "stft", "transposed_conv",
 # The settings that no version changes, and what each does.
 SETTINGS = {
     "rf_dropout_broadcast": "If `False`, layers draw a dropout mask for each frame.",
-    "rf_skip_padding": "Whether layers on the CPU [leave padding out](performance.md#padding). By default they do, "
+    "rf_skip_padding": "Whether layers may [leave padding out](performance.md#packing). By default they may, "
     "unless the version or a module is known to read it.",
     "rf_batch_norm_distributed": "If `True`, `BatchNorm` takes its statistics over all ranks by default.",
     **{f"rf_use_mask_{op}": f"`rf_use_mask` for `rf.{op}` alone, where that is not set." for op in MASKING_OPS},

@@ -35,7 +35,7 @@ class Extent:
 
     __slots__ = (
         "_cache", "_shortest", "_width", "_width_is_given", "derived", "filled_from", "is_computed", "is_padded",
-        "lengths", "max_total", "sizes", "version",
+        "lengths", "max_total", "packed_layout", "sizes", "version",
     )  # fmt: skip
 
     def __init__(
@@ -52,6 +52,7 @@ class Extent:
         self.is_computed = False  # from its sources, so that it can be computed again
         self.derived: dict[Hashable, tuple[list[tuple[Any, int]], Extent]] = {}
         self.filled_from: list[tuple[Node, Any]] = []  # the dims from which an op filled in these lengths
+        self.packed_layout: Any = None  # made by the first op that packs
         self._width = width
         self._width_is_given = width is not None
         self._shortest: int | None = None

@@ -37,7 +37,6 @@ class Tensor(Copies):
     """
 
     __slots__ = ("_dtype", "available_for_inference", "name")
-    _is_packed = False  # true only in the frontend's subclass that holds no padding
     __array_ufunc__ = None  # makes `numpy_scalar * tensor` come to our operators
 
     def __init__(

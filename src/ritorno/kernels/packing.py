@@ -1,78 +1,113 @@
-"""Between a padded batch and rows: its real frames, and last one frame that stands for all the padding.
+"""The packed layout of a batch: one row for each real frame, sequence after sequence, and then filler rows.
 
-So padding that was set on purpose, to 0 or -inf, keeps its effect, and other padding keeps ordinary values, of which
-a logarithm is finite. Padding never has a gradient.
+There is at least one filler row. It is a copy of one frame of padding, and unpacking spreads it over all the padding.
+So padding that was set on purpose, to 0 or -inf, keeps its effect, and other padding keeps ordinary values, of which a
+logarithm is finite. Neither padding nor filler rows have a gradient.
 """
 
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ritorno.kernels.masks import length_mask
+from ritorno.kernels.mode import is_eager
 
-class Packing:
-    """A padded tensor begins with the axes `shape`. `places` indexes them as one, and ends with `spares` of padding."""
 
-    def __init__(self, places: torch.Tensor, shape: torch.Size, spares: int = 1) -> None:
-        self.places, self.shape, self.num_real = places, shape, len(places) - spares
-        self._sources = torch.full((shape.numel(),), self.num_real, device=places.device)
-        self._sources[places[: self.num_real]] = torch.arange(self.num_real, device=places.device)
-        self.padding = (self._sources == self.num_real).nonzero()[:, 0]
-        self._by_head: dict[tuple[int, tuple[int, ...]], Packing] = {}
+@dataclass(frozen=True, eq=False)
+class PackedLayout:
+    """Maps between padded [sequences, width, ...] and packed [rows, ...]. Its tensors are on the data's device."""
+
+    offsets: torch.Tensor
+    """[sequences + 1], as int32: the first row of each sequence, and last the number of real rows."""
+    frame_of_row: torch.Tensor
+    """[rows]: indices into the flattened padded axes."""
+    is_real_row: torch.Tensor
+    row_of_frame: torch.Tensor
+    """[sequences, width]. Padding has the last row."""
+    is_real_frame: torch.Tensor
+    has_one_filler_row: bool
+    """If so, the host knows the number of real rows."""
 
     @classmethod
-    def of(cls, mask: torch.Tensor) -> "Packing":
-        """`mask` is true on real frames, and false somewhere."""
-        flat = mask.flatten()
-        return cls(torch.cat([flat.nonzero()[:, 0], (~flat).nonzero()[0]]), mask.shape)
+    def build(cls, lengths: torch.Tensor, width: int, max_total: int, *, is_exact: bool) -> "PackedLayout":
+        """Make room for `max_total` real rows, without reading `lengths`. With `is_exact`, that is their sum."""
+        lengths = lengths.clamp(max=width)
+        offsets = torch.nn.functional.pad(lengths.cumsum(0), [1, 0])
+        is_real_frame = length_mask(lengths, width)
+        row_of_frame = torch.where(
+            is_real_frame, offsets[:-1, None] + torch.arange(width, device=lengths.device), max_total
+        )
+        frames = torch.arange(row_of_frame.numel(), device=lengths.device)
+        frame_of_row = frames.new_zeros(max_total + 1).scatter(0, row_of_frame.flatten(), frames)
+        is_real_row = length_mask(offsets[-1], max_total + 1)
+        frame_of_row = torch.where(is_real_row, frame_of_row, is_real_frame.byte().argmin())  # the first of padding
+        return cls(offsets.int(), frame_of_row, is_real_row, row_of_frame, is_real_frame, is_exact)
 
-    @cached_property
-    def in_line(self) -> "Packing":
-        """For the real rows alone, and a tensor that has just those."""
-        return Packing(torch.arange(self.num_real, device=self.places.device), torch.Size([self.num_real]), 0)
+    @property
+    def shape(self) -> torch.Size:
+        """[sequences, width]"""
+        return self.row_of_frame.shape
 
-    def by_head(self, heads: int, order: tuple[int, ...]) -> "Packing":
-        """For rows by frame and head, and a padded tensor that has the two packed axes and the heads in this order."""
-        if (heads, order) not in self._by_head:
-            shape = torch.Size((*self.shape, heads)[axis] for axis in order)
-            grid = torch.arange(shape.numel(), device=self.places.device).view(shape).movedim((0, 1, 2), order)
-            self._by_head[heads, order] = Packing(grid.flatten(0, 1)[self.places].flatten(), shape, heads)
-        return self._by_head[heads, order]
-
-    def pack(self, padded: torch.Tensor, *, zeros: bool = False) -> torch.Tensor:
-        return _Pack.apply(padded, self, zeros)
+    def pack(self, padded: torch.Tensor) -> torch.Tensor:
+        return _select(padded.flatten(0, 1), self._to_rows, self._to_frames, zeros=False)
 
     def unpack(self, rows: torch.Tensor, *, zeros: bool = False) -> torch.Tensor:
-        return _Unpack.apply(rows, self, zeros)
+        """With `zeros`, the padding is 0."""
+        return _select(rows, self._to_frames, self._to_rows, zeros=zeros)
+
+    def zero_filler(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.where(_for_rows(self.is_real_row, rows), rows, 0)
+
+    @property
+    def _to_rows(self) -> "_Selection":
+        return self.frame_of_row, self.is_real_row
+
+    @property
+    def _to_frames(self) -> "_Selection":
+        return self.row_of_frame, self.is_real_frame
 
 
-# Each is the other's gradient, and both copy whole rows. torch's own gradients would fill a tensor and then add to it.
+_Selection = tuple[torch.Tensor, torch.Tensor]
+"""The row of the source that each place of the result takes, and whether that place is real."""
 
 
-class _Pack(torch.autograd.Function):
+def _select(source: torch.Tensor, selection: _Selection, inverse: _Selection, *, zeros: bool) -> torch.Tensor:
+    if torch.compiler.is_compiling() or not source.is_floating_point():
+        return select_reference(source, selection, zeros=zeros)
+    return _Select.apply(source, selection, inverse, zeros)
+
+
+def select_reference(source: torch.Tensor, selection: _Selection, *, zeros: bool) -> torch.Tensor:
+    index, is_real = selection
+    result = source[index]
+    return torch.where(_for_rows(is_real, result), result, result.new_zeros(()) if zeros else result.detach())
+
+
+class _Select(torch.autograd.Function):
+    """Packing and unpacking are each other's gradient. torch's own would fill a tensor with zeros and add to it.
+
+    It saves no tensors, so a recomputed block may pack what its first run found packed already.
+    """
+
     @staticmethod
-    def forward(ctx: Any, padded: torch.Tensor, packing: Packing, zeros: bool) -> torch.Tensor:
-        ctx.packing = packing
-        rows = padded.flatten(0, len(packing.shape) - 1).index_select(0, packing.places)
-        if zeros:
-            rows[packing.num_real :] = 0
-        return rows
+    def forward(ctx: Any, source: torch.Tensor, selection: _Selection, inverse: _Selection, zeros: bool) -> Any:
+        ctx.selections = inverse, selection
+        index, is_real = selection
+        result = source.new_empty((*index.shape, *source.shape[1:]))  # no view, so that users may change it in place
+        flat = torch.index_select(source, 0, index.flatten(), out=result.flatten(0, index.ndim - 1))
+        if zeros and result.is_cpu and is_eager():  # There a mask goes element by element.
+            flat.index_fill_(0, (~is_real).flatten().nonzero()[:, 0], 0)
+        elif zeros:
+            result.masked_fill_(~_for_rows(is_real, result), 0)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.packing.unpack(gradient, zeros=True), None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        inverse, selection = ctx.selections
+        flat = gradient.flatten(0, selection[0].ndim - 1)
+        return _Select.apply(flat, inverse, selection, True).flatten(0, inverse[0].ndim - 1), None, None, None
 
 
-class _Unpack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, packing: Packing, zeros: bool) -> torch.Tensor:
-        ctx.packing = packing
-        padded = rows.new_empty((*packing.shape, *rows.shape[1:]))  # no view, so that users may change it in place
-        flat = torch.index_select(rows, 0, packing._sources, out=padded.flatten(0, len(packing.shape) - 1))
-        if zeros:
-            flat.index_fill_(0, packing.padding, 0)
-        return padded
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.packing.pack(gradient, zeros=True), None, None
+def _for_rows(mask: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return mask[(..., *[None] * (x.ndim - mask.ndim))]

@@ -13,12 +13,13 @@ import torch
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
-from ritorno.dims import TensorDict, behavior
-from ritorno.dims.context import ExecutionMode, current_context, step_context
+from ritorno.dims import TensorDict
+from ritorno.dims.context import current_context, step_context
 from ritorno.distributed.dtensor import local
-from ritorno.frontend.bridge import PTModuleAsRFModule, rf_module_to_pt_module
+from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx
 from ritorno.runtime.device import autocast_dtype, choose_device
+from ritorno.runtime.execution import ExecutionPolicy
 from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.options import ModelOptions
@@ -56,6 +57,7 @@ class ModelRunner:
         self._unbounded = set(self._nonfinite_weights())
         self._size = size = sum(parameter.numel() for parameter in mirror.parameters())
         self._threads: Threads | None = None
+        self.execution = ExecutionPolicy(self.module, self.device, size, options.packed_tensors)
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
 
@@ -82,7 +84,7 @@ class ModelRunner:
             garbage_collect()
         with ExitStack() as stack:
             stack.enter_context(step_context(behavior=self._behavior, device=str(self.device), run_ctx=None))
-            current_context().mode = ExecutionMode(packed=may_skip_padding(self.module))
+            self.execution.begin_pass(training=training)
             if training and self.device.type == "cpu":
                 self._threads = Threads(self._size)
                 stack.callback(setattr, self, "_threads", None)
@@ -96,6 +98,7 @@ class ModelRunner:
         """Call the user's step function in the current run context, which then holds what it marked."""
         if self._threads:
             self._threads.fit(batch)
+        self.execution.begin_step(batch)
         extern_data = feed(batch)
         for tensor in extern_data.data.values() if self._float_dtype else ():
             if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
@@ -148,16 +151,3 @@ class ModelRunner:
                 tensor = local(value.detach())
                 if not (tensor.sum().isfinite() or tensor.isfinite().all()):  # the sum is quick, but may overflow
                     yield name
-
-
-def may_skip_padding(model: rf.Module | torch.nn.Module) -> bool:
-    """What reads padding must go on finding there what it finds under RETURNN. Nothing is known of torch modules."""
-    if (wanted := behavior.switch("rf_skip_padding")) is not None:
-        return wanted
-    is_masked = behavior.get_version() >= behavior.CHANGES["mask_windows"].version
-    if not (is_masked and isinstance(model, rf.Module)) or False in map(behavior.mask_switch, behavior.MASKING_OPS):
-        return False
-    return not any(
-        isinstance(module, PTModuleAsRFModule) or getattr(module, "use_mask", None) is False
-        for module in model.modules()
-    )

@@ -28,6 +28,11 @@ class ModelOptions:
     default_float_dtype: Literal["float16", "bfloat16", "float32", "float64"] | None = option(
         "The dtype of the weights, of float inputs and of new tensors in a step.", None
     )
+    packed_tensors: bool | Mapping[str, Any] | None = option(
+        "Whether layers [leave padding out](performance.md#packing). `True` also turns the custom GPU kernels on. By "
+        "default a CPU packs where that pays, and a GPU does with `torch_compile` or `torch_cuda_graph`.",
+        None,
+    )
     torch_distributed: Mapping[str, Any] | None = option("How [several ranks](many-gpus.md) work together.", None)
     use_horovod: bool = option("Sisyphus sets it for any job on several GPUs. It changes nothing.", False)
     reset_dev_memory_caches: bool = option("Give cached GPU memory back before each pass over a dataset.", False)

@@ -29,6 +29,9 @@ from ritorno.frontend.ops.activation import gating, relu, swish
 from ritorno.frontend.ops.pool import pool
 from ritorno.frontend.ops.shape import merge_dims
 from ritorno.frontend.ops.windows import make_conv_out_spatial_dims
+from ritorno.frontend.packed import (
+    pack_in_packed_mode,
+)
 from ritorno.system.errors import UserError
 
 __all__ = [
@@ -238,5 +241,5 @@ class ConformerEncoder(DropoutModule, ISeqDownsamplingEncoder):
             x = x * self.input_embedding_scale
         if self.pos_enc is not None:
             x = x + self.pos_enc(spatial_dim=frames)
-        x = self._drop(x, rate=self.input_dropout)
+        x = self._drop(pack_in_packed_mode(x), rate=self.input_dropout)
         return self.layers(x, spatial_dim=frames, collected_outputs=collected_outputs), frames

@@ -10,6 +10,9 @@ from ritorno.frontend.nn.block import DropoutModule, build_layers
 from ritorno.frontend.nn.build import build_part
 from ritorno.frontend.nn.containers import Sequential
 from ritorno.frontend.nn.linear import Linear
+from ritorno.frontend.packed import (
+    pack_in_packed_mode,
+)
 
 __all__ = ["ConformerConvSubsample", "ConformerEncoderLayer", "ConformerEncoderV2", "ConformerFrontend"]
 
@@ -64,4 +67,4 @@ class ConformerEncoderV2(DropoutModule, ISeqFramewiseEncoder):
         )
 
     def __call__(self, x: Tensor, *, spatial_dim: Dim, collected_outputs: dict[str, Tensor] | None = None) -> Tensor:
-        return self.layers(x, spatial_dim=spatial_dim, collected_outputs=collected_outputs)
+        return self.layers(pack_in_packed_mode(x), spatial_dim=spatial_dim, collected_outputs=collected_outputs)

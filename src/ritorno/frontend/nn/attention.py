@@ -10,7 +10,9 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.state import State
 from ritorno.frontend.ops.attention import attend, attention_dropout_is_shared, without_padding
 from ritorno.frontend.ops.shape import merge_dims, split, split_dims
-from ritorno.frontend.unpadded import is_packed, packed_like
+from ritorno.frontend.packed import (
+    as_packed,
+)
 from ritorno.system.errors import DimError
 
 __all__ = ["CrossAttention", "SelfAttentionBase"]
@@ -62,8 +64,10 @@ class _MultiHead(Module):
         if self.proj is None:
             return merge_dims(heads, dims=parts, out_dim=self.value_dim_total)[0]
         others = heads.remaining_dims(parts)  # joined as the last axis, the heads need no second copy to be projected
-        if is_packed(q) and list(q.outer) == others:
-            return self.proj(merge_dims(packed_like(q, heads), dims=parts, out_dim=self.value_dim_total)[0])
+        packed = as_packed(heads)
+        if packed is not None:
+            heads = packed.with_values(packed.values, [*others, *parts])
+            return self.proj(merge_dims(heads, dims=parts, out_dim=self.value_dim_total)[0])
         joined = heads.copy_compatible_to_dims_raw([*others, *parts]).flatten(-2)
         return self.proj(wrap(joined, (*others, self.value_dim_total)))
 

@@ -5,13 +5,16 @@ import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
-from ritorno.dims.context import current_mode
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.shape import dim_match_priority_when_needed, replaced
-from ritorno.frontend.unpadded import is_packed, packed_for_projection
+from ritorno.frontend.packed import (
+    as_packed,
+    pack_in_packed_mode,
+)
 from ritorno.system.errors import DimError
 
 __all__ = ["Embedding", "Linear"]
@@ -42,19 +45,22 @@ class Embedding(Module):
     def __call__(self, source: Tensor) -> Tensor:
         if _require_tensor(self, source).sparse_dim != self.in_dim:
             raise DimError(f"This Embedding takes labels with sparse_dim {self.in_dim!r}, but got {source!r}.")
-        labels = source.raw_tensor
-        vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), in_by_out(self))
-        return wrap(vectors, (*source.dims, self.out_dim), self.out_dim)
+        return _look_up(source, in_by_out(self), self.out_dim)
+
+
+@framewise
+def _look_up(source: Tensor, weight: torch.Tensor, out_dim: Dim) -> Tensor:
+    labels = source.raw_tensor
+    vectors = F.embedding(labels if labels.element_size() >= 4 else labels.int(), weight)
+    return wrap(vectors, (*source.dims, out_dim), out_dim)
 
 
 def project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bias: torch.Tensor | None) -> Tensor:
-    if current_mode().packed and source.dims and in_dim.dimension and out_dim.dimension:
-        if source.dims[-1] is not in_dim and source.dims[-1] != in_dim:
-            source = source.copy_transpose([*source.remaining_dims(in_dim), in_dim])
-        source = packed_for_projection(source, in_dim.dimension, out_dim.dimension)
-    if source._is_packed and is_packed(source, in_dim):
-        return source.holding(_project(source.frames(), in_dim, out_dim, weight, bias))
-    return _project(source, in_dim, out_dim, weight, bias)
+    packed = as_packed(pack_in_packed_mode(source))
+    if packed is None or in_dim in packed.packed_dims:
+        return _project(source, in_dim, out_dim, weight, bias)
+    dims = *replaced(source.dims, axis_of(source.dims, in_dim)), out_dim
+    return packed.with_values(_project(packed.values, in_dim, out_dim, weight, bias), dims)
 
 
 def _project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bias: torch.Tensor | None) -> Tensor:

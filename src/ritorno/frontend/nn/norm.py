@@ -8,17 +8,23 @@ import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of
-from ritorno.dims.context import current_mode
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.nn.linear import in_output_dtype
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
 from ritorno.frontend.ops.masking import as_dims
+from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.reduce import moments, normalize
 from ritorno.frontend.ops.shape import merge_dims, split_dims
+from ritorno.frontend.packed import (
+    PackedTensor,
+    as_packed_sequences,
+    pack_in_packed_mode,
+)
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.frontend.unpadded import is_packed, packed
+from ritorno.kernels.mode import is_eager
 from ritorno.system.errors import DimError
 
 __all__ = [
@@ -36,13 +42,11 @@ class _FeatureNorm(Module):
         self.bias = Parameter(as_dims(in_dim), initial=0.0) if with_bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        parameter = self.scale
-        if x._is_packed and is_packed(x, *parameter.dims):
-            return x.holding(self._of(x.frames(), parameter))
-        return self._of(x, parameter)
+        parameter = self.scale  # read once, since a parametrization computes it
+        return self._over_features(x, parameter.dims, parameter.raw_tensor)
 
-    def _of(self, x: Tensor, parameter: Tensor) -> Tensor:
-        dims, scale = parameter.dims, parameter.raw_tensor
+    @framewise
+    def _over_features(self, x: Tensor, dims: tuple[Dim, ...], scale: torch.Tensor) -> Tensor:
         order = x.dims if x.dims[-len(dims) :] == dims else (*x.remaining_dims(dims), *dims)
         raw = align(x.raw_tensor, x.dims, order)
         result = self._normalize(raw if raw.dtype == scale.dtype else raw.to(scale.dtype), scale)
@@ -159,15 +163,14 @@ class BatchNorm(Module):
         others = source.remaining_dims(self.in_dim)
         use_mask = behavior.mask_switch("BatchNorm") is not False if self.use_mask is None else self.use_mask
         is_ragged = any(dim.need_masking() for dim in others)
-        if by_batch and use_mask and is_ragged and current_mode().packed and not self.distributed:
-            order = (*others, self.in_dim)
-            x = packed(source if source.dims == order else source.copy_transpose(order))
-            if is_packed(x) and x.rows.ndim == 2 and x.dtype == "float32" and x.is_current():
-                normed = x.holding(x.frames().with_raw(self._of_rows(x.real_rows())))
-                return normed if source.dims == order else normed.copy_transpose(source.dims)
+        if by_batch and use_mask and is_ragged:
+            source = pack_in_packed_mode(source)
+            packed = as_packed_sequences(source)
+            if packed is not None and not self.distributed and self._suits_fused_kernel(packed):
+                return packed.with_values(self._normalize_rows(packed.values))
         if by_batch and (self.distributed or (use_mask and is_ragged)):
             use_mask = use_mask or (is_ragged and not behavior.is_on("moments_obey_use_mask"))
-            return self._by_moments(source, *moments(source, others, use_mask=use_mask, distributed=self.distributed))
+            return self._by_moments(source, others, use_mask)
 
         axis, raw = axis_of(source.dims, self.in_dim), source.raw_tensor
         members = self.running_mean, self.running_variance, self.gamma, self.beta
@@ -176,12 +179,16 @@ class BatchNorm(Module):
         result = F.batch_norm(three_axes, mean, variance, gamma, beta, by_batch, self.momentum, self.eps)
         return wrap(result.view(raw.shape), source.dims, self.in_dim)
 
-    def _of_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """Without padding, torch's fused kernel serves. The result has one more row, to stand for the padding."""
+    def _suits_fused_kernel(self, x: PackedTensor) -> bool:
+        return is_eager() and x.layout.has_one_filler_row and len(x.dims) == 3 and x.dtype == "float32"
+
+    def _normalize_rows(self, values: Tensor) -> Tensor:
+        """torch's fused kernel takes the real rows. The filler row repeats the last of them."""
         gamma, beta = (None if member is None else member.raw_tensor for member in (self.gamma, self.beta))
+        rows = values.raw_tensor[:-1]
         result, mean, factor = torch.native_batch_norm(rows, gamma, beta, None, None, True, 0.0, self.eps)
         self._track(mean, (factor.detach() ** -2 - self.eps).clamp(min=0))
-        return torch.cat([result, result[-1:].detach()])
+        return values.with_raw(torch.cat([result, result[-1:].detach()]))
 
     @torch.no_grad()
     def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
@@ -190,8 +197,16 @@ class BatchNorm(Module):
             for running, current in (self.running_mean.raw_tensor, mean), (self.running_variance.raw_tensor, variance):
                 running.add_(torch.where(usable, (current - running) * self.momentum, 0))
 
-    def _by_moments(self, source: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        self._track(mean.raw_tensor, variance.raw_tensor)
+    def _variance_correction(self, source: Tensor, others: Sequence[Dim]) -> torch.Tensor | float:
+        """Sequences that only fill a batch up must not turn the running variance into the biased one."""
+        if self.distributed or any(dim.need_masking() and not dim.is_batch_dim() for dim in others):
+            return 1.0
+        count = num_elements_of_shape(others, source=source).raw_tensor
+        return count / (count - 1).clamp(min=1)
+
+    def _by_moments(self, source: Tensor, others: Sequence[Dim], use_mask: bool) -> Tensor:
+        mean, variance = moments(source, others, use_mask=use_mask, distributed=self.distributed)
+        self._track(mean.raw_tensor, variance.raw_tensor * self._variance_correction(source, others))
         factor = variance.with_raw(torch.rsqrt(variance.raw_tensor + self.eps))
         if self.gamma is None or self.beta is None:
             return (source - mean) * factor

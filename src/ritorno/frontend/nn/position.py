@@ -12,6 +12,7 @@ from ritorno.dims.axes import union
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device, get_default_float_dtype, torch_dtype
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.nn.build import build_part
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.parameter import Parameter
@@ -77,6 +78,7 @@ def rotary_encoding(positions: Tensor, feat_dim: Dim, base: float, dtype: str | 
     return _sinusoids(positions, feat_dim, dtype, base=base, steps=width_of(feat_dim) // 2)
 
 
+@framewise
 def rotate(x: Tensor, pos_enc: Tensor, feat_dim: Dim) -> Tensor:
     """Turn each pair of neighbouring features by an angle, of which `pos_enc` holds the sines and then the cosines."""
     dims = union(x.remaining_dims(feat_dim), pos_enc.remaining_dims(feat_dim), [feat_dim])

@@ -8,6 +8,9 @@ from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.position import build_position_encoding
 from ritorno.frontend.ops.binary import combine_bc
 from ritorno.frontend.ops.dropout import dropout
+from ritorno.frontend.packed import (
+    pack_in_packed_mode,
+)
 
 
 class TransformerInput(Module):
@@ -33,7 +36,8 @@ class TransformerInput(Module):
         self.input_dropout = dropout_rate
 
     def _embed(self, source: Tensor, *, scale: float, **position: Any) -> Tensor:
-        x = source if self.input_embedding is None else self.input_embedding(source)
+        x = pack_in_packed_mode(source)
+        x = x if self.input_embedding is None else self.input_embedding(x)
         if scale != 1:
             x = x * scale
         if self.pos_enc is not None:

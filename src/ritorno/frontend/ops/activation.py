@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.dim import bound
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import frame_mask
 from ritorno.frontend.ops.on_numpy import from_numpy, holds_numpy
 from ritorno.frontend.ops.shape import feature_dim_of, split
-from ritorno.frontend.unpadded import is_packed
 
 __all__ = [
     "abs", "ceil", "cos", "cumsum", "elu", "exp", "expm1", "floor", "gating", "gelu", "identity", "is_finite",
@@ -22,9 +22,8 @@ __all__ = [
 
 
 def _elementwise(name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Tensor], Tensor]:
+    @framewise
     def op(a: Tensor) -> Tensor:
-        if a._is_packed and is_packed(a):
-            return a.holding(op(a.frames()))
         raw = a.raw_tensor
         return a.with_raw(function(from_numpy(raw)).numpy() if holds_numpy(a) else function(raw))
 
@@ -100,17 +99,20 @@ def gating(
     """`act_func(first half) * gate_func(second half)` of the axis."""
     axis = axis or feature_dim_of(x, "axis")
     out_dim = out_dim or axis.div_left(2)
-    if gate_func is sigmoid and act_func is identity and is_packed(x, axis):
-        return x.holding(gating(x.frames(), axis=axis, out_dim=out_dim)[0]), out_dim
-    content, gate = split(x, axis=axis, out_dims=[out_dim, out_dim])
     if gate_func is sigmoid and act_func is identity:
-        return content.with_raw(F.glu(x.raw_tensor, axis_of(x.dims, axis))), out_dim
+        return _glu(x, axis, out_dim), out_dim
+    content, gate = split(x, axis=axis, out_dims=[out_dim, out_dim])
     return act_func(content) * gate_func(gate), out_dim
 
 
+@framewise
+def _glu(x: Tensor, axis: Dim, out_dim: Dim) -> Tensor:
+    content, _ = split(x, axis=axis, out_dims=[out_dim, out_dim])
+    return content.with_raw(F.glu(x.raw_tensor, axis_of(x.dims, axis)))
+
+
+@framewise
 def _normalized(function: Callable[..., torch.Tensor], x: Tensor, axis: Dim, use_mask: bool, nothing: float) -> Tensor:
-    if is_packed(x, axis):
-        return x.holding(_normalized(function, x.frames(), axis, use_mask, nothing))
     position, mask = axis_of(x.dims, axis), frame_mask(x, [axis]) if use_mask else None
     if mask is None:
         return x.with_raw(function(x.raw_tensor, position))

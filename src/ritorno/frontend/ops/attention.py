@@ -1,6 +1,7 @@
 """Dot-product attention between Tensors with any further dims."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,11 @@ from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.masking import masked
+from ritorno.frontend.packed import (
+    as_packed,
+    as_packed_sequences,
+)
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.frontend.unpadded import by_head, is_packed
 from ritorno.kernels.attention import Mask, RelativePositionBias, attention
 from ritorno.kernels.mode import is_eager
 
@@ -49,13 +53,20 @@ def dot_attention(
 
 def without_padding(axis: Dim, *tensors: Tensor) -> list[Tensor]:
     """Keys and values whose padding a weight of 0 hides, as it does not an infinity or a NaN."""
-    return [
-        x.zeroed() if is_packed(x) and x.is_current() else x if _is_tame(x.raw_tensor) else masked(x, 0, [axis])
-        for x in tensors
-    ]
+    return [_with_finite_padding(x, axis) for x in tensors]
 
 
-def _is_tame(raw: torch.Tensor) -> bool:
+def _with_finite_padding(x: Tensor, axis: Dim) -> Tensor:
+    packed = as_packed_sequences(x)
+    if packed is None:
+        return x if _has_finite_norm(x.raw_tensor) else masked(x, 0, [axis])
+    values = packed.values
+    if packed.layout.has_one_filler_row and _has_finite_norm(values.raw_tensor[-1]):
+        return x
+    return packed.with_values(values.with_raw(packed.layout.zero_filler(values.raw_tensor)))
+
+
+def _has_finite_norm(raw: torch.Tensor) -> bool:
     """Whether the host sees that not even a square overflows. That look spares a small model 9% of a step."""
     may_look = raw.is_cpu and is_eager() and not torch.is_autocast_enabled("cpu")
     return may_look and math.isfinite(torch.linalg.vector_norm(raw.detach()))
@@ -103,9 +114,9 @@ def attend(
         # To drop a position's weight for all queries is to drop its value.
         values, dropout_rate = dropout(values, dropout_rate, axis=axis), 0.0
 
-    q = by_head(query, [*batch, *rows, key_dim])
-    k = by_head(keys, [*batch, axis, key_dim])
-    v = by_head(values, [*batch, axis, *columns])
+    q = _padded_raw(query, [*batch, *rows, key_dim])
+    k = _padded_raw(keys, [*batch, axis, key_dim])
+    v = _padded_raw(values, [*batch, axis, *columns])
     rank = len(batch)
     row_shape, column_shape = q.shape[rank:-1], v.shape[rank + 1 :]
 
@@ -132,7 +143,7 @@ def attend(
     term: torch.Tensor | RelativePositionBias | None = None
     if isinstance(bias, Relative):
         encodings = bias.encodings.copy_compatible_to_dims_raw([*batch, key_dim, bias.distance])
-        term = RelativePositionBias(by_head(bias.queries, [*batch, *rows, key_dim]), encodings)
+        term = RelativePositionBias(_padded_raw(bias.queries, [*batch, *rows, key_dim]), encodings)
     elif bias is not None:
         term = by_row(bias.raw_tensor, bias.dims[:-1])
     result = attention(
@@ -149,6 +160,12 @@ def attend(
         result = result.reshape([*result.shape[:rank], *row_shape, *column_shape])
     heads = wrap(result, (*batch, *rows, *columns), values.feature_dim if values.feature_dim in columns else None)
     return heads if batch == outer else heads.copy_transpose((*outer, *rows, *columns))
+
+
+def _padded_raw(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor:
+    """A packed tensor keeps no padded copy from this, since the next layer may take its values."""
+    packed = as_packed(x)
+    return (x if packed is None else packed.unpacked()).copy_compatible_to_dims_raw(dims)
 
 
 def attention_dropout_is_shared() -> bool:

@@ -11,9 +11,14 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import align, new_axes, refuse_namesakes, same_axes, union
 from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.framewise import values_like
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.masking import move
 from ritorno.frontend.ops.on_numpy import also_on_numpy
+from ritorno.frontend.packed import (
+    LazyTensor,
+    as_packed,
+)
 from ritorno.system.errors import DimError, UserError, brief, did_you_mean
 
 __all__ = [
@@ -84,6 +89,10 @@ def binary(
     a: Any, kind: str, b: Any, *, broadcast: bool | None = None, dim_order: Sequence[Dim] | None = None
 ) -> Tensor:
     """What `a + b` and its like call. One side may be a scalar. The side that has all the dims sets their order."""
+    if (isinstance(a, LazyTensor) or isinstance(b, LazyTensor)) and not dim_order:
+        on_values = _binary_on_packed(a, kind, b)
+        if on_values is not None:
+            return on_values
     function = _FUNCTIONS[kind]
     if not isinstance(b, Tensor):
         a = a if isinstance(a, Tensor) else convert_to_tensor(a)
@@ -107,6 +116,20 @@ def binary(
     if kind in _COMPARISONS:
         result.sparse_dim = None
     return result
+
+
+def _binary_on_packed(a: Any, kind: str, b: Any) -> Tensor | None:
+    """Return the packed result, or None unless one side is packed and one has all the dims."""
+    packed = as_packed(a)
+    packed = as_packed(b) if packed is None else packed
+    a_dims, b_dims = (x.dims if isinstance(x, Tensor) else () for x in (a, b))
+    dims, fewer = (a_dims, b_dims) if len(a_dims) >= len(b_dims) else (b_dims, a_dims)
+    if packed is None or not all(dim in dims for dim in fewer):
+        return None
+    first, second = (values_like(packed, x) if isinstance(x, Tensor) else x for x in (a, b))
+    if first is None or second is None:
+        return None
+    return packed.with_values(binary(first, kind, second, broadcast=True), dims)
 
 
 def combine(

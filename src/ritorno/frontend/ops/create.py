@@ -10,6 +10,7 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.backends import NumpyBackend, dtype_name
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device, get_default_float_dtype, get_default_int_dtype, torch_dtype
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import move, shape_of
 from ritorno.frontend.ops.on_numpy import also_on_numpy
 from ritorno.system.errors import UserError, brief
@@ -121,6 +122,7 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 @also_on_numpy
+@framewise
 def cast(tensor: Tensor, dtype: str) -> Tensor:
     raw = tensor.raw_tensor.to(torch_dtype(dtype))
     if raw is tensor.raw_tensor:

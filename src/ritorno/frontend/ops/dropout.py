@@ -6,9 +6,9 @@ import torch
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import as_dims, raw_for
 from ritorno.frontend.run_ctx import get_run_ctx
-from ritorno.frontend.unpadded import is_packed
 from ritorno.kernels.dropout import dropout as raw_dropout
 from ritorno.system.errors import UserError
 
@@ -31,8 +31,11 @@ def dropout(
     if not (on_forward or get_run_ctx().is_train_flag_enabled(func=dropout)):
         return source
     axes = None if axis is None or axis is False else as_dims(axis)  # type: ignore[arg-type]  # it refuses True
-    if source._is_packed and is_packed(source, *axes or ()) and not isinstance(drop_prob, Tensor):
-        return source.holding(dropout(source.frames(), drop_prob, axis=axis, on_forward=True))
+    return _drop(source, drop_prob, axes)
+
+
+@framewise
+def _drop(source: Tensor, drop_prob: Tensor | float, axes: Sequence[Dim] | None) -> Tensor:
     raw, shape = source.raw_tensor, None
     if axes is not None:
         own = [axis_of(source.dims, dim) for dim in axes]

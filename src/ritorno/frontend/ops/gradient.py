@@ -7,8 +7,11 @@ import torch
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import raw_for
-from ritorno.frontend.unpadded import Packed, is_packed
+from ritorno.frontend.packed import (
+    as_packed,
+)
 from ritorno.kernels.gradient import scale_and_shift_gradient
 from ritorno.kernels.recompute import recomputed
 
@@ -29,16 +32,15 @@ def set_requires_gradient(source: Tensor) -> None:
 
 def gradient(y: Tensor, x: Tensor) -> Tensor:
     """Of the scalar `y` by `x`. The result has a gradient itself."""
-    if isinstance(x, Packed) and x.rows is not None and x.rows.requires_grad:  # Its raw tensor may be younger than `y`.
-        return x.holding(
-            x.frames().with_raw(torch.autograd.grad(y.raw_tensor, x.rows, create_graph=True)[0].to_dense())
-        )
+    packed = as_packed(x)
+    if packed is not None and packed.stored.requires_grad:  # Its padded copy may be younger than `y`.
+        (rows,) = torch.autograd.grad(y.raw_tensor, packed.stored, create_graph=True)
+        return packed.with_values(packed.values.with_raw(rows))
     return x.with_raw(torch.autograd.grad(y.raw_tensor, x.raw_tensor, create_graph=True)[0].to_dense())
 
 
+@framewise
 def stop_gradient(source: Tensor) -> Tensor:
-    if is_packed(source):
-        return source.holding(stop_gradient(source.frames()))
     return source.with_raw(source.raw_tensor.detach())
 
 
@@ -56,6 +58,7 @@ def scaled_gradient(source: Tensor, scale: Tensor | float) -> Tensor:
     return stop_gradient(source) if is_zero else scaled_gradient_ext(source, scale=scale)
 
 
+@framewise
 def scaled_gradient_ext(
     source: Tensor,
     *,
@@ -64,10 +67,6 @@ def scaled_gradient_ext(
     scale_shift_by_sum_over_axis: Dim | None = None,
 ) -> Tensor:
     """The gradient `g` becomes `scale * g + shift`. With an axis, `shift` is multiplied by the sum of `|g|` over it."""
-    over = [] if scale_shift_by_sum_over_axis is None else [scale_shift_by_sum_over_axis]
-    if is_packed(source, *over) and not (isinstance(scale, Tensor) or isinstance(shift, Tensor)):
-        options = {"scale": scale, "shift": shift, "scale_shift_by_sum_over_axis": scale_shift_by_sum_over_axis}
-        return source.holding(scaled_gradient_ext(source.frames(), **options))  # type: ignore[arg-type]
     axis = None if scale_shift_by_sum_over_axis is None else axis_of(source.dims, scale_shift_by_sum_over_axis)
     factor, offset = (raw_for(source, 0 if value is None else value) for value in (scale, shift))
     return source.with_raw(scale_and_shift_gradient(source.raw_tensor, factor, offset, axis))

@@ -6,11 +6,14 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import missing_dim, refuse_namesakes
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import torch_dtype
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.activation import log, log_softmax
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.index import gather
 from ritorno.frontend.ops.matmul import matmul
-from ritorno.frontend.unpadded import is_packed
+from ritorno.frontend.packed import (
+    as_packed,
+)
 from ritorno.kernels.edit_distance import edit_distance as levenshtein
 from ritorno.system.errors import UserError
 
@@ -29,9 +32,15 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
             extra := [dim for dim in estimated.remaining_dims(axis) if dim not in frames]
         ):
             raise missing_dim(extra[0], target.dims)
-    elif is_packed(estimated, axis) and (targets := estimated.frames_of(target)) is not None:
-        loss = cross_entropy(estimated=estimated.frames(), target=targets, axis=axis, estimated_type=estimated_type)
-        return estimated.holding(loss)
+    elif as_packed(estimated) is not None and estimated.dims[:2] != tuple(frames[:2]):
+        estimated = estimated.with_raw(estimated.raw_tensor)  # The order of the result's dims depends on both.
+    return _cross_entropy(estimated, target, axis, estimated_type)
+
+
+@framewise
+def _cross_entropy(estimated: Tensor, target: Tensor, axis: Dim, estimated_type: str) -> Tensor:
+    frames = [dim for dim in target.dims if dim != axis]
+    has_same_frames = set(frames) == estimated.dims_set - {axis}
     if estimated_type == "probs":
         estimated = log(estimated)
     elif estimated_type == "logits":

@@ -12,7 +12,9 @@ from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
 from ritorno.frontend.ops.on_numpy import also_on_numpy, from_numpy
-from ritorno.frontend.unpadded import is_packed
+from ritorno.frontend.packed import (
+    as_packed_sequences,
+)
 from ritorno.kernels.masks import length_mask
 from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError
@@ -68,8 +70,9 @@ def frame_mask(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor | None:
 def masked(x: Tensor, value: Any, dims: Sequence[Dim]) -> Tensor:
     """`x` with `value` on the padding of `dims`."""
     is_zero = not isinstance(value, Tensor) and value == 0
-    if is_packed(x) and is_zero and any(dim.need_masking() for dim in dims) and x.is_current():
-        return x.with_raw(x.zeroed().raw_tensor)
+    packed = as_packed_sequences(x) if is_zero else None
+    if packed is not None and packed.packed_dims[1] in dims:
+        return packed.unpacked(zeros=True).copy_transpose(x.dims)
     mask = frame_mask(x, [dim for dim in dims if is_ragged(x, dim)])
     return x.with_raw(fill_padding(x.raw_tensor, mask, raw_for(x, value)))
 

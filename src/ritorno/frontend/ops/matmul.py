@@ -6,10 +6,12 @@ import torch
 
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import axis_of, missing_dim
-from ritorno.dims.context import current_mode
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import as_dims, masked
-from ritorno.frontend.unpadded import is_packed, packed_for_projection
+from ritorno.frontend.packed import (
+    pack_in_packed_mode,
+)
 
 __all__ = ["dot", "matmul"]
 
@@ -20,11 +22,13 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim], use_mask: bool 
     for dim in reduce:
         if dim not in a.dims + b.dims:
             raise missing_dim(dim, a.dims + b.dims)
-    if len(reduce) == 1 and len(b.dims) == 2 and all(dim.is_static() for dim in b.dims) and reduce[0] in b.dims:
-        if current_mode().packed and a.dims[-1:] == reduce:  # `b` is a weight
-            a = packed_for_projection(a, *b.raw_tensor.shape)
-        if is_packed(a, *reduce) and all(dim not in a.dims for dim in b.remaining_dims(reduce)):
-            return a.holding(matmul(a.frames(), b, reduce=reduce))
+    is_weight = len(b.dims) == 2 and all(dim.is_static() for dim in b.dims)
+    if is_weight and a.dims[-1:] == reduce and len(reduce) == 1 and not any(dim in b.dims for dim in a.dims[:-1]):
+        return _framewise_einsum(pack_in_packed_mode(a), b, reduce, use_mask)
+    return _einsum(a, b, reduce, use_mask)
+
+
+def _einsum(a: Tensor, b: Tensor, reduce: Sequence[Dim], use_mask: bool) -> Tensor:
     if use_mask:
         a, b = (masked(x, 0, [dim for dim in reduce if dim in x.dims]) for x in (a, b))
 
@@ -43,4 +47,5 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim], use_mask: bool 
     return wrap(raw, tuple(labelled[label] for label in result))
 
 
+_framewise_einsum = framewise(_einsum)
 dot = matmul

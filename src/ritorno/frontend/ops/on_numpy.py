@@ -8,6 +8,9 @@ import numpy as np
 import torch
 
 from ritorno.dims import Tensor
+from ritorno.frontend.packed import (
+    LazyTensor,
+)
 
 P = ParamSpec("P")
 
@@ -30,7 +33,7 @@ def also_on_numpy(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 
 def holds_numpy(x: Tensor) -> bool:
-    return not x._is_packed and isinstance(x.raw_tensor, (np.ndarray, np.generic))
+    return not isinstance(x, LazyTensor) and isinstance(x.raw_tensor, (np.ndarray, np.generic))
 
 
 def from_numpy(array: Any) -> torch.Tensor:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ritorno.dims import Dim, Tensor
-from ritorno.frontend import unpadded
 from ritorno.frontend.ops.masking import masked, ragged_dims
 from ritorno.frontend.ops.selection import pack_padded, pad_packed
+from ritorno.frontend.packed import as_packed, try_pack
 from ritorno.system.errors import DimError
 from ritorno.system.log import warn_once
 
@@ -14,13 +14,13 @@ __all__ = ["is_packed", "pack", "pack_import", "packed_flat_content", "packed_re
 
 
 def pack(source: Tensor, *, dims: Sequence[Dim] | None = None, out_dim: Dim | None = None, **layout: Any) -> Tensor:
-    """The same dims and real frames. On the CPU, layers leave its padding out if it begins with batch and time."""
+    """Return the same dims and real frames. If it has a batch and one time, layers then leave its padding out."""
     _report_unused(layout)
-    if dims is not None and tuple(dims) != source.dims[:2] and out_dim is None:
-        warn_once("The dims of rf.pack have no effect: it packs a tensor's first two, if they are batch and time.")
+    if dims is not None and out_dim is None and set(dims) != set(_ragged_with_batch(source)):
+        warn_once("The dims of rf.pack have no effect: it packs a tensor's batch and its time.")
     if out_dim is not None:
         pack_padded(source, dims=dims or _ragged_with_batch(source), out_dim=out_dim)  # which gives it its length
-    return unpadded.packed(source)
+    return try_pack(source)
 
 
 def pack_import(
@@ -29,7 +29,7 @@ def pack_import(
     """From sequences that lie one after another along `packed_dim`."""
     result = pad_packed(inner_flat, in_dim=packed_dim, dims=[batch_dim, spatial_dim])
     result.feature_dim = feature_dim or result.feature_dim
-    return unpadded.packed(result)
+    return try_pack(result)
 
 
 def unpack(source: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def unpack(source: Tensor) -> Tensor:
 
 
 def is_packed(source: Tensor) -> bool:
-    return unpadded.is_packed(source)
+    return as_packed(source) is not None
 
 
 def packed_flat_content(source: Tensor, *, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
@@ -60,4 +60,4 @@ def _ragged_with_batch(x: Tensor) -> list[Dim]:
 
 def _report_unused(layout: dict[str, Any]) -> None:
     if names := [name for name, value in layout.items() if value and (name, value) != ("align", 1)]:
-        warn_once(f"For packed tensors, {' and '.join(names)} has no effect: convolutions run on padded ones.")
+        warn_once(f"For packed tensors, {' and '.join(names)} has no effect: no op needs gaps between the sequences.")

@@ -11,6 +11,7 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
 from ritorno.distributed.autograd import reduce_over_ranks
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.activation import log, rsqrt
 from ritorno.frontend.ops.binary import maximum
 from ritorno.frontend.ops.create import cast
@@ -19,7 +20,10 @@ from ritorno.frontend.ops.masking import as_dims, dtype_limit, fill_padding, fra
 from ritorno.frontend.ops.on_numpy import also_on_numpy
 from ritorno.frontend.ops.ranges import num_elements_of_shape
 from ritorno.frontend.ops.shape import feature_dim_of, split_dims
-from ritorno.frontend.unpadded import is_packed
+from ritorno.frontend.packed import (
+    PackedTensor,
+    as_packed_sequences,
+)
 from ritorno.system.errors import DimError, UserError, did_you_mean
 
 __all__ = [
@@ -49,11 +53,26 @@ def reduce(
     if mode not in _NEUTRAL:
         raise UserError(f"There is no reduction {mode!r}. {did_you_mean(mode, _NEUTRAL)}")
     dims = as_dims(axis)
-    axes = [axis_of(source.dims, dim) for dim in dims]
-    if not axes:
+    if not dims:
         return source
-    if is_packed(source, *dims):
-        return source.holding(reduce(source.frames(), mode=mode, axis=dims))
+    packed = as_packed_sequences(source) if mode in ("sum", "mean") and use_mask else None
+    if packed is not None and len(dims) == 2 and all(dim in dims for dim in packed.packed_dims):
+        return _over_packed_frames(packed, mode)
+    return _reduce(source, mode, dims, use_mask)
+
+
+def _over_packed_frames(packed: PackedTensor, mode: str) -> Tensor:
+    values, layout = packed.values, packed.layout
+    if not values.raw_tensor.is_floating_point():
+        return _reduce(packed, mode, packed.packed_dims, True)
+    raw = layout.zero_filler(values.raw_tensor)
+    total = raw.sum(0, dtype=torch.promote_types(raw.dtype, torch.float32))  # half precision would overflow
+    return wrap((total / layout.offsets[-1].clamp(min=1) if mode == "mean" else total).to(raw.dtype), values.dims[1:])
+
+
+@framewise
+def _reduce(source: Tensor, mode: str, dims: Sequence[Dim], use_mask: bool) -> Tensor:
+    axes = [axis_of(source.dims, dim) for dim in dims]
     raw, sparse_dim = source.raw_tensor, source.sparse_dim
     if mode == "mean" and not (raw.is_floating_point() or raw.is_complex()):
         raw, sparse_dim = raw.float(), None

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align
-from ritorno.dims.dim import width_of
+from ritorno.dims.context import current_mode
+from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import maximum, where
 from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
@@ -16,9 +18,14 @@ from ritorno.frontend.ops.masking import device_of_lengths, frame_mask, masked, 
 from ritorno.frontend.ops.reduce import reduce_sum
 from ritorno.frontend.ops.scatter import Scattering
 from ritorno.frontend.ops.shape import fitting, resized
-from ritorno.frontend.unpadded import is_packed
+from ritorno.frontend.packed import (
+    ROWS,
+    as_packed_sequences,
+    layout_of,
+)
 from ritorno.kernels.masks import length_mask
 from ritorno.kernels.mode import has_static_shapes
+from ritorno.kernels.packing import PackedLayout
 from ritorno.system.errors import DimError, NotCapturableError, UserError
 
 __all__ = ["limit_repeats", "masked_scatter", "masked_select", "pack_padded", "pad_packed", "repeat"]
@@ -62,16 +69,17 @@ def pack_padded(
     """Only the real frames of `dims`, one after another, on a new first axis."""
     if enforce_sorted:
         raise UserError("rf.pack_padded does not support enforce_sorted=True.")
-    if is_packed(source) and source.outer == tuple(dims) and source.is_current():
-        out_dim = _packed_dim(source.layout.packing.num_real, dims, out_dim)
-        return source.along(out_dim), out_dim
+    packed = as_packed_sequences(source)
+    if packed is not None and packed.packed_dims == tuple(dims):
+        rows = torch.arange(len(packed.layout.frame_of_row), device=packed.layout.offsets.device)
+        return _select(packed.values, *_real_rows(packed.layout, rows), [ROWS], out_dim, inputs=dims)
     shape = [source.get_dim(source.get_axis_from_description(dim)) for dim in dims]
-    return _select(source, *_real_positions(dims, shape), dims, out_dim)
+    return _select(source, *_real_positions(dims, shape, source.device), dims, out_dim)
 
 
 def pad_packed(source: Tensor, *, in_dim: Dim, dims: Sequence[Dim]) -> Tensor:
     """The reverse of `pack_padded`, with zeros as padding."""
-    return _put_back(source, *_real_positions(dims, shape_of(dims)), dims, in_dim, None)
+    return _put_back(source, *_real_positions(dims, shape_of(dims), source.device), dims, in_dim, None)
 
 
 def repeat(
@@ -121,11 +129,18 @@ def _ranks(mask: Tensor, num_outer: int) -> Tensor:
 
 
 def _select(
-    source: Tensor, index: torch.Tensor, count: torch.Tensor | None, dims: Sequence[Dim], out_dim: Dim | None
+    source: Tensor,
+    index: torch.Tensor,
+    count: torch.Tensor | None,
+    dims: Sequence[Dim],
+    out_dim: Dim | None,
+    *,
+    inputs: Sequence[Dim] | None = None,
 ) -> tuple[Tensor, Dim]:
+    """`inputs` are the dims whose lengths decide the result's, if those are not `dims`."""
     rest = [dim for dim in source.dims if dim not in dims]
     if count is None:
-        out_dim = _packed_dim(index.shape[0], dims, out_dim)
+        out_dim = _packed_dim(index.shape[0], inputs or dims, out_dim)
     else:  # The surplus repeats a chosen element, since padding may hold what no op can take.
         if out_dim is not None and out_dim.capacity != len(index):
             raise NotCapturableError(f"it packs into {out_dim.name!r}, a dim that no earlier packing has made")
@@ -160,8 +175,20 @@ def _put_back(
     return source.with_raw(filled.unflatten(0, shape), (*dims, *rest))
 
 
-def _real_positions(dims: Sequence[Dim], shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _real_rows(layout: PackedLayout, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Return `index`, which has an entry for each row of the layout, as `_positions` would."""
+    if has_static_shapes():
+        return index, layout.offsets[-1].long()
+    return index[: -1 if layout.has_one_filler_row else int(layout.offsets[-1])], None
+
+
+def _real_positions(dims: Sequence[Dim], shape: Sequence[int], device: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     """They are found where the lengths are, so that nothing waits for the device to count them."""
+    is_time = len(dims) == 2 and dims[1].need_masking() and bound(dims[1])[0].dims == (dims[0],)
+    if is_time and (has_static_shapes() or current_mode().packed):  # Packed and padded tensors then give one size.
+        layout = layout_of(dims[1], shape, torch.device(device))
+        if layout is not None:
+            return _real_rows(layout, layout.frame_of_row)
     everywhere = convert_to_tensor(True, device=device_of_lengths()).raw_tensor.expand(list(shape))
     mask = frame_mask(wrap(everywhere, tuple(dims)), dims)
     if mask is None:

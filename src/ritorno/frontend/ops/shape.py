@@ -14,8 +14,8 @@ from ritorno.dims.copies import feature_dim_after
 from ritorno.dims.dim import fill_in_lengths, width_of
 from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import masked, shape_of
-from ritorno.frontend.unpadded import is_packed
 from ritorno.system.errors import DimError
 
 __all__ = [
@@ -48,14 +48,12 @@ def squeeze(source: Tensor, axis: Dim) -> Tensor:
     return source.with_raw(source.raw_tensor.squeeze(index), replaced(source.dims, index))
 
 
+@framewise
 def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
     """One axis for `dims`, the first of them slowest. It stands where the leftmost of them stood."""
     if not dims:
         out_dim = out_dim or Dim(1, name="merged")
         return expand_dim(source, out_dim), out_dim
-    if is_packed(source, *dims) and (out_dim is None or out_dim.is_static()):
-        result, out_dim = merge_dims(source.frames(), dims=dims, out_dim=out_dim)
-        return source.holding(result), out_dim
     first = min(axis_of(source.dims, dim) for dim in dims)
     rest = source.remaining_dims(dims)
     raw = source.copy_compatible_to_dims_raw([*rest[:first], *dims, *rest[first:]]).flatten(
@@ -70,6 +68,7 @@ def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = Non
     return wrap(raw, (*rest[:first], out_dim, *rest[first:]), feature_dim, source.sparse_dim), out_dim
 
 
+@framewise
 def split_dims(
     source: Tensor,
     *,
@@ -79,8 +78,6 @@ def split_dims(
     pad_value: float | None = None,
 ) -> Tensor:
     """The reverse of `merge_dims`. With `pad_to_multiples`, the axis is first filled up with `pad_value`."""
-    if is_packed(source, axis) and all(dim.is_static() for dim in dims) and not pad_to_multiples:
-        return source.holding(split_dims(source.frames(), axis=axis, dims=dims))
     index = axis_of(source.dims, axis)
     sizes = [-1 if dim.dimension is None else dim.dimension for dim in dims]
     if sizes.count(-1) > 1:
@@ -108,10 +105,9 @@ def reshape(source: Tensor, in_dims: Sequence[Dim], out_dims: Sequence[Dim]) -> 
     return wrap(raw, (*rest[:first], *out_dims, *rest[first:]), feature_dim, source.sparse_dim)
 
 
+@framewise
 def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor, ...]:
     """Cut an axis into consecutive parts."""
-    if is_packed(source, axis) and all(dim.is_static() for dim in out_dims):
-        return tuple(map(source.holding, split(source.frames(), axis=axis, out_dims=out_dims)))
     index = axis_of(source.dims, axis)
     sizes = [width_of(dim) for dim in out_dims]
     if sum(sizes) != source.raw_tensor.shape[index]:

@@ -8,22 +8,13 @@ import torch
 import torch.utils.checkpoint
 
 from ritorno.dims.context import execution_mode
-from ritorno.frontend import unpadded
-from ritorno.runtime.model import may_skip_padding
+from ritorno.runtime.execution import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
 
 
-@pytest.fixture
-def skipping(monkeypatch):
-    """Returns a scope in which the fast paths are taken at any size."""
-
-    def scope():
-        monkeypatch.setattr(unpadded, "FIXED_COST", 0)
-        monkeypatch.setattr(unpadded, "COST_OF_A_COPY", 0)
-        return execution_mode(packed=True)
-
-    return scope
+def packed_mode():
+    return execution_mode(packed=True)
 
 
 def own_layers(d):
@@ -136,14 +127,14 @@ CASES = [
 
 
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
-def test_results_and_gradients_stay_the_same(function, skipping):
+def test_results_and_gradients_stay_the_same(function):
     train = function.settings[0][1]
     plain = observe(function, 38, train)
-    with skipping():
+    with packed_mode():
         assert_same(observe(function, 38, train), plain)
 
 
-def test_a_chain_of_layers_multiplies_no_padding(skipping):
+def test_a_chain_of_layers_multiplies_no_padding():
     def chain(d):
         block = rf.encoder.conformer.ConformerEncoderLayer(d.F, num_heads=2, conv_kernel_size=3)
         with torch.profiler.profile(record_shapes=True) as profile:
@@ -153,14 +144,14 @@ def test_a_chain_of_layers_multiplies_no_padding(skipping):
         assert repr(result) == repr(copy.copy(result)) == repr(d.x)
         return result
 
-    with skipping():
+    with packed_mode():
         _, (result,) = run(case(chain, register=False), 38, True, filler=float("nan"))
     assert result.copy_masked(0).raw_tensor.isfinite().all()
 
 
-def test_frames_beyond_all_lengths_are_computed(skipping):
+def test_frames_beyond_all_lengths_are_computed():
     project = case(lambda d: d.module(rf.Linear(d.F, d.V))(d.x), register=False)
-    with skipping():
+    with packed_mode():
         _, (result,) = run(project, 38, True, extra=1)
     assert result.raw_tensor[:, -1].all()
 
@@ -195,13 +186,13 @@ def test_returnns_packing_functions_keep_the_real_frames():
 
 
 @pytest.mark.parametrize("packs", [False, True])
-def test_a_teacher_in_inference_mode_leaves_no_mask_to_its_student(packs, skipping):
+def test_a_teacher_in_inference_mode_leaves_no_mask_to_its_student(packs):
     def distilled(d, mode):
         block = d.module(rf.encoder.conformer.ConformerEncoderLayer(d.F, num_heads=2, conv_kernel_size=3))
         with mode():
             block(d.x, spatial_dim=d.T)
         return rf.reduce_max(block(d.x, spatial_dim=d.T), axis=d.T)
 
-    with skipping(), execution_mode(packed=packs):
+    with execution_mode(packed=packs):
         modes = torch.inference_mode, torch.no_grad
         assert_same(*(observe(case(lambda d, m=m: distilled(d, m), register=False), 38, False) for m in modes))
