@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import ritorno.frontend as rf
 from ritorno import Dim
+from ritorno.dims.context import execution_mode
+from ritorno.dims.dim import set_lengths
 from ritorno.frontend.ops.alignable import take_unfit_targets
 from ritorno.system.errors import UserError
 from tests.frontend.ragged import ragged
@@ -27,9 +29,11 @@ def vectors(counts, device="cpu"):
     return [torch.randn(count, 3, dtype=torch.float64, device=device, requires_grad=True) for count in counts]
 
 
-def loss_of(encoded, predicted, targets, **options):
+def loss_of(encoded, predicted, targets, max_frames=None, **options):
     batch = Dim(len(targets), name="batch")
     encoded, frames = ragged(encoded, batch, CLASSES, math.nan)
+    if max_frames is not None:
+        set_lengths(frames, frames.dyn_size_ext, encoded.raw_tensor.shape[1], max_total=max_frames)
     predicted, longer = ragged(predicted, batch, CLASSES, math.nan)
     targets, positions = ragged([torch.tensor(labels, dtype=torch.int32) for labels in targets], batch, CLASSES, -7)
     arguments = {"joint": joint, "blank_index": BLANK, "predicted_spatial_dim": longer, **options}
@@ -52,15 +56,16 @@ def alignment_scores(encoded, predicted, labels, monotonic):
 
 
 @both_forms
-@given(batch=st.lists(sequences, min_size=1, max_size=3), block_size=st.sampled_from([5, 1000]))
-def test_losses_gradients_and_counts(batch, monotonic, block_size):
+@given(batch=st.lists(sequences, min_size=1, max_size=3), block_size=st.sampled_from([5, 1000]), static=st.booleans())
+def test_losses_gradients_and_counts(batch, monotonic, block_size, static):
     counts, targets = zip(*batch, strict=True)
     encoded, predicted = vectors(counts), vectors(len(labels) + 1 for labels in targets)
     listed = [list(alignment_scores(*one, monotonic)) for one in zip(encoded, predicted, targets, strict=True)]
     zero = encoded[0][:0].sum()
     expected = torch.stack([-torch.stack(scores).logsumexp(0) if scores else zero for scores in listed])
     take_unfit_targets()
-    actual = loss_of(encoded, predicted, targets, monotonic=monotonic, block_size=block_size)
+    with execution_mode(static_shapes=static):
+        actual = loss_of(encoded, predicted, targets, sum(counts), monotonic=monotonic, block_size=block_size)
     assert take_unfit_targets() == (listed.count([]), len(batch))
     weights = torch.randn_like(actual)
     results = [
@@ -85,6 +90,29 @@ def test_a_blocks_dropout_is_the_same_in_the_backward_pass():
         return loss_of(inputs[:1], inputs[1:], [[0, 2]], joint=noisy, block_size=4)
 
     assert torch.autograd.gradcheck(loss, vectors([3, 3]))
+
+
+def test_static_shapes_run_the_joint_on_as_many_pairs_as_the_bounds_allow():
+    sizes = []
+
+    def measured(encoded, predicted):
+        sizes.append(len(encoded.raw_tensor))
+        return joint(encoded, predicted)
+
+    with execution_mode(static_shapes=True):
+        for max_frames in None, 12:
+            loss_of(vectors([9, 1]), vectors([3, 2]), [[0, 2], [2]], max_frames, joint=measured)
+    assert sizes == [2 * 9 * 3, 12 * 3]
+
+
+def test_a_joint_that_refers_to_a_loop_variable_gets_its_own_gradient():
+    inputs, gradients = (vectors([3]), vectors([3]), [[0, 2]]), []
+    for block_size in 4, 100:
+        total = 0
+        for scale in 1, 5:
+            total += loss_of(*inputs, joint=lambda a, b: scale * joint(a, b), block_size=block_size)  # noqa: B023
+        gradients.append(torch.autograd.grad(total, inputs[0]))
+    torch.testing.assert_close(*gradients)
 
 
 def test_no_logits_are_kept_for_the_backward_pass():

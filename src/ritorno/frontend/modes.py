@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ritorno.dims import Tensor, TensorDict
-from ritorno.dims.context import context_field, current_context
+from ritorno.dims.context import context_field, current_context, execution_mode
 from ritorno.frontend.defaults import Setting, is_float_dtype
 from ritorno.frontend.ops.create import cast
 from ritorno.system.errors import UserError
@@ -24,6 +24,7 @@ __all__ = [
     "amp_cast_compute",
     "amp_cast_float32",
     "control_flow_ctx",
+    "custom_kernels",
     "get_amp_policy",
     "get_current_control_flow_ctx",
     "get_raw_tensor_type",
@@ -93,6 +94,11 @@ def set_static_traceable(flag: bool) -> None:
 def set_static_traceable_ctx(flag: bool = True) -> AbstractContextManager[None]:
     set_static_traceable(flag)
     return nullcontext()
+
+
+def custom_kernels(enabled: bool = True) -> AbstractContextManager[None]:
+    """Use Ritorno's own GPU kernels within the block. Each is first checked against plain torch."""
+    return execution_mode(custom_kernels=enabled)
 
 
 _control_flow = Setting(None)

@@ -1,6 +1,7 @@
 """The paths through weighted automata that take one arc for each frame: their sum, and the best of them.
 
-Scores are logarithms, and -inf stands for impossible. Frames are looped over; sequences and arcs are not.
+Scores are logarithms, and -inf stands for impossible. This is plain torch, with a loop over the frames, and the
+reference for the kernel in `forward_backward`.
 """
 
 import math
@@ -14,7 +15,7 @@ from ritorno.kernels.masks import length_mask
 
 
 class Automaton(NamedTuple):
-    """One for each sequence. A path starts in state 0. An arc of weight -inf is padding."""
+    """One automaton for each sequence. A path starts in state 0. An arc of weight -inf is padding."""
 
     sources: torch.Tensor  # [sequences, arcs], like the next three
     destinations: torch.Tensor
@@ -30,7 +31,7 @@ class Path(NamedTuple):
 
 
 def chain(moves: Mapping[int, tuple[torch.Tensor, torch.Tensor]], final_weights: torch.Tensor) -> Automaton:
-    """States in a row. `moves[n]` has the label and the weight of the arc that enters each state from n before it."""
+    """Put states in a row. `moves[n]` has the label and weight of the arc that enters each state from n before it."""
     states = torch.arange(final_weights.shape[1], device=final_weights.device).expand_as(final_weights)
     arcs = [
         ((states - n).clamp(min=0), states, labels.expand_as(states), torch.where(states >= n, weights, -math.inf))
@@ -41,12 +42,19 @@ def chain(moves: Mapping[int, tuple[torch.Tensor, torch.Tensor]], final_weights:
 
 
 def allowed(mask: torch.Tensor) -> torch.Tensor:
-    """The weight 0 where `mask` holds, and -inf elsewhere."""
+    """Return the weight 0 where `mask` holds, and -inf elsewhere."""
     return torch.where(mask, 0.0, -math.inf)
 
 
+def as_log_probs(logits: torch.Tensor, normalized: bool) -> torch.Tensor:
+    """Return log-probabilities over the last axis. Half precision is too coarse for a sum over frames."""
+    if logits.element_size() < 4:
+        logits = logits.float()
+    return logits if normalized else logits.log_softmax(-1)
+
+
 def full_sum(scores: torch.Tensor, frames: torch.Tensor, automaton: Automaton) -> torch.Tensor:
-    """The log of the sum over all paths, for `scores` [sequences, frames, labels]. Without a path it is -inf.
+    """Return the log of the sum over all paths for `scores` [sequences, frames, labels], or -inf without a path.
 
     Its gradient is the posterior of each label at each frame, and 0 without a path.
     """
@@ -55,7 +63,7 @@ def full_sum(scores: torch.Tensor, frames: torch.Tensor, automaton: Automaton) -
 
 
 def viterbi(scores: torch.Tensor, frames: torch.Tensor, automaton: Automaton) -> Path:
-    """The best path. Of equal ones, it is that with the lowest last state and, from the end, the earliest arcs."""
+    """Return the best path. Ties go to the lowest last state and then, from the end, to the earliest arcs."""
     arc_scores = _arc_scores(scores, frames, automaton)
     arcs, last_state, best = _best_arcs(arc_scores.detach(), frames.long(), automaton)
     found = best != -math.inf
@@ -67,7 +75,7 @@ def viterbi(scores: torch.Tensor, frames: torch.Tensor, automaton: Automaton) ->
 
 
 def _arc_scores(scores: torch.Tensor, frames: torch.Tensor, automaton: Automaton) -> torch.Tensor:
-    """[frames, sequences, arcs]"""
+    """Return the score of each arc at each frame, as [frames, sequences, arcs]."""
     width = scores.shape[1]
     by_arc = scores.transpose(0, 1).gather(2, automaton.labels.expand(width, -1, -1)) + automaton.weights
     is_real = length_mask(frames, width).T[..., None] & (automaton.weights != -math.inf)

@@ -11,14 +11,20 @@ from ritorno.kernels.masks import length_mask
 
 def ctc(labels: torch.Tensor, lengths: torch.Tensor, blank: int, label_loop: bool) -> Automaton:
     """State 2n + 1 is the label at position n, and the even states are the blanks around the labels."""
-    classes = labels.new_full((len(labels), 2 * labels.shape[1] + 1), blank)
+    size, num_states = labels.shape[0], 2 * labels.shape[1] + 1
+    classes = labels.new_full((size, num_states), blank)
     classes[:, 1::2] = torch.where(length_mask(lengths, labels.shape[1]), labels, blank)
-    states, last = torch.arange(classes.shape[1], device=labels.device), 2 * lengths[:, None]
-    is_real, is_label = states <= last, states % 2 == 1
-    may_stay = ~is_label | label_loop
-    may_skip = is_label & ((classes != classes.roll(2, 1)) | (not label_loop))
-    moves = {n: (classes, allowed(is_real & may)) for n, may in enumerate([may_stay, is_real, may_skip])}
-    return chain(moves, allowed(is_real & (states >= last - 1)))
+    states = torch.arange(num_states, device=labels.device)
+    remaining = 2 * lengths[:, None] - states
+    is_real, is_label = remaining >= 0, states % 2 == 1
+    may_stay = is_real if label_loop else is_real & ~is_label
+    may_skip = is_real & (classes != classes.roll(2, 1) if label_loop else is_label)
+    # This is `chain` for the moves 0, 1 and 2 at once. On a GPU, launching small ops takes most of the loss's time.
+    sources = states - torch.arange(3, device=labels.device)[:, None]
+    weights = allowed(torch.stack([may_stay, is_real, may_skip], 1) & (sources >= 0))
+    columns = sources.clamp(min=0), states, classes[:, None]
+    sources, destinations, arc_labels = (column.expand_as(weights).flatten(1) for column in columns)
+    return Automaton(sources, destinations, arc_labels, weights.flatten(1), allowed(is_real & (remaining <= 1)))
 
 
 def ctc_frames_needed(labels: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

@@ -6,17 +6,37 @@ the next label's. So the joint network runs on a block of cells at a time, and a
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
-from ritorno.kernels import full_sum as automaton
+from ritorno.kernels import forward_backward, log_softmax
+from ritorno.kernels.full_sum import Automaton, allowed, chain
 from ritorno.kernels.masks import length_mask
 from ritorno.kernels.recompute import recomputed
 
+BLOCK_SIZE = 8192
+FUSED_BLOCK_SIZE = 32768  # The kernel makes no float32 copies of a block's logits, and the host launches fewer blocks.
 
-def full_sum(
+
+class Cells(NamedTuple):
+    sequence: torch.Tensor
+    time: torch.Tensor
+    position: torch.Tensor
+    is_real: torch.Tensor
+
+
+def count_cells(frames: torch.Tensor, lengths: torch.Tensor, monotonic: bool) -> torch.Tensor:
+    """Return the number of cells that the alignments of each sequence can pass."""
+    frames, lengths = frames.long(), lengths.long()
+    if monotonic:  # any number of blanks and of labels so far, but not all of both
+        return ((frames - lengths + 1) * (lengths + 1) - 1).clamp(min=0)
+    return frames * (lengths + 1)
+
+
+def log_likelihood(
     joint: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
     encoded: torch.Tensor,
     predicted: torch.Tensor,
@@ -24,57 +44,92 @@ def full_sum(
     frames: torch.Tensor,
     lengths: torch.Tensor,
     *,
+    num_cells: int,
     blank: int,
+    normalized: bool,
     monotonic: bool,
-    block_size: int,
+    block_size: int | None,
 ) -> torch.Tensor:
-    """The log-probability of each sequence of `labels`, or -inf if it has no alignment.
+    """Return the log-probability of each sequence of `labels`, or -inf if it has no alignment.
 
     `joint` takes rows of `encoded` [sequences, frames, ...] and of `predicted` [sequences, labels + 1, ...], and gives
-    log-probabilities [rows, classes]. The counts `frames` and `lengths` are on the host.
+    logits [rows, classes]. It runs on `num_cells` rows in all, which must be at least the sum of `count_cells`.
+    `frames` and `lengths` are on the device, and are not read on the host.
     """
-    size, width, positions = len(labels), encoded.shape[1], labels.shape[1] + 1
-    cells = _cells(frames, lengths, width, positions, monotonic)
-    cells, frames, lengths = (x.to(encoded.device, non_blocking=True) for x in (cells, frames, lengths))
-    following = torch.where(length_mask(lengths, positions), F.pad(labels, [0, 1]), blank)
-    wanted = torch.stack([torch.full_like(following, blank), following], -1)
+    size, width, positions = labels.shape[0], encoded.shape[1], labels.shape[1] + 1
+    cells = _list_cells(frames, lengths, num_cells, monotonic)
+    following = F.pad(labels, [0, predicted.shape[1] - labels.shape[1]])
+    following = torch.where(length_mask(lengths, predicted.shape[1]), following, blank).flatten()
+    encoded_rows, predicted_rows = (_as_rows(x, cells.is_real[:1].any()) for x in (encoded, predicted))
 
-    at_frame, at_position = _looking_up(encoded), _looking_up(predicted)
-    blocks, picked = cells.split(block_size), []
-    for block in blocks:
-        row, time, position = block.unbind(1)
-        with recomputed() if len(blocks) > 1 else nullcontext():
-            log_probs = joint(at_frame(row, time), at_position(row, position))
-            picked.append(log_probs.gather(1, wanted[row, position]))
+    def score(frame_index: torch.Tensor, position_index: torch.Tensor) -> torch.Tensor:
+        at_frame = encoded_rows.index_select(0, frame_index).to(encoded.dtype)
+        at_position = predicted_rows.index_select(0, position_index).to(predicted.dtype)
+        logits = joint(at_frame, at_position)
+        return log_softmax.blank_and_label(logits, following.index_select(0, position_index), blank, normalized)
+
+    is_fused = not normalized and log_softmax.applies_to(encoded)
+    indices = cells.sequence * width + cells.time, cells.sequence * predicted.shape[1] + cells.position
+    picked = _in_blocks(score, *indices, block_size or (FUSED_BLOCK_SIZE if is_fused else BLOCK_SIZE), is_fused)
 
     # Each step of the automaton takes one symbol. In the standard form, a label is a step without a frame.
-    row, time, position = cells.unbind(1)
-    step, steps, most_steps = (
-        (time, frames, width) if monotonic else (time + position, frames + lengths, width + positions - 1)
-    )
-    scores = picked[0].new_full((size, most_steps, positions, 2), -math.inf)
-    scores[row, step, position] = torch.cat(picked)
-    return automaton.full_sum(scores.flatten(2), steps, _counter(lengths, positions))
-
-
-def _cells(frames: torch.Tensor, lengths: torch.Tensor, width: int, positions: int, monotonic: bool) -> torch.Tensor:
-    """[cells, 3]: the sequence, frame and position of each cell that an alignment can pass."""
-    passable = length_mask(frames, width)[:, :, None] & length_mask(lengths + 1, positions)[:, None]
     if monotonic:
-        blanks_so_far = torch.arange(width)[:, None] - torch.arange(positions)
-        passable &= (blanks_so_far >= 0) & (blanks_so_far <= (frames - lengths)[:, None, None])
-    return passable.nonzero()
+        step, steps, max_steps = cells.time, frames, width
+    else:
+        step, steps, max_steps = cells.time + cells.position, frames + lengths, width + positions - 1
+    spare = size * max_steps * positions  # one more slot, for the cells that only fill up `num_cells`
+    slots = torch.where(cells.is_real, (cells.sequence * max_steps + step) * positions + cells.position, spare)
+    scores = picked.new_full((spare + 1, 2), -math.inf).index_copy(0, slots, picked)
+    scores = scores[:spare].view(size, max_steps, 2 * positions)
+    return forward_backward.padded_log_likelihood(scores, steps, _counter(lengths, positions), normalized=True)
 
 
-def _looking_up(x: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """`x[row, column]`, with a faster backward pass. That adds up hundreds of terms, so not in half precision."""
-    flat = x.flatten(0, 1).to(torch.promote_types(x.dtype, torch.float32))
-    return lambda row, column: flat.index_select(0, row * x.shape[1] + column).to(x.dtype)
+def _list_cells(frames: torch.Tensor, lengths: torch.Tensor, num_cells: int, monotonic: bool) -> Cells:
+    """List the cells of all sequences in turn. They repeat to fill up `num_cells`, so `joint` never sees padding."""
+    counts = count_cells(frames, lengths, monotonic)
+    ends, total = counts.cumsum(0), counts.sum()
+    index = torch.arange(num_cells, device=frames.device)
+    repeated = index % total.clamp(min=1)
+    sequence = torch.searchsorted(ends, repeated, right=True).clamp(max=frames.shape[0] - 1)
+    within, positions = repeated - (ends - counts)[sequence], (lengths + 1)[sequence]
+    blanks, position = within // positions, within % positions
+    return Cells(sequence, blanks + position if monotonic else blanks, position, index < total)
 
 
-def _counter(lengths: torch.Tensor, positions: int) -> automaton.Automaton:
+def _as_rows(x: torch.Tensor, has_cells: torch.Tensor) -> torch.Tensor:
+    """Flatten the first two axes. A row's gradient adds up hundreds of terms, so it is not in half precision.
+
+    A batch without any real cell is filled up from its padding, which may hold NaN.
+    """
+    return torch.where(has_cells, x.flatten(0, 1), 0).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _in_blocks(
+    score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    frame_index: torch.Tensor,
+    position_index: torch.Tensor,
+    block_size: int,
+    is_fused: bool,
+) -> torch.Tensor:
+    """Concatenate `score` of each block. If there are several, the backward pass computes their logits again."""
+    blocks = list(zip(frame_index.split(block_size), position_index.split(block_size), strict=True))
+    picked = []
+    for block in blocks:
+        if len(blocks) == 1 or (is_fused and log_softmax.needs_check(frame_index)):
+            picked.append(score(*block))  # A kernel cannot be checked while its ops are recorded.
+        elif torch.compiler.is_compiling():
+            picked.append(checkpoint(score, *block, use_reentrant=False))
+        else:
+            # `checkpoint` would call the user's joint again during backward. By then the train flag, or a loop
+            # variable that a lambda refers to, may have changed, and the gradient would be wrong without an error.
+            with recomputed():
+                picked.append(score(*block))
+    return torch.cat(picked)
+
+
+def _counter(lengths: torch.Tensor, positions: int) -> Automaton:
     """A state is the number n of labels so far. It stays by score 2n, the blank's, and moves on by score 2n + 1."""
     states = torch.arange(positions, device=lengths.device)
     free = torch.zeros((), device=lengths.device)
     moves = {0: (2 * states, free), 1: ((2 * states - 1).clamp(min=0), free)}
-    return automaton.chain(moves, automaton.allowed(states == lengths[:, None]))
+    return chain(moves, allowed(states == lengths[:, None]))

@@ -12,10 +12,10 @@ from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.alignable import counted_loss
 from ritorno.frontend.ops.flat import FlatBatch
-from ritorno.frontend.ops.logits import as_log_probs
 from ritorno.frontend.ops.masking import masked, move
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.kernels import full_sum as kernel
+from ritorno.kernels.forward_backward import padded_log_likelihood
 from ritorno.kernels.masks import length_mask
 from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError, UserError, brief
@@ -68,8 +68,11 @@ def full_sum_loss(
 
     With `logits_normalized`, any scores are taken as they are. A sequence without a path gives 0 and is counted.
     """
-    batch, paths = _inputs(logits, logits_normalized, automaton, input_spatial_dim)
-    total = kernel.viterbi(*paths).score if max_approx else kernel.full_sum(*paths)
+    batch, scores, frames, raws = _inputs(logits, automaton, input_spatial_dim)
+    if max_approx:
+        total = kernel.viterbi(kernel.as_log_probs(scores, logits_normalized), frames, raws).score
+    else:
+        total = padded_log_likelihood(scores, frames, raws, normalized=logits_normalized)
     return wrap(counted_loss(total, "full-sum").view(batch.shape), batch.dims)
 
 
@@ -78,8 +81,8 @@ def best_path(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each frame's label, the state that it leads to, and whether the sequence has a path. If not, both are 0."""
     with torch.no_grad():
-        batch, paths = _inputs(logits, logits_normalized, automaton, input_spatial_dim)
-        path = kernel.viterbi(*paths)
+        batch, scores, frames, raws = _inputs(logits, automaton, input_spatial_dim)
+        path = kernel.viterbi(kernel.as_log_probs(scores, logits_normalized), frames, raws)
     labels, states = (
         wrap(raw.int().view(*batch.shape, raw.shape[1]), (*batch.dims, input_spatial_dim), None, sparse_dim)
         for raw, sparse_dim in ((path.labels, logits.feature_dim), (path.states, automaton.state_dim))
@@ -98,8 +101,9 @@ def wrap_automaton(raws: kernel.Automaton, dims: tuple[Dim, ...], shape: tuple[i
 
 
 def _inputs(
-    logits: Tensor, normalized: bool, automaton: Automaton, frames: Dim
-) -> tuple[FlatBatch, tuple[torch.Tensor, torch.Tensor, kernel.Automaton]]:
+    logits: Tensor, automaton: Automaton, frames: Dim
+) -> tuple[FlatBatch, torch.Tensor, torch.Tensor, kernel.Automaton]:
+    """Return the batch, and its raw logits, frame counts and automata, all on the logits' device."""
     classes, arcs, states = feature_dim_of(logits, ""), automaton.arc_dim, automaton.state_dim
 
     def column(name: str, dim: Dim, indexes: Dim | None = None) -> tuple[Tensor, list[Dim]]:
@@ -117,14 +121,16 @@ def _inputs(
     scores, sources, destinations, labels, weights, final_weights = batch.raws
 
     def real(raw: torch.Tensor, dim: Dim) -> torch.Tensor:
+        if dim.dimension is not None:
+            return raw
         return torch.where(length_mask(batch.lengths(dim, logits.device), raw.shape[1]), raw, -math.inf)
 
     raws = kernel.Automaton(sources, destinations, labels, real(weights, arcs), real(final_weights, states))
-    return batch, (as_log_probs(scores, normalized), batch.lengths(frames, logits.device), raws)
+    return batch, scores, batch.lengths(frames, logits.device), raws
 
 
 def _checked(indices: torch.Tensor, name: str, dim: Dim) -> torch.Tensor:
-    """Only on the host, where reading them waits for nothing."""
+    """Return `indices`. Those on the host, where reading waits for nothing, raise a DimError if outside of `dim`."""
     can_read = indices.is_cpu and not (torch.compiler.is_compiling() or has_static_shapes())
     if can_read and len(wrong := indices[(indices < 0) | (indices >= width_of(dim))]):
         raise DimError(f"The automaton's {name} include {int(wrong[0])}, which is outside of {dim!r}.")

@@ -14,15 +14,15 @@ from ritorno.frontend.ops.binary import where
 from ritorno.frontend.ops.create import cast, copy_to_device, set_sparse_dim
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.logic import assert_
-from ritorno.frontend.ops.logits import as_log_probs, check_classes
+from ritorno.frontend.ops.logits import check_classes
 from ritorno.frontend.ops.masking import move
 from ritorno.frontend.ops.pad import shift_right
 from ritorno.frontend.ops.reduce import reduce_argmax, reduce_sum
 from ritorno.frontend.ops.scatter import scatter
 from ritorno.frontend.ops.selection import masked_select
 from ritorno.frontend.ops.shape import chosen, feature_dim_of
-from ritorno.kernels import topologies
-from ritorno.kernels.full_sum import full_sum, viterbi
+from ritorno.kernels import forward_backward, topologies
+from ritorno.kernels.full_sum import as_log_probs, viterbi
 from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError
 from ritorno.system.log import warn_once
@@ -54,15 +54,18 @@ def ctc_loss(
     """
     if use_native_op:
         warn_once("use_native_op of rf.ctc_loss has no effect: no compiled code is needed.")
-    batch, log_probs, labels = _inputs(
-        logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
-    )
+    batch, scores, labels = _inputs(logits, targets, input_spatial_dim, targets_spatial_dim, blank_index)
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
-    if max_approx or not label_loop or has_static_shapes():  # torch's kernel reads the lengths on the host
-        paths = log_probs, frames, topologies.ctc(labels, lengths, blank_index, label_loop)
-        raw = counted_loss(viterbi(*paths).score if max_approx else full_sum(*paths), "CTC")
-    else:
+    if max_approx:
+        automaton = topologies.ctc(labels, lengths, blank_index, label_loop)
+        raw = counted_loss(viterbi(as_log_probs(scores, logits_normalized), frames, automaton).score, "CTC")
+    elif forward_backward.applies_to(scores) or not label_loop or has_static_shapes():
+        automaton = topologies.ctc(labels, lengths, blank_index, label_loop)
+        total = forward_backward.padded_log_likelihood(scores, frames, automaton, normalized=logits_normalized)
+        raw = counted_loss(total, "CTC")
+    else:  # torch's kernel, which reads the lengths on the host
         count_targets(topologies.ctc_frames_needed(labels, lengths) <= frames, "CTC")
+        log_probs = as_log_probs(scores, logits_normalized)
         if log_probs.shape[1] == 0:
             log_probs = F.pad(log_probs, [0, 0, 0, 1])  # torch refuses a batch without frames
         frames, lengths = (batch.lengths(dim) for dim in (input_spatial_dim, targets_spatial_dim))
@@ -81,11 +84,10 @@ def ctc_best_path(
     label_loop: bool = True,
 ) -> Tensor:
     """The most likely class of each frame, given the targets, or blanks if they do not fit. Frames come first."""
-    batch, log_probs, labels = _inputs(
-        logits, logits_normalized, targets, input_spatial_dim, targets_spatial_dim, blank_index
-    )
+    batch, scores, labels = _inputs(logits, targets, input_spatial_dim, targets_spatial_dim, blank_index)
+    log_probs = as_log_probs(scores.detach(), logits_normalized)
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
-    best = viterbi(log_probs.detach(), frames, topologies.ctc(labels, lengths, blank_index, label_loop))
+    best = viterbi(log_probs, frames, topologies.ctc(labels, lengths, blank_index, label_loop))
     path = torch.where(best.states % 2 == 1, best.labels, blank_index).int()
     return wrap(path.T.reshape(path.shape[1], *batch.shape), (input_spatial_dim, *batch.dims), None, logits.feature_dim)
 
@@ -133,13 +135,13 @@ def ctc_no_label_loop_blank_durations_from_path(
 
 
 def _inputs(
-    logits: Tensor, normalized: bool, targets: Tensor, frames: Dim, positions: Dim, blank: int
+    logits: Tensor, targets: Tensor, frames: Dim, positions: Dim, blank: int
 ) -> tuple[FlatBatch, torch.Tensor, torch.Tensor]:
     classes = feature_dim_of(logits, "")
     check_classes(width_of(classes), targets, blank)
     batch = FlatBatch((logits, [frames, classes]), (targets, [positions]))
     scores, labels = batch.raws
-    return batch, as_log_probs(scores, normalized), move(labels, scores.device).long()
+    return batch, scores, move(labels, scores.device).long()
 
 
 def _label_starts(path: Tensor, frames: Dim, blank: int) -> Tensor:
