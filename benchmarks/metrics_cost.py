@@ -35,7 +35,7 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
-        timing(TrainStep, "learn", seconds),
+        timing(TrainStep, "run", seconds),
         timing(recorder._Records, "add_step", seconds),
         timing(recorder._Boards, "add_step", seconds),
     ):

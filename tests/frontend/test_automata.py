@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import ritorno.frontend as rf
 from ritorno import Dim
-from ritorno.frontend.ops.alignable import take_unfit_targets
 from ritorno.system.errors import UserError
+from tests.frontend.alignable import take_unfit_targets
 from tests.frontend.ragged import ragged
 
 BLANK, LABELS, CLASSES = 1, Dim(3, name="labels"), Dim(6, name="classes")

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import ritorno.frontend as rf
 from ritorno import Dim, Tensor, TensorDict, batch_dim, single_step_dim
 from ritorno.dims.random_fill import tensor_dict_fill_random_numpy_
-from ritorno.frontend.ops.alignable import take_unfit_targets
 from ritorno.system.errors import DimError
+from tests.frontend.alignable import take_unfit_targets
 
 B, C = Dim(3, name="rows"), Dim(4, name="classes")
 

@@ -12,8 +12,8 @@ import ritorno.frontend as rf
 from ritorno import Dim
 from ritorno.dims.context import execution_mode
 from ritorno.dims.dim import set_lengths
-from ritorno.frontend.ops.alignable import take_unfit_targets
 from ritorno.system.errors import UserError
+from tests.frontend.alignable import take_unfit_targets
 from tests.frontend.ragged import ragged
 
 BLANK, CLASSES = 1, Dim(3, name="classes")

@@ -61,7 +61,7 @@ def test_it_has_the_scores_the_pace_and_the_account(project, cli):
 
 
 def test_waiting_is_the_time_that_the_data_takes(project, cli, monkeypatch):
-    now, batches, learn = [0.0], Loader.batches, TrainStep.learn
+    now, batches, learn = [0.0], Loader.batches, TrainStep.run
 
     def spend(seconds, result):
         now[0] += seconds
@@ -69,7 +69,7 @@ def test_waiting_is_the_time_that_the_data_takes(project, cli, monkeypatch):
 
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
     monkeypatch.setattr(Loader, "batches", lambda *a, **k: (spend(1, batch) for batch in batches(*a, **k)))
-    monkeypatch.setattr(TrainStep, "learn", lambda *a, **k: spend(3, learn(*a, **k)))
+    monkeypatch.setattr(TrainStep, "run", lambda *a, **k: spend(3, learn(*a, **k)))
     project.configure(INTERRUPTIBLE)
     cli("config.py")
     assert [(own["seconds_waited"], own["seconds"]) for own in records("steps")] == [(10, 40), (10, 40)]

@@ -14,12 +14,11 @@ from ritorno.data.batching import Batch, BatchOptions, Cursor
 from ritorno.data.source import Field
 from ritorno.runtime import model as model_module
 from ritorno.runtime.cuda_graph.options import GraphOptions
-from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.metrics import StepOutput
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.unalignable import count_unfit
+from ritorno.runtime.unalignable import UnalignableCounter
 from ritorno.train import captured as steps
-from ritorno.train import step as learner
 from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser
 from tests.frontend.second_device import SecondDevice
 from tests.train.tape import OwnGenerator, TapeRecorder
@@ -34,7 +33,6 @@ GRAPHS = "del epoch_start, epoch_end\nnum_epochs, torch_cuda_graph = 3, {'widths
 @pytest.fixture
 def tape(monkeypatch):
     monkeypatch.setattr(steps, "GraphCapturer", TapeRecorder)
-    monkeypatch.setattr(learner, "GraphCapturer", TapeRecorder)
     TapeRecorder.captures = TapeRecorder.replays = 0
     return TapeRecorder
 
@@ -77,8 +75,8 @@ class Bench:
         dataset = SimpleNamespace(
             name="train", spec={"audio": Field("float32", (None,)), "labels": Field("int32", (None,))}
         )
-        self.feed = self.model.feed(SimpleNamespace(dataset=dataset, pins_memory=True), with_targets=True)
-        self.mark, self.calls = mark, 0
+        self.feed = self.model.input_builder(SimpleNamespace(dataset=dataset, pins_memory=True), with_targets=True)
+        self.mark, self.calls, self.unalignable = mark, 0, UnalignableCounter()
         updater = SimpleNamespace(backward=torch.Tensor.backward)
         self.graphs = steps.CapturedSteps(
             GraphOptions(**options), self.model, updater, self.step, self.feed, BatchOptions()
@@ -89,28 +87,30 @@ class Bench:
         self.mark(model, extern_data["audio"], extern_data["labels"])
 
     def captured(self, number):
-        with self.model.mode(training=True):
-            return self.graphs.add_gradient(
-                speech(number % 5), number, lambda: self.model.reseed(number), with_exp=False
-            )
+        with self.model.scope(training=True):
+            output = self.graphs.add_gradient(speech(number % 5), number, lambda: self.model.reseed(number))
+        return output and self.scores(output)
 
     def usual(self, number):
-        with self.model.mode(training=True):
-            rf.init_train_step_run_ctx(train_flag=True, step=number)
-            ctx = self.model.run(self.step, self.feed, speech(number % 5))
+        with self.model.scope(training=True):
+            ctx = self.model.run(self.step, self.feed, speech(number % 5), train_flag=True, step=number)
             ctx.total_loss().raw_tensor.backward()
-            return LossAccumulator.of(ctx.losses, with_exp=False)
+            return self.scores(StepOutput.of(ctx))
+
+    def scores(self, output):
+        self.unalignable.add(speech(0).tags, output.alignable)
+        return output.scores()
 
     def outcome(self, run, numbers):
         """The scores, the summed gradient, the running statistics and the count of unfit targets. All is undone."""
         module, restore = self.model.torch_module, self.model.snapshot_buffers()
-        count_unfit()
+        self.unalignable = UnalignableCounter()
         scores = [run(number).read() for number in numbers]
         tensors = [each.grad for each in module.parameters()] + list(module.buffers())
         tensors = [each if each is None else each.cpu().clone() for each in tensors]
         restore()
         module.zero_grad()
-        return scores, tensors, count_unfit()
+        return scores, tensors, self.unalignable.counts()
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta", ON_GPU], indirect=True)
@@ -123,7 +123,7 @@ def test_replays_on_other_lengths_sum_up_the_usual_gradient(device):
     captured = bench.outcome(bench.captured, range(4))
     assert bench.calls == 2 + 2  # the comparison of the losses, the warm-up and the capture
     torch.testing.assert_close(captured, bench.outcome(bench.usual, range(4)), rtol=2e-3, atol=2e-3)
-    assert captured[2] == ((0, 0) if device == "meta" else (4, 12))
+    assert captured[2] == (4, 12)
 
 
 def test_replays_draw_anew_and_follow_the_step(device):

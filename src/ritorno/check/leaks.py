@@ -37,7 +37,7 @@ def check_padding(findings: Findings, model: ModelRunner, option: str, step: Ste
     if not (keys and (pair := _pair(batches, keys))):
         return "none possible: the sequences are of one length"
     short, long = pair
-    with _exact(model), model.mode(training=False), _trained_look(model):
+    with _exact(model), model.scope(training=False), _trained_look(model):
         try:
             alone = _Run(model, step, short)
         except Exception as error:  # It may be too short for a kernel, which no real batch is.

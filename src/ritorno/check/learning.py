@@ -9,7 +9,6 @@ from itertools import chain
 
 import torch
 
-import ritorno.frontend as rf
 from ritorno.check.findings import Findings, counted
 from ritorno.check.sample import Sample, copy_of, num_values, timed_keys
 from ritorno.config.build import build_rates, build_store, read_options, read_update_options
@@ -17,48 +16,46 @@ from ritorno.config.values import Config
 from ritorno.data.batching import Batch
 from ritorno.report.memory import peak_memory
 from ritorno.runtime.model import ModelRunner
-from ritorno.runtime.unalignable import count_unfit
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.file_cache.cache import in_units
 from ritorno.train.evaluation import Hooks
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import TrainOptions
 from ritorno.train.step import TrainStep
+from ritorno.train.strategies.rank_batches import RankBatch
 
 _MAX_SECONDS = 10.0  # of one step. A login node may be shared, and far slower than the job's GPU.
 _MAX_SHARE_OF_MEMORY = 0.25
-_MAX_UNFIT = 0.2
+_MAX_UNALIGNABLE = 0.2
 _FEW = 4
 _LATE_STEP = 10**6
 
 
-class Lesson:
+class TrialTraining:
     """A training of a few updates, each from one batch."""
 
     def __init__(self, findings: Findings, config: Config, model: ModelRunner, sample: Sample) -> None:
         self._findings, self._model, self._sample = findings, model, sample
         self._num_epochs, self._options = build_store(config).options.num_epochs, read_options(config, TrainOptions)
-        self._feed = model.feed(sample.loader, with_targets=True)
+        self._inputs = model.input_builder(sample.loader, with_targets=True)
         options, rates = replace(read_update_options(config), accum_grad_multiple_step=1), build_rates(config)
         self._updater = Updater(options, rates.options, model)
-        self._updater.epoch_rate = rates.of_epoch(1, {})
-        self._learner = TrainStep(model, self._updater, self._feed, self._options)
+        self._rate = rates.of_epoch(1, {})
+        self._step = TrainStep(model, self._updater, self._inputs, self._options)
 
     def run(self, *, minds_gradients: bool) -> None:
         model, batches = self._model, self._sample.batches
-        with model.mode(training=True):
+        with model.scope(training=True):
             Hooks(self._options, model).call("epoch_start", "train", model.step)
-            self._updater.set_rate(0.0)
-            count_unfit()
+            self._updater.begin_epoch(self._rate)
             with _gradients(model) as reached:
                 for batch in batches:
-                    self._learner.learn(copy_of(batch, slice(_FEW)))
+                    self._step.run(RankBatch(copy_of(batch, slice(_FEW))))
                 self._measure(batches[-1])
-                unfit, total = count_unfit()
+                unalignable, total = self._step.metrics.unalignable.counts()
                 if None in reached.values() and minds_gradients:
                     self._try_late(batches[0])
-                    count_unfit()
-        self._judge_targets(unfit, total, learns=any(reached.values()))
+        self._judge_targets(unalignable, total, learns=any(reached.values()))
         if minds_gradients and (names := _outermost([name for name in reached if reached[name] is None], model)):
             self._findings.problem(
                 f"No gradient reaches {', '.join(names[:8])}{f' and {len(names) - 8} more' * (len(names) > 8)}, so "
@@ -71,16 +68,17 @@ class Lesson:
         step = with_keywords(self._options.train_step, "train_step", "model", "extern_data")
         for training in True, False:
             self._model.torch_module.train(training)
-            rf.init_train_step_run_ctx(train_flag=training, step=_LATE_STEP, epoch=self._num_epochs)
             with suppress(Exception):  # A schedule need not reach so far.
-                self._model.run(step, self._feed, copy_of(batch, slice(_FEW))).total_loss().raw_tensor.backward()
+                late = {"train_flag": training, "step": _LATE_STEP, "epoch": self._num_epochs}
+                ctx = self._model.run(step, self._inputs, copy_of(batch, slice(_FEW)), run_ctx=None, **late)
+                ctx.total_loss().raw_tensor.backward()
         self._updater.drop_gradients()
 
-    def _judge_targets(self, unfit: int, total: int, *, learns: bool) -> None:
-        if unfit:
-            (self._findings.problem if unfit > _MAX_UNFIT * total else self._findings.warning)(
-                f"{unfit} of the {total} targets that were tried are too long for their input, so their loss is 0. "
-                "Subsample less, use larger units, or drop those sequences.",
+    def _judge_targets(self, unalignable: int, total: int, *, learns: bool) -> None:
+        if unalignable:
+            (self._findings.problem if unalignable > _MAX_UNALIGNABLE * total else self._findings.warning)(
+                f"{unalignable} of the {total} targets that were tried are too long for their input, "
+                "so their loss is 0. Subsample less, use larger units, or drop those sequences.",
                 "train_step",
             )
         elif not learns:
@@ -136,7 +134,8 @@ class Lesson:
 
         part, began = copy_of(batch, slice(rows)), time.perf_counter()
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            self._learner.learn(part)
+            self._step.run(RankBatch(part))
+        self._step.settle()
         if self._model.device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - began, sum(kept.values())

@@ -7,7 +7,7 @@ from dataclasses import replace
 import ritorno.frontend as rf
 from ritorno.check.findings import Findings
 from ritorno.check.leaks import FOUND, Step, check_padding
-from ritorno.check.learning import Lesson
+from ritorno.check.learning import TrialTraining
 from ritorno.check.sample import Replay, Sample
 from ritorno.config.values import Config
 from ritorno.data.batching import Batch
@@ -32,19 +32,18 @@ class Steps:
         self._findings, self._model, self._skip = findings, model, skip
 
     def train(self, config: Config, sample: Sample) -> None:
-        lesson = None
+        trial = None
         with self._findings.trying("optimizer"):
-            lesson = Lesson(self._findings, config, self._model, sample)
-        if lesson:
+            trial = TrialTraining(self._findings, config, self._model, sample)
+        if trial:
             with self._trying("train_step", "training", [sample]):
-                lesson.run(minds_gradients="gradients" not in self._skip)
+                trial.run(minds_gradients="gradients" not in self._skip)
 
     def evaluate(self, options: TrainOptions, samples: Mapping[str, Sample]) -> None:
         """`epoch_end` is left out, since it is there to write."""
         model, sample = self._model, next(iter(samples.values()))
 
         def step(batch: Batch) -> rf.RunCtx:
-            rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
             return model.run(with_keywords(options.train_step, "train_step", "model", "extern_data"), feed, batch)
 
         with self._trying("train_step", "evaluation", samples.values()):
@@ -52,7 +51,7 @@ class Steps:
             evaluator = Evaluator(model, loaders, replace(options, epoch_end=None))
             for name in loaders:
                 evaluator.score(name, _unwatched)
-            feed = model.feed(sample.loader, with_targets=True)
+            feed = model.input_builder(sample.loader, with_targets=True)
             self._seek_leaks("train_step", step, sample)
 
     def forward(self, options: ForwardOptions, sample: Sample) -> None:
@@ -61,12 +60,12 @@ class Steps:
         def step(batch: Batch) -> rf.RunCtx:
             if expected := options.model_outputs and declare("model_outputs", options.model_outputs):
                 expected.reset_content()
-            rf.init_forward_step_run_ctx(expected_outputs=expected or None, step=model.step, epoch=model.epoch)
-            return model.run(with_keywords(options.forward_step, "forward_step", "model", "extern_data"), feed, batch)
+            forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
+            return model.run(forward_step, feed, batch, stage="forward_step", expected_outputs=expected or None)
 
         with self._trying("forward_step", "forward", [sample]):
             forward(model, _few(sample), options, _unwatched)
-            feed = model.feed(sample.loader, with_targets=False)
+            feed = model.input_builder(sample.loader, with_targets=False)
             self._seek_leaks("forward_step", step, sample)
 
     def search(self, options: SearchOptions, sample: Sample) -> None:

@@ -47,9 +47,7 @@ class Step(torch.nn.Module):
                 raws, with_scalar_dyn_sizes=False, duplicate_dims_are_excluded=True
             )
             model = self._model
-            rf.init_forward_step_run_ctx(
-                expected_outputs=self._expected, step=max(model.step - 1, 0), epoch=model.epoch
-            )
+            model.begin_step("forward_step", expected_outputs=self._expected)
             self._step(
                 model=model.module, extern_data=TensorDict({key: x.copy() for key, x in self.inputs.data.items()})
             )

@@ -86,6 +86,7 @@ class RunCtx:
         self.expected_outputs = expected_outputs
         self.losses: dict[str, Loss] = {}
         self.outputs = TensorDict()
+        self.alignable: list[torch.Tensor] = []  # for each call of a sequence loss: which targets have an alignment
         self._train_flags: dict[Callable[..., Any], bool] = {}
 
     def get_step_tensor(self) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-import ritorno.frontend as rf
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.dims import Dim, Tensor, TensorDict
@@ -39,7 +38,7 @@ class _Values(NamedTuple):
 def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: PassCallback) -> None:
     forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
     expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
-    feed = model.feed(data, with_targets=False)
+    feed = model.input_builder(data, with_targets=False)
     # The callback usually writes files, so rank 0 alone has it, and is sent the outputs of the others.
     begin, process_seq, finish = _callback_methods(
         ForwardCallbackIface if own_rank().index else options.forward_callback
@@ -49,8 +48,7 @@ def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: Pa
     def run(batch: Batch) -> tuple[list[str], dict[str, _Values]]:
         if expected is not None:
             expected.reset_content()
-        rf.init_forward_step_run_ctx(expected_outputs=expected, step=max(model.step - 1, 0), epoch=model.epoch)
-        ctx = model.run(forward_step, feed, batch)
+        ctx = model.run(forward_step, feed, batch, stage="forward_step", expected_outputs=expected)
         ctx.check_outputs_complete()
         outputs, size = ctx.outputs.data, len(batch.tags)
         templates.update({name: output.copy_template() for name, output in outputs.items()})
@@ -60,7 +58,7 @@ def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: Pa
         return list(in_parts(run, batch)) if options.forward_auto_split_batch_on_oom else [run(batch)]
 
     count, began, no_scores = 0, time.monotonic(), LossAccumulator()
-    with model.mode(training=False), closing(data):
+    with model.scope(training=False), closing(data):
         _begin_on_all_ranks(begin, model)
         with (
             watch(PassInfo("Forward", model.device)) as meter,

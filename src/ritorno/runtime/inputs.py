@@ -1,7 +1,7 @@
 """From a batch of arrays to the `extern_data` of a step."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from ritorno.data.batching import Batch
 from ritorno.data.dataset import Dataset
 from ritorno.data.source import Field
 from ritorno.dims import Dim, Tensor, TensorDict, batch_dim
-from ritorno.dims.dim import set_lengths
+from ritorno.dims.dim import bound, set_lengths
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.masking import move
+from ritorno.runtime.transfer import BatchSender, CopyStream
 from ritorno.system.errors import ConfigError, DataError, DimError, did_you_mean
 from ritorno.system.log import warn_once
 
@@ -30,6 +31,13 @@ def declare(name: str, declarations: Mapping[str, Any] | TensorDict) -> TensorDi
     return templates
 
 
+class DeviceBatch(NamedTuple):
+    """A batch's numeric arrays and their lengths by data key, on the device and in the batch's own shapes."""
+
+    values: dict[str, torch.Tensor]
+    lengths: dict[str, torch.Tensor]
+
+
 class InputBuilder:
     """Checks once that a dataset fits `extern_data`, and then binds each of its batches to the declared dims."""
 
@@ -45,6 +53,7 @@ class InputBuilder:
         self._pins_memory = pins_memory and device.type == "cuda"
         self._dataset, self.spec = dataset.name, dataset.spec
         self._device = device
+        self._sender: BatchSender | None = None
         self._templates: dict[str, Tensor] = {}
         spec = {"seq_idx": Field("int64", ()), **dataset.spec}
         if not templates.data:
@@ -80,11 +89,28 @@ class InputBuilder:
                 raise ConfigError(f"extern_data declares {key!r} as {template!r}, but batch_dim must come first.")
 
     def __call__(self, batch: Batch) -> TensorDict:
-        values = {key: self._on_device(array) for key, array in self.arrays(batch).items()}
+        arrays, on_device = self.arrays(batch), self.to_device(batch)
         lengths = {key: torch.from_numpy(each) for key, each in batch.lengths.items()}
-        extern_data = self.bind(len(batch.tags), values, lengths)
+        extern_data = self.bind(len(batch.tags), arrays | on_device.values, lengths, on_device.lengths)
         extern_data.data["seq_tag"] = wrap(batch.tags, (self.batch_dim,))
         return extern_data
+
+    def send_ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield the same batches. On a GPU, each is copied to the device while the step before it runs."""
+        if not CopyStream.works_on(self._device):
+            return batches
+        self._sender = self._sender or BatchSender(CopyStream(self._device), self._numeric_arrays)
+        return self._sender.send_ahead(batches)
+
+    def to_device(self, batch: Batch) -> DeviceBatch:
+        """Return what was sent ahead of `batch`, or else copy it now. Only `arrays` checks its values."""
+        tensors = self._sender and self._sender.take(batch)
+        if not tensors:
+            tensors = {name: self._copied(array) for name, array in self._numeric_arrays(batch).items()}
+        result = DeviceBatch({}, {})
+        for (kind, key), tensor in tensors.items():
+            getattr(result, kind)[key] = tensor
+        return result
 
     def arrays(self, batch: Batch) -> dict[str, np.ndarray]:
         """Those of the declared keys, checked."""
@@ -105,10 +131,19 @@ class InputBuilder:
         dims = {key: template.dims[1] for key, template in self._templates.items() if key in batch.lengths}
         return {key: dim for key, dim in dims.items() if dim.is_dynamic()}
 
-    def bind(self, size: int, values: Mapping[str, Any], lengths: Mapping[str, torch.Tensor]) -> TensorDict:
-        """Gives each dynamic dim a new Extent, which frees all that the last step derived from the old one."""
+    def bind(
+        self,
+        size: int,
+        values: Mapping[str, Any],
+        lengths: Mapping[str, torch.Tensor],
+        device_lengths: Mapping[str, torch.Tensor] | None = None,
+    ) -> TensorDict:
+        """Give each dynamic dim a new Extent, which frees all that the last step derived from the old one.
+
+        `device_lengths` are copies of `lengths` on the device, which spare the step from making its own.
+        """
         self._bind_width(self.batch_dim, size)
-        bound: set[Dim] = set()
+        seen: set[Dim] = set()
         extern_data = TensorDict()
         extern_data._why_absent = self._why_absent
         for key, raw in values.items():
@@ -116,16 +151,22 @@ class InputBuilder:
             for axis, dim in enumerate(template.dims[1:], 1):
                 if axis > 1 or key not in lengths:
                     self._bind_width(dim, raw.shape[axis])
-                elif dim.is_dynamic() and dim not in bound:
-                    bound.add(dim)
+                elif dim.is_dynamic() and dim not in seen:
+                    seen.add(dim)
                     set_lengths(dim, wrap(lengths[key], (self.batch_dim,)), raw.shape[1])
+                    if device_lengths and key in device_lengths:
+                        _preload_lengths(dim, device_lengths[key])
             extern_data.data[key] = tensor = template.copy()
             tensor.raw_tensor = raw
         return extern_data
 
-    def _on_device(self, array: np.ndarray) -> Any:
-        if array.dtype.kind not in "biufc":
-            return array
+    def _numeric_arrays(self, batch: Batch) -> dict[tuple[str, str], np.ndarray]:
+        """Return all that the device needs of `batch`, by the field of `DeviceBatch` and the data key."""
+        values = {("values", key): batch.arrays.get(key, batch.positions) for key in self._templates}
+        arrays = {name: array for name, array in values.items() if array.dtype.kind in "biufc"}
+        return arrays | {("lengths", key): batch.lengths[key] for _, key in arrays if key in batch.lengths}
+
+    def _copied(self, array: np.ndarray) -> torch.Tensor:
         raw = torch.from_numpy(array)
         return move(raw.pin_memory() if self._pins_memory else raw, self._device)
 
@@ -148,6 +189,12 @@ class InputBuilder:
                 f"Sequence {str(batch.tags[where[0]])!r} of the {self._dataset} dataset has the label {array[where]} "
                 f"in {key!r}, but extern_data declares {classes} classes, 0 to {classes - 1}. Mend the data or the dim."
             )
+
+
+def _preload_lengths(dim: Dim, lengths: torch.Tensor) -> None:
+    if not lengths.is_cpu:
+        for device in lengths.device, str(lengths.device):  # Ops name a device in either way.
+            bound(dim)[1].cached(("lengths", device), lambda: lengths)
 
 
 def _as_it_is(key: str, field: Field) -> Tensor:

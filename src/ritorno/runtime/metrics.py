@@ -8,17 +8,21 @@ from typing import Any
 
 import torch
 
-from ritorno.frontend.run_ctx import Loss
+from ritorno.dims import batch_dim
+from ritorno.dims.dim import width_of
+from ritorno.frontend.run_ctx import Loss, RunCtx
 
 
 @dataclass
 class LossAccumulator:
     """`totals` has each score's sum, its count, and whether its exponential is scored too.
 
-    Adding never waits for the device. Only reading does.
+    Adding never waits for the device. Only reading does. A training step's scores are not `is_final` until its
+    update has been read, and from then on they are on the host.
     """
 
     totals: dict[str, tuple[Any, Any, bool]] = field(default_factory=dict)
+    is_final: bool = True
 
     @classmethod
     def of(cls, losses: Mapping[str, Loss], *, with_exp: bool) -> "LossAccumulator":
@@ -31,11 +35,13 @@ class LossAccumulator:
 
     def add(self, other: "LossAccumulator") -> None:
         for name, (summed, count, with_exp) in other.totals.items():
-            own = self.totals.get(name, (0.0, 0.0))
-            self.totals[name] = own[0] + summed, own[1] + count, with_exp
+            if name in self.totals:
+                summed, count = self.totals[name][0] + summed, self.totals[name][1] + count
+            self.totals[name] = summed, count, with_exp
 
-    def are_finite(self) -> bool:
-        return all(math.isfinite(summed) for summed, _, _ in self.totals.values())
+    def nonfinite_flag(self) -> Any:
+        """Return NaN if any sum is not finite, and else 0, without reading the device. Such flags can be added up."""
+        return sum(summed * 0.0 for summed, _, _ in self.totals.values())
 
     def state(self) -> dict[str, tuple[float, float, bool]]:
         return {
@@ -52,6 +58,51 @@ class LossAccumulator:
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value:.4g}" for name, value in self.read().items())
+
+
+@dataclass
+class StepOutput:
+    """What a run of `train_step` leaves on the device, apart from gradients. `of` can be part of a captured step.
+
+    `losses` has each loss's sum, its count, and whether it is a loss and no error measure.
+    `alignable` has a tensor for each call of a sequence loss, which tells the targets that have an alignment. It is
+    flat, unless empty sequences fill up the batch: it then has a row for each sequence, those included.
+    """
+
+    losses: dict[str, tuple[torch.Tensor, torch.Tensor | float, bool]] = field(default_factory=dict)
+    alignable: list[torch.Tensor] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, ctx: RunCtx) -> "StepOutput":
+        """Call it before the backward pass, in which checkpointed blocks would add their flags again."""
+        losses = {
+            name: (loss.summed.detach(), _detached(loss.count), not loss.as_error) for name, loss in ctx.losses.items()
+        }
+        alignable = list(ctx.alignable)
+        if alignable and batch_dim.need_masking():
+            rows = width_of(batch_dim)
+            alignable = [flags if len(flags) % rows else flags.reshape(rows, -1) for flags in alignable]
+        return cls(losses, alignable)
+
+    def clone(self) -> "StepOutput":
+        """Return a copy in memory of its own, which the next replay of a graph leaves alone."""
+        losses = {
+            name: (summed.clone(), count.clone() if isinstance(count, torch.Tensor) else count, is_loss)
+            for name, (summed, count, is_loss) in self.losses.items()
+        }
+        return StepOutput(losses, [flags.clone() for flags in self.alignable])
+
+    def scores(self, *, with_exp: bool = False) -> LossAccumulator:
+        return LossAccumulator(
+            {
+                name: (_precise(summed), _precise(count), with_exp and is_loss)
+                for name, (summed, count, is_loss) in self.losses.items()
+            }
+        )
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _precise(value: Any) -> Any:

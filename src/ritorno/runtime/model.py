@@ -4,8 +4,8 @@ import copy
 import hashlib
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,22 +17,21 @@ from ritorno.dims import TensorDict
 from ritorno.dims.context import current_context, step_context
 from ritorno.distributed.dtensor import local
 from ritorno.frontend.bridge import rf_module_to_pt_module
-from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.frontend.run_ctx import reset_run_ctx, set_run_ctx
 from ritorno.runtime.device import autocast_dtype, choose_device
 from ritorno.runtime.execution import ExecutionPolicy
 from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.threads import Threads
-from ritorno.runtime.unalignable import noting_unfit
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import log
 
 
 class ModelRunner:
-    """`module` is what `get_model` returned, and `torch_module` is that or its mirror.
+    """Builds the user's model, and runs step functions on it.
 
+    `module` is what `get_model` returned, and `torch_module` is that or its mirror.
     `epoch` is the one being trained, or else the last finished one. `step` counts the batches learned from.
     `borrowed` names the weights that another file supplies in every job, and that checkpoints leave out.
     """
@@ -55,8 +54,7 @@ class ModelRunner:
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
         self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
         self._unbounded = set(self._nonfinite_weights())
-        self._size = size = sum(parameter.numel() for parameter in mirror.parameters())
-        self._threads: Threads | None = None
+        size = sum(parameter.numel() for parameter in mirror.parameters())
         self.execution = ExecutionPolicy(self.module, self.device, size, options.packed_tensors)
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
@@ -71,35 +69,62 @@ class ModelRunner:
         np.random.seed(seed >> 24)
         random.seed(seed)
 
-    def feed(self, data: Loader, *, with_targets: bool) -> InputBuilder:
+    def input_builder(self, data: Loader, *, with_targets: bool) -> InputBuilder:
         return InputBuilder(
             self._templates, data.dataset, self.device, with_targets=with_targets, pins_memory=data.pins_memory
         )
 
+    def context(self) -> AbstractContextManager[Any]:
+        """Install this model's `StepContext`, unless it is the current one. The user's hooks run within it."""
+        return nullcontext() if current_context().behavior is self._behavior else self._new_context()
+
+    def _new_context(self) -> AbstractContextManager[Any]:
+        float_dtype = self.options.default_float_dtype or current_context().float_dtype
+        return step_context(behavior=self._behavior, device=str(self.device), float_dtype=float_dtype, run_ctx=None)
+
     @contextmanager
-    def mode(self, *, training: bool) -> Iterator[None]:
-        """The scope of a pass over a dataset."""
+    def scope(self, *, training: bool) -> Iterator[None]:
+        """The scope of a pass over a dataset: the model's context, its `ExecutionMode`, and torch's modes."""
         self.torch_module.train(training)
         if self.options.reset_dev_memory_caches:
             garbage_collect()
-        with ExitStack() as stack:
-            stack.enter_context(step_context(behavior=self._behavior, device=str(self.device), run_ctx=None))
+        with self._new_context(), torch.set_grad_enabled(training):
             self.execution.begin_pass(training=training)
-            if training and self.device.type == "cpu":
-                self._threads = Threads(self._size)
-                stack.callback(setattr, self, "_threads", None)
-                stack.callback(self._threads.restore)
-            stack.enter_context(torch.set_grad_enabled(training))
-            if self._float_dtype:
-                stack.enter_context(rf.set_default_float_dtype_ctx(str(self.options.default_float_dtype)))
             yield
 
-    def run(self, step_function: Callable[..., Any], feed: Callable[[Batch], TensorDict], batch: Batch) -> rf.RunCtx:
-        """Call the user's step function in the current run context, which then holds what it marked."""
-        if self._threads:
-            self._threads.fit(batch)
+    def begin_step(
+        self,
+        stage: Literal["train_step", "forward_step"] = "train_step",
+        *,
+        train_flag: bool = False,
+        step: int | None = None,
+        epoch: int | None = None,
+        expected_outputs: TensorDict | None = None,
+    ) -> rf.RunCtx:
+        """Make a new run context the current one, and return it. `run` does so for each batch."""
+        if step is None:  # As in RETURNN, forwarding has the number of the last step that was trained.
+            step = self.step if stage == "train_step" else max(self.step - 1, 0)
+        epoch = self.epoch if epoch is None else epoch
+        ctx = rf.RunCtx(stage=stage, train_flag=train_flag, step=step, epoch=epoch, expected_outputs=expected_outputs)
+        set_run_ctx(ctx)
+        return ctx
+
+    def run(
+        self,
+        step_function: Callable[..., Any],
+        inputs: Callable[[Batch], TensorDict],
+        batch: Batch,
+        *,
+        run_ctx: rf.RunCtx | None = None,
+        **settings: Any,
+    ) -> rf.RunCtx:
+        """Call the user's step function on `batch`, within `scope`. Return the run context, with what it has marked.
+
+        That is a new one with the `settings` of `begin_step`, unless `run_ctx` is given.
+        """
+        set_run_ctx(run_ctx or self.begin_step(**settings))
         self.execution.begin_step(batch)
-        extern_data = feed(batch)
+        extern_data = inputs(batch)
         for tensor in extern_data.data.values() if self._float_dtype else ():
             if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
                 tensor.raw_tensor = tensor.raw_tensor.to(self._float_dtype)
@@ -107,7 +132,7 @@ class ModelRunner:
         try:
             torch.set_default_dtype(self._float_dtype or usual_dtype)
             autocast = torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
-            with autocast, noting_unfit(batch.tags):
+            with autocast:
                 step_function(model=self.module, extern_data=extern_data)
         except Exception as error:
             error.add_note(f"In epoch {self.epoch} at step {rf.get_run_ctx().step}, on {brief(batch.tags.tolist())}.")
@@ -116,14 +141,17 @@ class ModelRunner:
             torch.set_default_dtype(usual_dtype)
         return rf.get_run_ctx()
 
-    def snapshot_buffers(self) -> Callable[[], None]:
-        """Returns a function that undoes what forward passes have since done to running statistics."""
+    def snapshot_buffers(self) -> Callable[..., None]:
+        """Return a function that undoes what forward passes have since done to running statistics.
+
+        If it is given a boolean tensor, it does so only if that is true, and without reading it.
+        """
         copies = [(buffer, buffer.clone()) for buffer in self.torch_module.buffers()]
 
         @torch.no_grad()
-        def restore() -> None:
+        def restore(where: torch.Tensor | None = None) -> None:
             for buffer, saved in copies:
-                buffer.copy_(saved)
+                buffer.copy_(saved if where is None else torch.where(where, saved, buffer))
 
         return restore
 

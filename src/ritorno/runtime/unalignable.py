@@ -1,50 +1,60 @@
-"""Targets that are too long for their input. Their loss is 0, which would otherwise pass for success."""
+"""Counts the targets that are too long for their input. Their loss is 0, which would otherwise pass for success."""
 
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ritorno.distributed.collectives import all_gather_object
-from ritorno.frontend.ops.alignable import is_counting, latest_fits, take_unfit_targets
-from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.system.errors import DataError
 from ritorno.system.log import log
 
 _ADVICE = "Subsample less, use larger units, or drop those sequences."
-
-# Tags, and which of them fit. On a GPU, those are read only for a report, so that no step waits for them.
-_suspects: deque[tuple[np.ndarray, torch.Tensor]] = deque(maxlen=4096)
-
-
-@contextmanager
-def noting_unfit(tags: np.ndarray) -> Iterator[None]:
-    """The scope of a step on the sequences `tags`."""
-    latest_fits.clear()
-    yield
-    for fits in latest_fits if get_run_ctx().stage == "train_step" and is_counting() else ():
-        if len(fits) == len(tags) and not (fits.is_cpu and fits.all()):
-            _suspects.append((tags, fits))
+_NUM_EXAMPLES = 3
+_MAX_UNREAD = 1024
 
 
-def count_unfit(so_far: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-    """How many targets did not fit, and how many there were: `so_far`, plus those since the last call."""
-    unfit, total = take_unfit_targets()
-    return so_far[0] + unfit, so_far[1] + total
+class UnalignableCounter:
+    """Counts over a pass. Flags that are on a device are read only when the counts are asked for."""
 
+    def __init__(self, counts: Sequence[int] = (0, 0)) -> None:
+        self._num_unalignable, self._num_targets = counts
+        self._examples: dict[str, None] = {}
+        self._unread: list[tuple[np.ndarray, torch.Tensor]] = []
 
-def report_unfit(title: str, counts: tuple[int, int], *, learns: bool) -> None:
-    """For all ranks together."""
-    named = {str(tag): None for own, fits in _suspects if counts[0] for tag in own[~fits.numpy(force=True)]}
-    _suspects.clear()
-    reports = all_gather_object((*counts, list(named)[:3]))
-    unfit, total = sum(report[0] for report in reports), sum(report[1] for report in reports)
-    tags = [tag for report in reports for tag in report[2]]
-    if unfit and unfit == total and learns:
-        raise DataError(f"{title}: all {total} targets are too long for their input, so nothing is learned. {_ADVICE}")
-    if unfit:
-        examples = f", such as {', '.join(map(repr, tags[:3]))}" if tags else ""
-        message = "%s: %d of %d targets are too long for their input, and count as 0%s. %s"
-        log.warning(message, title, unfit, total, examples, _ADVICE)
+    def add(self, tags: np.ndarray, alignable: Sequence[torch.Tensor]) -> None:
+        """Count the flags of a `StepOutput`, whose batch has the sequences `tags`."""
+        for flags in alignable:
+            self._unread.append((tags, flags))
+            if flags.is_cpu or len(self._unread) >= _MAX_UNREAD:
+                self._read()
+
+    def counts(self) -> tuple[int, int]:
+        """Return how many targets had no alignment, and how many there were."""
+        self._read()
+        return self._num_unalignable, self._num_targets
+
+    def report(self, title: str, *, learns: bool) -> None:
+        """Warn of the targets of all ranks together. Raise `DataError` if a training could align none."""
+        reports = all_gather_object((*self.counts(), list(self._examples)))
+        unalignable, total = sum(report[0] for report in reports), sum(report[1] for report in reports)
+        tags = [tag for report in reports for tag in report[2]]
+        if unalignable and unalignable == total and learns:
+            raise DataError(
+                f"{title}: all {total} targets are too long for their input, so nothing is learned. {_ADVICE}"
+            )
+        if unalignable:
+            examples = f", such as {', '.join(map(repr, tags[:_NUM_EXAMPLES]))}" if tags else ""
+            message = "%s: %d of %d targets are too long for their input, and count as 0%s. %s"
+            log.warning(message, title, unalignable, total, examples, _ADVICE)
+
+    def _read(self) -> None:
+        for tags, flags in self._unread:
+            is_alignable = flags.cpu().numpy()
+            if is_alignable.ndim == 2:  # The rows beyond the batch's own are of empty filler sequences.
+                is_alignable = is_alignable[: len(tags)].ravel()
+            self._num_targets += len(is_alignable)
+            self._num_unalignable += len(is_alignable) - int(is_alignable.sum())
+            if len(is_alignable) == len(tags) and len(self._examples) < _NUM_EXAMPLES:
+                self._examples |= dict.fromkeys(map(str, tags[~is_alignable][:_NUM_EXAMPLES]))
+        self._unread = []

@@ -81,7 +81,7 @@ def load_weights(model: ModelRunner, start: Checkpoint | None, options: Checkpoi
         if name in model.borrowed:
             parameter.requires_grad = False
     for hook in options.load_model_post_hooks:
-        with model.mode(training=purpose != "inference"):
+        with model.scope(training=purpose != "inference"):
             with_keywords(hook, "A function of load_model_post_hooks", "model")(model=model.module)
     return bool(loaded)
 

@@ -1,41 +1,86 @@
 """A shape's first batch warms up under watch, its second is captured, and later ones are replayed."""
 
-import copy
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-import ritorno.frontend as rf
 from ritorno.data.batching import Batch, BatchOptions
+from ritorno.data.loader import Loader
 from ritorno.dims.context import execution_mode
-from ritorno.frontend.ops.alignable import count_targets, latest_fits, uncounted
-from ritorno.frontend.run_ctx import Loss, set_run_ctx
+from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.runtime.compile import compiled
 from ritorno.runtime.cuda_graph.capturer import GraphCapturer
 from ritorno.runtime.cuda_graph.guards import CapturedCtx, CapturedTensors, HostTransferGuard, StepCounters
 from ritorno.runtime.cuda_graph.leaks import refuse_leaks
 from ritorno.runtime.cuda_graph.options import GraphOptions
 from ritorno.runtime.cuda_graph.static_inputs import Inputs, Shape
 from ritorno.runtime.inputs import InputBuilder
-from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.metrics import StepOutput
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import garbage_collect
-from ritorno.runtime.unalignable import noting_unfit
+from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import NotCapturableError
 from ritorno.system.frames import is_users_file
 from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
+from ritorno.train.executor import Executor, MicroBatch
 from ritorno.train.optim.updater import Updater
+from ritorno.train.options import TrainOptions
+from ritorno.train.strategies.base import Strategy
+
+
+def make_executor(
+    model: ModelRunner,
+    inputs: InputBuilder,
+    updater: Updater,
+    strategy: Strategy,
+    options: TrainOptions,
+    loader: Loader | None,
+) -> Executor:
+    """Return the executor that the options ask for. Without the training's `loader`, it is the eager one."""
+    train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
+    if loader and options.wants_cuda_graph:
+        graph_options = GraphOptions.read(options.torch_cuda_graph or {})
+        if graph_options.capture and not GraphCapturer.works_on(model.device):
+            warn_once('torch_cuda_graph has no effect on the CPU. With {"capture": False} it tries its fixed shapes.')
+        elif strategy.communicates_in_step:
+            warn_once("torch_cuda_graph is ignored: FSDP communicates during the step, which is not captured.")
+        else:
+            if options.torch_compile is not False:
+                warn_once("torch_compile has no effect beside torch_cuda_graph.")
+            graphs = CapturedSteps(graph_options, model, updater, train_step, inputs, loader.options)
+            return CapturedExecutor(model, train_step, inputs, updater, strategy, graphs=graphs)
+    if options.torch_compile is not False:
+        train_step = compiled(train_step, options.torch_compile)
+    return Executor(model, train_step, inputs, updater, strategy)
+
+
+class CapturedExecutor(Executor):
+    def __init__(self, *arguments: Any, graphs: "CapturedSteps") -> None:
+        super().__init__(*arguments)
+        self._graphs = graphs
+
+    def forward_backward(self, micro: MicroBatch) -> StepOutput:
+        if micro.is_idle or micro.after_oom:
+            return super().forward_backward(micro)
+        output = self._graphs.add_gradient(micro.batch, micro.step, partial(self.begin, micro))
+        return output or super().forward_backward(micro)
+
+    def begin_epoch(self, *, had_hooks: bool) -> None:
+        self._graphs.begin_epoch(had_hooks=had_hooks)
+
+    def release(self) -> bool:
+        return self._graphs.release()
 
 
 class _Result(NamedTuple):
     """What a pass leaves on the device. Its gradients it has added to the sums of the parameters `used`."""
 
-    losses: dict[str, Loss]
-    fits: list[torch.Tensor]
+    output: StepOutput
     used: list[int]
 
 
@@ -82,9 +127,7 @@ class CapturedSteps:
         if had_hooks or self._members.replaced():
             self.forget()
 
-    def add_gradient(
-        self, batch: Batch, step: int, reseed: Callable[[], None], *, with_exp: bool
-    ) -> LossAccumulator | None:
+    def add_gradient(self, batch: Batch, step: int, reseed: Callable[[], None]) -> StepOutput | None:
         """None means that nothing was changed, and that the batch must take the usual way."""
         if self._has_failed:
             return None
@@ -100,15 +143,12 @@ class CapturedSteps:
             replay, result = graph
             reseed()
             replay()
-        rf.init_train_step_run_ctx(train_flag=True, step=step, epoch=epoch)  # for schedules and hooks
+        self._model.begin_step(train_flag=True, step=step)  # for schedules and hooks
         if result is None:
             return None
         for index in result.used:
             self._parameters[index].grad = self._sums[index]
-        with noting_unfit(batch.tags):
-            for fits in result.fits:
-                count_targets(fits.clone(), "sequence loss's")
-        return LossAccumulator.of(_copies(result.losses), with_exp=with_exp)
+        return result.output.clone()
 
     def _tried(self, shape: Shape, batch: Batch, reseed: Callable[[], None]) -> _Result | None:
         """Any failure leaves the verdict to the usual step, which shows whether the mistake is the user's."""
@@ -135,7 +175,7 @@ class CapturedSteps:
         warn_once(f"torch_cuda_graph cannot capture the step, which runs as usual: {cause}")
 
     def _capture_or_warm_up(self, shape: Shape, batch: Batch) -> _Result | None:
-        set_run_ctx(CapturedCtx(self._clock))  # which frees the last step's autograd nodes, bound to their stream
+        reset_run_ctx()  # which frees the last step's autograd nodes, bound to their stream
         recorder = self._recorder
         if recorder and shape in self._graphs:
             self._graphs[shape] = recorder.record(partial(self._pass, shape, batch, is_warm_up=False))
@@ -161,8 +201,11 @@ class CapturedSteps:
         parameters, earlier = self._parameters, [parameter.grad for parameter in self._parameters]
         self._model.torch_module.zero_grad()
         try:
-            with execution_mode(static_shapes=True), uncounted(), self._traffic.watching(is_warm_up=is_warm_up):
-                ctx = self._model.run(self._train_step, partial(self._inputs.extern_data, shape), batch)
+            with execution_mode(static_shapes=True), self._traffic.watching(is_warm_up=is_warm_up):
+                ctx = self._model.run(
+                    self._train_step, partial(self._inputs.extern_data, shape), batch, run_ctx=CapturedCtx(self._clock)
+                )
+                output = StepOutput.of(ctx)
                 self._updater.backward(ctx.total_loss().raw_tensor)
             gradients = {index: each.grad for index, each in enumerate(parameters) if each.grad is not None}
         finally:
@@ -174,7 +217,7 @@ class CapturedSteps:
             own = earlier[index]
             self._sums[index] = torch.zeros_like(parameters[index]) if own is None else own
         torch._foreach_add_([self._sums[index] for index in gradients], list(gradients.values()))
-        return _Result(_copies(ctx.losses), list(latest_fits), list(gradients))
+        return _Result(output.clone(), list(gradients))
 
     def _start_sums(self) -> None:
         """Graphs add to fixed tensors, which carry the gradient from batch to batch of an update."""
@@ -186,16 +229,6 @@ class CapturedSteps:
                 self._parameters[index].grad = total.copy_(gradient)
         if unused:
             torch._foreach_zero_(unused)
-
-
-def _copies(losses: Mapping[str, Loss]) -> dict[str, Loss]:
-    """Just their sums and counts, in memory of their own."""
-    copies = {name: copy.copy(loss) for name, loss in losses.items()}
-    for loss in copies.values():
-        vars(loss).update(loss=None, scale=None, custom_inv_norm_factor=None)
-        loss.summed = loss.summed.detach().clone()
-        loss.count = loss.count.detach().clone() if isinstance(loss.count, torch.Tensor) else loss.count
-    return copies
 
 
 def _cause(error: Exception) -> str:

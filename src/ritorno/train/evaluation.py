@@ -4,16 +4,15 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 
-import ritorno.frontend as rf
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.run import decode, given_references, score_of
-from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.metrics import LossAccumulator, StepOutput
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import in_parts
 from ritorno.runtime.passes import PassCallback, PassInfo, split_pass
-from ritorno.runtime.unalignable import count_unfit, report_unfit
+from ritorno.runtime.unalignable import UnalignableCounter
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
@@ -37,8 +36,9 @@ class Hooks:
         model = self._model
         if function := self._functions.get(hook):
             model.reseed(hook, dataset_name, model.epoch)
-            rf.init_train_step_run_ctx(train_flag=dataset_name == "train", step=step, epoch=model.epoch)
-            function(epoch=model.epoch, step=step, model=model.module, dataset_name=dataset_name, resumed=resumed)
+            with model.context():
+                model.begin_step(train_flag=dataset_name == "train", step=step)
+                function(epoch=model.epoch, step=step, model=model.module, dataset_name=dataset_name, resumed=resumed)
 
 
 class Evaluator:
@@ -46,18 +46,19 @@ class Evaluator:
         self._model, self._loaders, self._options = model, loaders, options
         self._train_step = with_keywords(options.train_step, "train_step", "model", "extern_data")
         self._hooks = Hooks(options, model)
-        self._feeds = {name: model.feed(loader, with_targets=True) for name, loader in loaders.items()}
+        self._inputs = {name: model.input_builder(loader, with_targets=True) for name, loader in loaders.items()}
 
     def score(
         self, name: str, watch: PassCallback, *, label: str | None = None, pause: Callable[[], None] = lambda: None
     ) -> LossAccumulator:
         """One pass over the set `name`, which the log calls `label`. `pause` is called between batches."""
         model, scores, title = self._model, LossAccumulator(), f"Epoch {self._model.epoch} {label or name}"
+        unalignable = UnalignableCounter()
 
         def run(batch: Batch) -> LossAccumulator:
-            rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
-            losses = model.run(self._train_step, self._feeds[name], batch).losses
-            return LossAccumulator.of(losses, with_exp=self._options.calculate_exp_loss)
+            output = StepOutput.of(model.run(self._train_step, self._inputs[name], batch))
+            unalignable.add(batch.tags, output.alignable)
+            return output.scores(with_exp=self._options.calculate_exp_loss)
 
         def run_in_parts(batch: Batch, number: int) -> LossAccumulator:
             model.reseed(name, model.epoch, number)
@@ -66,7 +67,7 @@ class Evaluator:
                 own.add(part)
             return own if own_rank().count == 1 else LossAccumulator(own.state())  # A GPU's tensors cannot travel.
 
-        with model.mode(training=False):
+        with model.scope(training=False):
             self._hooks.call("epoch_start", name, model.step)
             with (
                 watch(PassInfo(title, model.device)) as meter,
@@ -79,7 +80,7 @@ class Evaluator:
                         meter(batch, own, scores)
                     pause()
         log.info("%s: %s", title, scores)
-        report_unfit(title, count_unfit(), learns=False)
+        unalignable.report(title, learns=False)
         self._hooks.call("epoch_end", name, model.step)
         return scores
 

@@ -130,3 +130,12 @@ class TrainOptions:
     num_allowed_consec_invalid_gradient_steps: int | None = option(
         "Skip up to so many such updates in a row before stopping.", None, at_least=0
     )
+    defer_nonfinite_check: bool | None = option(
+        "Let the device skip such an update, and [learn of it one update later](failures.md#infinite-values-and-nan). "
+        "`False` waits before each update. By default it is on for a GPU.",
+        None,
+    )
+
+    @property
+    def wants_cuda_graph(self) -> bool:
+        return self.torch_cuda_graph is not None and self.torch_cuda_graph is not False

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ritorno.distributed.collectives import all_gather_object
 from ritorno.system import slurm
+from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped, requests
 from ritorno.train.options import ResumeOptions
 
@@ -16,38 +17,62 @@ OUT_OF_TIME = 75
 _DEFAULT_SECONDS = 600
 _WORK_PER_SAVE = 150  # by default, so many times a save's length pass between two
 _SECONDS_TO_EXIT = 60
+_SECONDS_PER_SYNC = 1.0
+_MAX_STEPS_PER_SYNC = 20
 
 
 class SaveScheduler:
+    """Decides when to write a mid-epoch checkpoint, and when to stop early.
+
+    Ranks differ in their signals and clocks, so they must agree. That makes each wait for the slowest, so they do it
+    only about once a second, at steps that they have agreed on before.
+    """
+
     def __init__(self, options: ResumeOptions, step: int, *, minds_deadline: bool = True) -> None:
         self._options = options
         self._saved_step = step
         self._saved_at = self._asked_at = time.monotonic()
         self._longest_save = self._longest_work = 0.0
         self._deadline = time.monotonic() + slurm.seconds_left() if minds_deadline else math.inf
+        self._synced_step, self._synced_at, self._steps_per_sync = step, time.monotonic(), 0
+
+    def is_sync_step(self, step: int) -> bool:
+        """Return whether to call `save_is_due` after an update that has brought the model to `step`."""
+        return own_rank().count == 1 or step >= self._synced_step + self._steps_per_sync or self._is_save_step(step)
 
     def stop_if_asked(self) -> None:
-        """Raises `Stopped` after a signal and near the time limit. Call it wherever the state can be saved."""
-        self._agree(wants_save=False)
+        """Raise `Stopped` after a signal, or near the time limit. Call it wherever the state can be saved."""
+        self._agree(False, self._steps_per_sync)
 
     def save_is_due(self, step: int) -> bool:
-        """It also stops if asked."""
-        minutes, steps = self._options.save_interval_minutes, self._options.save_interval_steps
+        """Return whether to save now. Raise `Stopped` after a signal, or near the time limit."""
+        now, minutes = time.monotonic(), self._options.save_interval_minutes
         seconds = max(_DEFAULT_SECONDS, _WORK_PER_SAVE * self._longest_save) if minutes is None else 60 * minutes
-        return self._agree(0 < steps <= step - self._saved_step or 0 < seconds <= time.monotonic() - self._saved_at)
+        steps_per_second = (step - self._synced_step) / max(now - self._synced_at, 1e-6)
+        steps_per_sync = int(steps_per_second * min(_SECONDS_PER_SYNC, seconds or math.inf))
+        self._synced_step, self._synced_at = step, now
+        return self._agree(
+            self._is_save_step(step) or 0 < seconds <= now - self._saved_at,
+            max(1, min(steps_per_sync, 2 * self._steps_per_sync, _MAX_STEPS_PER_SYNC)),
+        )
 
-    def _agree(self, wants_save: bool) -> bool:
-        """Ranks differ in their signals and clocks. What any of them wants holds for all."""
+    def _is_save_step(self, step: int) -> bool:
+        return 0 < self._options.save_interval_steps <= step - self._saved_step
+
+    def _agree(self, wants_save: bool, steps_per_sync: int) -> bool:
+        """What any rank wants holds for all."""
         stop = requests.stop
         if not stop and self._is_near_deadline():
             if self._options.stop_for_resubmission_when_low_time_left is False:
                 self._deadline, requests.save = math.inf, True
             else:
                 stop = Stopped("Slurm's time limit", OUT_OF_TIME)
-        wishes = all_gather_object((stop and (str(stop), stop.code), wants_save or requests.save))
-        if cause := next((cause for cause, _ in wishes if cause), None):
+        own = stop and (str(stop), stop.code), wants_save or requests.save, steps_per_sync
+        causes, saves, intervals = zip(*all_gather_object(own), strict=True)
+        self._steps_per_sync = min(intervals)
+        if cause := next(filter(None, causes), None):
             raise stop or Stopped(*cause)
-        return any(save for _, save in wishes)
+        return any(saves)
 
     @contextmanager
     def saving(self, step: int) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The loop over epochs: train, save, score the dev sets, clean up. It can stop after any update and go on there."""
+"""The loop over epochs: train, save, score the dev sets, clean up. It can stop after any update and resume there."""
 
 import copy
 import dataclasses
@@ -18,12 +18,11 @@ from ritorno.checkpoint.recovery import recover_history
 from ritorno.checkpoint.select import training_start
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
+from ritorno.dims.context import current_mode
 from ritorno.distributed.collectives import all_gather_object, first_rank_first, on_any_failure
-from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.passes import PassCallback, PassInfo
-from ritorno.runtime.unalignable import count_unfit, report_unfit
 from ritorno.runtime.weights import assign, load_weights
 from ritorno.system.errors import DataError
 from ritorno.system.log import log, warn_once
@@ -58,7 +57,7 @@ class Training:
 
 
 class Trainer:
-    """Make it and run it within `training.store.locked()`."""
+    """Trains from the newest checkpoint to the last epoch. Make it and run it within `training.store.locked()`."""
 
     def __init__(self, training: Training) -> None:
         self._training, self.store = training, training.store
@@ -73,22 +72,22 @@ class Trainer:
         self.model = model = ModelRunner(
             training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0
         )
-        feed = model.feed(training.data, with_targets=True)
+        self._inputs = model.input_builder(training.data, with_targets=True)
         self._evaluator = Evaluator(model, training.evaluation, training.options)
-        self._share = RankLoader(training.data, training.parallel)
+        self._loader = RankLoader(training.data, training.parallel)
         self._hooks = Hooks(training.options, model)
         load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
         model.allow_present_nonfinite()
-        self._team = make_strategy(model, training.parallel)
+        self._strategy = make_strategy(model, training.parallel, is_captured=training.options.wants_cuda_graph)
         self.updater = Updater(training.update, training.rates.options, model)
-        self._learner = TrainStep(model, self.updater, feed, training.options, self._team, training.data.options)
+        self._step = TrainStep(model, self.updater, self._inputs, training.options, self._strategy, training.data)
         self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
-            self.updater.load_state(start.optimizer)
+            self.updater.load_state_dict(start.optimizer.content, start.optimizer.path)
 
         place = self._resumed and self._resumed.content["place"]
         self._place = EpochProgress.from_saved(place) if place else None
-        self._pacer = SaveScheduler(training.resume, model.step, minds_deadline=self.store.saves)
+        self._save_scheduler = SaveScheduler(training.resume, model.step, minds_deadline=self.store.saves)
         self._saved = self._moment()
         loaders = {"train": training.data, **training.evaluation}
         self._run = Run(model, self.updater, self.store, loaders, training.search.latest if training.search else {})
@@ -121,9 +120,9 @@ class Trainer:
             history[epoch] = EpochRecord(self._training.rates.of_lost_epoch(max(epoch, 1), self.updater.learning_rate))
         passes = [(name, name) for name in self._training.evaluation]
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
-        entry, search, pause = history[epoch], self._training.search, self._pacer.stop_if_asked
+        entry, search, pause = history[epoch], self._training.search, self._save_scheduler.stop_if_asked
         for name, label in passes:
-            with average.applied() if average and label != name else nullcontext(), self._team.scoring():
+            with average.applied() if average and label != name else nullcontext(), self._strategy.evaluating():
                 if again or not entry.has_scores(label):
                     entry.record(label, self._evaluator.score(name, watch, label=label, pause=pause).read())
                     self.store.save_history()
@@ -152,38 +151,41 @@ class Trainer:
             store.clean_up()
 
     def _train_epoch(self, watch: PassCallback) -> None:
-        model, learner, is_resumed = self.model, self._learner, self._resumed is not None
-        with model.mode(training=True):
+        model, step, is_resumed = self.model, self._step, self._resumed is not None
+        with model.scope(training=True):
             place = self._place = self._begin_epoch()
             began, title = time.monotonic() - place.seconds, f"Epoch {model.epoch} train"
             with (
-                watch(PassInfo(title, model.device, learns=True, done=place.done)) as meter,
+                watch(PassInfo(title, model.device, learns=True, done=place.done)) as on_batch,
                 closing(self._batches(place)) as batches,
             ):
                 cursor = place.cursor
-                for turn in self._team.turns(self._run.timing(batches)):
-                    meter(turn.batch, learner.learn(*turn), learner.scores)
-                    cursor = turn.batch.cursor if turn.is_own else cursor
-                    if not learner.num_pending and self._team.meets:
-                        place.cursor, place.done, place.seconds = cursor, turn.batch.progress, time.monotonic() - began
-                        self._pause()
-                self._share.settle_account()
-            learner.end_epoch(model.step - place.first_step)
-        report_unfit(title, count_unfit(place.unfit_targets), learns=True)
+                for rank_batch in self._strategy.iterate(self._run.timing(batches)):
+                    batch = rank_batch.batch
+                    on_batch(batch, step.run(rank_batch), step.metrics.scores)
+                    cursor = batch.cursor if rank_batch.is_own else cursor
+                    if step.is_mid_update:
+                        continue
+                    place.cursor, place.done, place.seconds = cursor, batch.progress, time.monotonic() - began
+                    if self._save_scheduler.is_sync_step(model.step):
+                        self._synchronise()
+                self._loader.reduce_drop_stats()
+                step.end_epoch(model.step - place.first_step)
+        step.metrics.unalignable.report(title, learns=True)
         self._record(place, time.monotonic() - began)
         self._place = None
         with on_any_failure(self._save_resume):  # a mistake in the hook must not cost the epoch
             self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
 
     def _begin_epoch(self) -> EpochProgress:
-        """Bring all into the state of the epoch's start, or of the place where it was interrupted."""
+        """Bring all parts into the state of the epoch's start, or of the step at which it was interrupted."""
         model, updater, place = self.model, self.updater, self._place or EpochProgress(self.model.step)
         self._hooks.call("epoch_start", "train", place.first_step, resumed=self._resumed is not None)
-        if self._resumed:  # what the hook does to weights and optimizer, the saved ones have had already
+        if self._resumed:  # The checkpoint already includes the hook's changes, which must not apply twice.
             assign(model, self._resumed.weights, self._resumed.path)
-            updater.load_state(self._resumed)
+            updater.load_state_dict(self._resumed.content, self._resumed.path)
             self._resumed = None
-        fingerprint = self._share.fingerprint(model.epoch) if self.store.saves or place.cursor else None
+        fingerprint = self._loader.fingerprint(model.epoch) if self.store.saves or place.cursor else None
         if any(all_gather_object(bool(place.cursor and place.fingerprint != fingerprint))):
             changed = "The data or the batching" if own_rank().count == 1 else "The data, the batching or the ranks"
             warn_once(
@@ -191,27 +193,27 @@ class Trainer:
                 "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
             place = EpochProgress(place.first_step, place.first_rate)
-        self._team.begin_epoch(place.tally)
-        if graphs := self._learner.graphs:
-            graphs.begin_epoch(had_hooks=bool(self._training.options.epoch_start or self._training.options.epoch_end))
-        count_unfit()  # whatever ran before is not this epoch's
-        self._learner.scores, self._learner.num_skipped = LossAccumulator(place.scores), place.num_skipped
-        updater.epoch_rate = self._training.rates.of_epoch(model.epoch, self.store.history)
-        updater.set_rate(place.done)
+        self._strategy.load_state_dict(place.tally)
+        self._step.load_state_dict(vars(place))
+        self._step.begin_epoch()
+        updater.begin_epoch(self._training.rates.of_epoch(model.epoch, self.store.history), place.done)
         first_rate = updater.learning_rate if place.first_rate is None else place.first_rate
         return dataclasses.replace(place, first_rate=first_rate, fingerprint=fingerprint)
 
     def _batches(self, place: EpochProgress) -> Generator[Batch, None, None]:
         """A failure to read leaves the model as it was, so the steps before it are saved."""
+        batches = self._loader.batches(self.model.epoch, place.cursor)
+        sends_ahead = self._training.data.pins_memory or current_mode().custom_kernels
         try:
-            yield from self._share.batches(self.model.epoch, place.cursor)
+            with closing(batches):
+                yield from self._inputs.send_ahead(batches) if sends_ahead else batches
         except Exception:
-            if place.cursor and not self._learner.num_pending and own_rank().count == 1:
+            if place.cursor and not self._step.is_mid_update and own_rank().count == 1:
                 self._save_resume()
             raise
 
     def _record(self, place: EpochProgress, seconds: float) -> None:
-        model, scores, steps = self.model, self._learner.scores, self.model.step - place.first_step
+        model, scores, steps = self.model, self._step.metrics.scores, self.model.step - place.first_step
         rates = " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (place.first_rate, self.updater.learning_rate)))
         log.info(
             "Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates
@@ -237,35 +239,49 @@ class Trainer:
     def _finish_epoch(self, watch: PassCallback) -> None:
         options, epoch, average = self.store.options, self.model.epoch, self.updater.average
         if self.store.saves and (epoch % options.save_interval == 0 or epoch == options.num_epochs):
-            with self._pacer.saving(self.model.step):
+            with self._save_scheduler.saving(self.model.step):
                 with average.applied() if average else nullcontext():
                     averaged = copy.deepcopy(self.model.weights()) if average else None
-                self.store.save_epoch(self._stamp(), self.model.weights(), self.updater.state(), averaged)
+                self.store.save_epoch(self._stamp(), self.model.weights(), self.updater.state_dict(), averaged)
             self._saved = self._moment()
         self.evaluate(watch)
         self.store.clean_up()
         if epoch < options.num_epochs:
-            self._pause()
+            self._save_if_due()
 
-    def _pause(self) -> None:
-        if self._pacer.save_is_due(self.model.step):
+    def _synchronise(self) -> None:
+        """Between two updates: add up the ranks' scores, and save or stop if any rank asks for it."""
+        self._step.metrics.reduce_over_ranks()
+        try:
+            self._save_if_due()
+        except Stopped:
+            self._step.settle()  # within the model's scope, which the diagnosis of a failed check needs
+            raise
+
+    def _save_if_due(self) -> None:
+        if self._save_scheduler.save_is_due(self.model.step):
             self._save_resume()
 
     def _save_resume(self) -> None:
         if not self.store.saves or self._saved == self._moment():
             return
-        with self._pacer.saving(self.model.step):
-            if place := self._place:
-                place.unfit_targets = count_unfit(place.unfit_targets)
-                place.scores, place.num_skipped = self._learner.scores.state(), self._learner.num_skipped
-                place.tally = dataclasses.asdict(self._team.tally)
-            state = {
-                "model": self.model.weights(),
-                **self.updater.state(),
-                "place": place and dataclasses.asdict(place),
-            }
-            self.store.save_resume(state | self._stamp(), self._team.own_part(state))
+        with self._save_scheduler.saving(self.model.step):
+            place = None
+            if self._place:
+                place = (
+                    dataclasses.asdict(self._place) | self._step.state_dict() | {"tally": self._strategy.state_dict()}
+                )
+            state = {"model": self.model.weights(), **self.updater.state_dict(), "place": place}
+            self.store.save_resume(state | self._stamp(), self._own_part(state))
         self._saved = self._moment()
+
+    def _own_part(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return the part of a resume file's content that differs from rank to rank."""
+        if self._strategy.has_own_weights:
+            return state
+        shared = {name for name, _ in self.model.torch_module.named_parameters(remove_duplicate=False)}
+        buffers = {name: value for name, value in state["model"].items() if name not in shared}
+        return {"model": buffers, "place": state["place"]}
 
     def _stamp(self) -> dict[str, Any]:
         return {

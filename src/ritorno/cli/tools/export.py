@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
         model = trained_model(read_options(config, ModelOptions), build_store(config), allow_random=allow_random)
         if not is_graph:
             return export_safetensors(model, path)
-        with model.mode(training=False):
+        with model.scope(training=False):
             step = Step(model, config.typed_value("forward_step"), config.typed_value("model_outputs"))
             own = config.typed_value("export")
             return export_onnx(step, path, exporter=own if callable(own) else None, **options)

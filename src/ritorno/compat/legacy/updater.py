@@ -70,8 +70,8 @@ class Updater:
         scaler.update()
 
     def save_optimizer(self, filename: str | os.PathLike[str]) -> None:
-        checkpoint.write(Path(filename), self._optimizer.state())
+        checkpoint.write(Path(filename), self._optimizer.state_dict())
 
     def load_optimizer(self, filename: str | os.PathLike[str]) -> None:
-        self._optimizer.load_state(checkpoint.read(Path(filename)))
+        self._optimizer.load_state_dict(checkpoint.read(Path(filename)).content, filename)
         self.set_learning_rate(self.learning_rate)

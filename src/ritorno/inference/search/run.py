@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import ritorno.frontend as rf
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.inference.search.detokenize import Detokenizer, label_key
@@ -72,7 +71,7 @@ def decode(
 
     start = Cursor(EPOCH, next(position for position in count() if position not in done))
     with (
-        model.mode(training=False),
+        model.scope(training=False),
         closing(data),
         watch(PassInfo("Search", model.device)) as meter,
         closing(split_pass(data, start, run_undone)) as results,
@@ -103,8 +102,7 @@ def score_of(results: Iterable[Decoded], options: SearchOptions) -> Score | None
 
 def _search(model: ModelRunner, step: Callable[..., Any], feed: InputBuilder, batch: Batch) -> Hypotheses:
     returned: list[Any] = []
-    rf.init_forward_step_run_ctx(step=max(model.step - 1, 0), epoch=model.epoch)
-    model.run(lambda **arguments: returned.append(step(**arguments)), feed, batch)
+    model.run(lambda **arguments: returned.append(step(**arguments)), feed, batch, stage="forward_step")
     if not isinstance(found := returned[0], Hypotheses):
         raise ConfigError(f"search_step returned {brief(found)}, but must return what a search of ritorno.search does.")
     if len(found.labels) != len(batch.tags):

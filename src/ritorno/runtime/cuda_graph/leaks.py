@@ -12,7 +12,6 @@ from ritorno.data.batching import Batch
 from ritorno.dims import TensorDict
 from ritorno.dims.context import execution_mode
 from ritorno.distributed import autograd as ranks
-from ritorno.frontend.ops.alignable import uncounted
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import NotCapturableError
@@ -26,10 +25,10 @@ def refuse_leaks(model: ModelRunner, step: Callable[..., Any], batch: Batch, usu
 
     def losses(feed: Feeding) -> dict[str, float]:
         model.reseed("leaks")
-        rf.init_train_step_run_ctx(train_flag=False, step=model.step, epoch=model.epoch)
-        with uncounted(), ranks.alone(), rf.get_run_ctx().train_flag_ctx(True, func=rf.BatchNorm.__call__):
+        ctx = model.begin_step()
+        with ranks.alone(), ctx.train_flag_ctx(True, func=rf.BatchNorm.__call__):
             try:
-                return LossAccumulator.of(model.run(step, feed, batch).losses, with_exp=False).read()
+                return LossAccumulator.of(model.run(step, feed, batch, run_ctx=ctx).losses, with_exp=False).read()
             finally:
                 restore()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ritorno.distributed.dtensor import distribute_like
+from ritorno.distributed.dtensor import distribute_like, local
 from ritorno.system.errors import ConfigError
 
 
@@ -16,23 +16,28 @@ class EMA:
     Early on the decay is lower, (1 + n) / (10 + n) after n updates, so that the random start is soon forgotten.
     """
 
-    def __init__(self, module: torch.nn.Module, decay: float) -> None:
+    def __init__(self, module: torch.nn.Module, decay: float, device: torch.device) -> None:
         if not 0 < decay < 1:
             raise ConfigError(f"model_average_decay is {decay}, but must be between 0 and 1, such as 0.999.")
         self._decay = decay
-        self._num_updates = 0
+        self._num_updates = torch.zeros((), dtype=torch.float64, device=device)
         self._parameters = dict(module.named_parameters())
         self._means: dict[str, torch.Tensor] = {}
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, skip: torch.Tensor | None = None) -> None:
+        """Move the means towards the weights, unless the boolean `skip` is true. The device is never read."""
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in self._means:
                 self._means[name] = parameter.to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
-        self._num_updates += 1
-        decay = min(self._decay, (1 + self._num_updates) / (10 + self._num_updates))
-        weights = [self._parameters[name].to(mean.dtype) for name, mean in self._means.items()]
-        torch._foreach_lerp_(list(self._means.values()), weights, 1 - decay)
+        taken = 1.0 if skip is None else (~skip).double()
+        count = self._num_updates.add_(taken)
+        share = (1 - ((1 + count) / (10 + count)).clamp(max=self._decay)) * taken
+        means = [local(mean) for mean in self._means.values()]
+        weights = [local(self._parameters[name]).to(mean.dtype) for name, mean in self._means.items()]
+        steps = torch._foreach_sub(weights, means)  # With its weight in a tensor, lerp takes a kernel for each mean.
+        torch._foreach_mul_(steps, share.float())
+        torch._foreach_add_(means, steps)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -41,17 +46,17 @@ class EMA:
         own = [weight.clone() for weight in weights]
         try:
             for weight, mean in zip(weights, self._means.values(), strict=True):
-                weight.copy_(mean)  # in place, since FSDP holds on to the storage
+                weight.copy_(mean)  # in place, since FSDP and CUDA graphs hold on to the storage
             yield
         finally:
             for weight, values in zip(weights, own, strict=True):
                 weight.copy_(values)
 
-    def state(self) -> dict[str, Any]:
-        return {"num_updates": self._num_updates, "means": self._means}
+    def state_dict(self) -> dict[str, Any]:
+        return {"num_updates": int(self._num_updates), "means": self._means}
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        self._num_updates = state["num_updates"]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._num_updates.fill_(state["num_updates"])
         self._means = {
             name: distribute_like(mean.to(self._parameters[name].device), self._parameters[name])
             for name, mean in state["means"].items()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,10 @@ import numpy as np
 import torch
 
 import ritorno.frontend as rf
-from ritorno.checkpoint.format import Checkpoint
 from ritorno.distributed.dtensor import distribute_like, is_dtensor
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import warn_once
-from ritorno.train.optim.lean import lean
 from ritorno.train.optim.lion import Lion
 
 _OPTIMIZERS = {
@@ -24,6 +23,7 @@ _OPTIMIZERS = {
 }
 _GROUPING_OPTIONS = "weight_decay_modules_blacklist", "weight_decay_custom_include_check", "param_groups_custom"
 _KERNEL_CHOICES = "fused", "foreach"
+_SKIP_ON_DEVICE = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
 
 
 class Optimizer:
@@ -46,6 +46,8 @@ class Optimizer:
         if not all(parameter in names for parameter in self.parameters):
             raise ConfigError("The optimizer has parameters that are not the model's, so they would not be saved.")
         self._names = [names[parameter] for parameter in self.parameters]
+        self._rate = learning_rate
+        self._device_rates: list[torch.Tensor] = []
 
     def _build(self, module: torch.nn.Module, learning_rate: float) -> torch.optim.Optimizer:
         cls = _optimizer_class(self._spec.get("class"))
@@ -57,24 +59,70 @@ class Optimizer:
         is_sharded = any(map(is_dtensor, module.parameters()))
         if "fused" in accepted and _can_fuse(module, arguments) and (can_shard or not is_sharded):
             arguments["fused"] = True
-        if cls.__module__.startswith("torch.optim") and not arguments.get("differentiable"):
-            cls = lean(cls)
         try:
             return cls(groups, lr=learning_rate or 1.0, **arguments)  # some refuse 0
         except (ValueError, TypeError) as error:
             raise ConfigError(f"optimizer: {cls.__name__} refuses {brief(arguments)}: {error}") from None
 
-    def set_learning_rate(self, rate: float) -> None:
-        for group, multiplier in zip(self.torch_optimizer.param_groups, self._multipliers, strict=True):
-            group["lr"] = rate * multiplier
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether `step` takes `found_inf`, as torch's fused kernels do. A subclass may do more than they skip."""
+        optimizer = self.torch_optimizer
+        return type(optimizer) in _SKIP_ON_DEVICE and all(group["fused"] for group in optimizer.param_groups)
 
-    def state(self) -> dict[str, Any]:
-        """What the optimizer's checkpoint holds. The choice of kernel is left to whoever loads it."""
+    @property
+    def is_capturable(self) -> bool:
+        return bool(self._device_rates)
+
+    def make_capturable(self) -> str | None:
+        """Keep the learning rates on the device, so that `step` can be captured. Return the reason if it cannot."""
+        if not self.skips_on_device:
+            return f"the optimizer is {self._class_name}, and not torch's fused Adam, AdamW or SGD"
+        if not self._device_rates:
+            device = self.parameters[0].device
+            self._device_rates = [torch.zeros((), dtype=torch.float32, device=device) for _ in self._multipliers]
+            # Some steps run outside a graph, and the fused kernel is the same either way.
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+        self.set_learning_rate(self._rate)
+        return None
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._rate = rate
+        for index, (group, multiplier) in enumerate(zip(self._groups, self._multipliers, strict=True)):
+            group["lr"] = (
+                self._device_rates[index].fill_(rate * multiplier) if self._device_rates else rate * multiplier
+            )
+            if self._device_rates and "capturable" in group:
+                group["capturable"] = True
+
+    def step(self, found_inf: torch.Tensor | None = None) -> None:
+        """With `skips_on_device`, nothing changes if `found_inf` is 1. That is `GradScaler`'s protocol."""
+        optimizer: Any = self.torch_optimizer
+        if found_inf is None:
+            optimizer.step()
+            return
+        optimizer.found_inf = found_inf
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.found_inf
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.torch_optimizer.param_groups
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the optimizer's checkpoint holds. The choice of kernel is left to whoever loads it."""
         state = self.torch_optimizer.state_dict()
         state["param_groups"] = [
             {key: None if key == "fused" else _plain(value) for key, value in group.items()}
             for group in state["param_groups"]
         ]
+        if self._device_rates:
+            for group, multiplier in zip(state["param_groups"], self._multipliers, strict=True):
+                group["lr"] = self._rate * multiplier
+                if "capturable" in group:
+                    group["capturable"] = False
         return {
             "optimizer": state,
             "optimizer_class_name": self._class_name,
@@ -83,9 +131,9 @@ class Optimizer:
             "param_dtypes": {name: str(each.dtype) for name, each in zip(self._names, self.parameters, strict=True)},
         }
 
-    def load_state(self, checkpoint: Checkpoint) -> None:
-        """Parameters are matched by name. Settings that the config gives win over the saved ones."""
-        content, path, ours = checkpoint.content, checkpoint.path, self._class_name
+    def load_state_dict(self, content: Mapping[str, Any], path: object) -> None:
+        """Parameters are matched by name, and the config's settings win over the saved ones. Messages name `path`."""
+        ours = self._class_name
         if content.get("optimizer_class_name", ours) != ours:
             raise DataError(
                 f"{path} is for {content['optimizer_class_name']}, but the config has {ours}. "
@@ -118,6 +166,8 @@ class Optimizer:
                 for key, value in state.items():
                     if key != "step" and isinstance(value, torch.Tensor) and value.dtype != loaded[key].dtype:
                         loaded[key] = value.to(loaded[key].device)
+        if self._device_rates:
+            self.set_learning_rate(self._rate)
 
 
 def _optimizer_class(spec: Any) -> Any:

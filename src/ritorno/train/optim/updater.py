@@ -3,14 +3,12 @@
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ritorno.checkpoint.format import Checkpoint
-from ritorno.distributed.collectives import all_gather_object
+from ritorno.distributed.collectives import all_reduce_weighted_
 from ritorno.distributed.dtensor import is_dtensor, local
-from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
@@ -23,25 +21,43 @@ from ritorno.train.options import RateOptions, UpdateOptions
 _MOMENT = "global_train_step", "epoch", "epoch_continuous"
 
 
+class UpdateChecks(NamedTuple):
+    """What decides whether an update is applied, as 0-d tensors or as numbers. What is not checked is 0."""
+
+    loss_flag: Any = 0.0
+    """NaN if a loss of the update is not finite, on any rank that shares the gradient."""
+    gradient_norm: Any = 0.0
+    """After noise and `gradient_clip`, and before `gradient_clip_global_norm`."""
+    unscaled_norm: Any = 0.0
+    """Under the gradient scaler. If it is not finite, the optimizer leaves the update out, which is no fault."""
+    logged_norm: Any = None
+
+
 class Updater:
-    """An update is `backward` for each of its batches, `prepare`, and then `apply` or `skip`."""
+    """An update is `backward` for each of its batches, `prepare`, and one of `apply`, `apply_on_device` and `skip`.
+
+    `generation` changes whenever the optimizer's state has moved to other tensors.
+    """
 
     def __init__(self, options: UpdateOptions, rates: RateOptions, model: ModelRunner) -> None:
         self.optimizer = Optimizer(options.optimizer, model.torch_module, rates.learning_rate)
         self.learning_rate = self.epoch_rate = rates.learning_rate
         decay = options.model_average_decay
-        self.average = EMA(model.torch_module, decay) if decay else None
+        self.average = EMA(model.torch_module, decay, model.device) if decay else None
         self._options, self._model = options, model
         schedule, batches = rates.dynamic_learning_rate, options.accum_grad_multiple_step
         self._schedule = schedule and with_keywords(schedule, "dynamic_learning_rate", *_MOMENT, "learning_rate")
         self._batches_per_update = (
             with_keywords(batches, "accum_grad_multiple_step", *_MOMENT) if callable(batches) else lambda **_: batches
         )
-        self.follows_progress = any(
+        self._follows_progress = any(
             callable(each) and "epoch_continuous" in inspect.signature(each).parameters for each in (schedule, batches)
         )
         self._scaler = _grad_scaler(options, model)
-        self._norm: torch.Tensor | None = None
+        self._loss_flag: Any = 0.0
+        self._logged_order = 2 if options.log_grad_norm is True else options.log_grad_norm
+        self.logged_norm_name = f"grad_norm:p{self._logged_order:g}" if self._logged_order else None
+        self.generation = 0
         self._is_sharded = any(map(is_dtensor, self.optimizer.parameters))
 
     @property
@@ -49,8 +65,23 @@ class Updater:
         """If so, a gradient that overflows now and then is as it should be: the scaler skips it and scales less."""
         return self._scaler.is_enabled()
 
+    def make_capturable(self) -> str | None:
+        """Prepare for `prepare` and `apply_on_device` to be captured in a CUDA graph. Return the reason if they cannot.
+
+        Call it before the first update. The saved state stays as it is without it.
+        """
+        if self._options.gradient_noise:
+            return "gradient_noise is set"
+        if self._is_sharded:
+            return "the parameters are sharded"
+        return self.optimizer.make_capturable()
+
+    def begin_epoch(self, epoch_rate: float, done: float = 0.0) -> None:
+        self.epoch_rate = epoch_rate
+        self.set_rate(done)
+
     def set_rate(self, done: float) -> None:
-        """For the model's next step, with the share `done` of the epoch behind it."""
+        """Set the learning rate of the model's next step, which has the share `done` of the epoch behind it."""
         rate = (
             self._schedule(learning_rate=self.epoch_rate, **self._moment(done)) if self._schedule else self.epoch_rate
         )
@@ -60,6 +91,14 @@ class Updater:
         self.optimizer.set_learning_rate(self.learning_rate)
 
     def batches_per_update(self, done: float) -> int:
+        """Return how many batches the present update takes, after a batch that ends at the share `done`."""
+        if not done and self._follows_progress:
+            warn_once(
+                "The training data does not know its length, so epoch_continuous stands still within an epoch. "
+                "Give your dataset num_seqs or its sequences a complete_frac, or schedule by global_train_step."
+            )
+        if self.learning_rate < 0:  # no error, since a schedule that ends at 0 may overshoot by a hair
+            warn_once("The learning rate has fallen below 0, so updates now raise the loss. Check the schedule.")
         count = self._batches_per_update(**self._moment(done))
         if not hasattr(count, "__float__"):
             raise ConfigError(f"accum_grad_multiple_step returned {brief(count)}, but must return a number.")
@@ -70,74 +109,88 @@ class Updater:
             raise UserError("The loss does not depend on any trainable parameter. Is it detached, or marked as_error?")
         self._scaler.scale(loss).backward()
 
-    def prepare(self) -> LossAccumulator:
-        """Bring the gradient into its final form. Returns its norm, if that is to be scored."""
-        options, scores = self._options, LossAccumulator()
-        self._scaler.unscale_(self.optimizer.torch_optimizer)
-        self._norm = None
-        if options.log_grad_norm:
-            order = 2 if options.log_grad_norm is True else options.log_grad_norm
-            norm = self._total_norm(order)
-            is_sound = norm.isfinite()  # an overflow under the scaler would spoil the epoch's mean
-            scores.totals[f"grad_norm:p{order:g}"] = norm.double().where(is_sound, 0.0), is_sound.double(), False
-            self._norm = norm if order == 2 and not (options.gradient_noise or options.gradient_clip) else None
-        if deviation := options.gradient_noise:
-            if self._is_sharded:
-                self._model.reseed("noise", self._model.step, own_rank().index)
-            for gradient in self._gradients():
-                noise = torch.empty_like(gradient)
-                gradient += torch.nn.init.trunc_normal_(noise, std=deviation, a=-2 * deviation, b=2 * deviation)
-        if options.gradient_clip:
-            for gradient in self._gradients():
-                gradient.clamp_(-options.gradient_clip, options.gradient_clip)
-        if limit := options.gradient_clip_global_norm:
-            factor = (limit / (self.gradient_norm() + 1e-6)).clamp(max=1.0)  # All ranks take part in the norm.
-            if gradients := self._gradients():
-                torch._foreach_mul_(gradients, factor)
-        return scores
+    def prepare(self, loss_flag: Any, *, checks_gradient: bool) -> UpdateChecks:
+        """Unscale the gradient, add noise to it and clip it, without reading the device."""
+        options, self._loss_flag = self._options, loss_flag
+        norm = unscaled_norm = logged_norm = None
+        if self.scales_loss:
+            self._scaler.unscale_(self.optimizer.torch_optimizer)
+            norm = unscaled_norm = self._total_norm(2)
+        if self._logged_order == 2:
+            norm = logged_norm = self._total_norm(2) if norm is None else norm
+        elif self._logged_order:
+            logged_norm = self._total_norm(self._logged_order)
+        if options.gradient_noise or options.gradient_clip:
+            self._add_noise_and_clip_elements()
+            norm = None
+        if norm is None and (checks_gradient or options.gradient_clip_global_norm):
+            norm = self._total_norm(2)
+        if norm is not None and options.gradient_clip_global_norm and (gradients := self._gradients()):
+            torch._foreach_mul_(gradients, (options.gradient_clip_global_norm / (norm + 1e-6)).clamp(max=1.0))
+        unscaled = 0.0 if unscaled_norm is None else unscaled_norm
+        return UpdateChecks(self._loss_flag, norm if checks_gradient else 0.0, unscaled, logged_norm)
 
-    def gradient_norm(self) -> torch.Tensor:
-        """Of the prepared gradient, before `gradient_clip_global_norm`."""
-        if self._norm is None:
-            self._norm = self._total_norm(2)
-        return self._norm
-
-    def apply(self) -> None:
-        if self.learning_rate < 0:  # no error, since a schedule that ends at 0 may overshoot by a hair
-            warn_once("The learning rate has fallen below 0, so updates now raise the loss. Check the schedule.")
-        self._scaler.step(self.optimizer.torch_optimizer)
+    def apply(self, checks: UpdateChecks) -> bool:
+        """Apply an update whose `checks` are read and accepted. Return False if the scaled gradient overflowed."""
+        is_stepped = math.isfinite(checks.unscaled_norm)
+        if is_stepped:
+            self.optimizer.step()
         if self.average:
             self.average.update()
-        self.skip()
+        self._scaler.update()
+        return is_stepped
+
+    def apply_on_device(self, checks: UpdateChecks) -> torch.Tensor:
+        """Apply the update if the device finds its `checks` finite. Return a boolean tensor: whether it is skipped."""
+        flag = checks.loss_flag + checks.gradient_norm * 0
+        is_skipped = flag.isnan()
+        found_inf = (flag + checks.unscaled_norm * 0).isnan() if self.scales_loss else is_skipped
+        self.optimizer.step(found_inf.float() if self.optimizer.skips_on_device else None)
+        if self.average:
+            self.average.update(is_skipped)
+        self._scaler.update()
+        return is_skipped
 
     def skip(self) -> None:
         self._scaler.update()
-        self.drop_gradients()
 
     def drop_gradients(self) -> None:
         for parameter in self.optimizer.parameters:
             parameter.grad = None
 
-    def state(self) -> dict[str, Any]:
-        """What the optimizer's checkpoint holds."""
-        state = self.optimizer.state() | {"grad_scaler": self._scaler.state_dict()}
-        return state | {"model_average": self.average.state() if self.average else None}
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the optimizer's checkpoint holds."""
+        state = self.optimizer.state_dict() | {"grad_scaler": self._scaler.state_dict()}
+        return state | {"model_average": self.average.state_dict() if self.average else None}
 
-    def load_state(self, saved: Checkpoint) -> None:
-        self.optimizer.load_state(saved)
-        self.learning_rate = float(saved.content.get("effective_learning_rate") or self.learning_rate)
-        if scaler := saved.content.get("grad_scaler"):  # its settings are the config's
+    def load_state_dict(self, state: Mapping[str, Any], path: object) -> None:
+        """Messages name `path` as the origin of `state`."""
+        self.generation += 1
+        self.optimizer.load_state_dict(state, path)
+        self.learning_rate = float(state.get("effective_learning_rate") or self.learning_rate)
+        if scaler := state.get("grad_scaler"):  # its settings are the config's
             counters = {key: scaler[key] for key in ("scale", "_growth_tracker")}
             self._scaler.load_state_dict(self._scaler.state_dict() | counters)
-        if self.average and saved.content.get("model_average"):
-            self.average.load_state(saved.content["model_average"])
+        if self.average and state.get("model_average"):
+            self.average.load_state_dict(state["model_average"])
+
+    def _add_noise_and_clip_elements(self) -> None:
+        deviation, limit = self._options.gradient_noise, self._options.gradient_clip
+        if deviation and self._is_sharded:
+            self._model.reseed("noise", self._model.step, own_rank().index)
+        for gradient in self._gradients():
+            if deviation:
+                noise = torch.empty_like(gradient)
+                gradient += torch.nn.init.trunc_normal_(noise, std=deviation, a=-2 * deviation, b=2 * deviation)
+            if limit:
+                gradient.clamp_(-limit, limit)
 
     def _moment(self, done: float) -> dict[str, float]:
         epoch = self._model.epoch
         return {"global_train_step": self._model.step, "epoch": epoch, "epoch_continuous": epoch - 1 + done}
 
     def _gradients(self) -> list[torch.Tensor]:
-        """This rank's part of them."""
+        """Return this rank's part of the gradients."""
         gradients = [each.grad for each in self.optimizer.parameters if each.grad is not None]
         if self._is_sharded:
             return [part for part in map(local, gradients) if part.numel()]
@@ -147,11 +200,15 @@ class Updater:
         gradients, device = self._gradients(), self._model.device
         norms = torch.stack(torch._foreach_norm(gradients, order)) if gradients else torch.zeros(1, device=device)
         norm = torch.linalg.vector_norm(norms, order)
-        return (
-            torch.linalg.vector_norm(norm.new_tensor(all_gather_object(float(norm))), order)
-            if self._is_sharded
-            else norm
-        )
+        if not self._is_sharded:
+            return norm
+        # The shards' norms meet in one all-reduce on the device, which also carries the loss flag.
+        slots = torch.zeros(own_rank().count + 1, dtype=torch.float64, device=device)
+        slots[own_rank().index].fill_(norm)
+        slots[-1].fill_(self._loss_flag)
+        all_reduce_weighted_([slots], 1)
+        self._loss_flag = slots[-1]
+        return torch.linalg.vector_norm(slots[:-1], order).to(norm.dtype)
 
 
 def _grad_scaler(options: UpdateOptions, model: ModelRunner) -> torch.amp.GradScaler:

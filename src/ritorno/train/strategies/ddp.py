@@ -1,12 +1,16 @@
-"""Teams that average their gradients at each update, so that all ranks keep the same weights."""
+"""Strategies that average their gradients at each update, so that all ranks keep the same weights."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ritorno.distributed.collectives import all_gather_object, all_reduce_weighted_
+from ritorno.distributed.collectives import all_reduce_weighted_
 from ritorno.distributed.dtensor import local
+from ritorno.frontend.run_ctx import get_run_ctx
+from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import ConfigError
 from ritorno.train.optim.updater import Updater
@@ -27,69 +31,96 @@ class WholeStep(torch.nn.Module):
 
 
 class AllReduceStrategy(DistributedStrategy):
-    """The gradients travel once they are complete. Until then each rank is on its own."""
+    """All-reduces the gradients between the backward pass and the optimizer. Until then each rank is on its own."""
 
-    def combine(self, turns: Sequence[RankBatch]) -> bool:
+    def reduce_gradients(self, batches: Sequence[RankBatch], loss_flag: Any) -> Any:
         parameters = [each for each in self.model.torch_module.parameters() if each.requires_grad]
-        self._average(self._not_yet_averaged(parameters))
-        num_fed, num_all = sum(sum(turn.fed) for turn in turns), len(turns) * self.count
-        if num_fed < num_all:  # The mean is over the batches that there are.
-            torch._foreach_mul_([local(each.grad) for each in parameters if each.grad is not None], num_all / num_fed)
-        return True
+        loss_flag = self._average(parameters, loss_flag)
+        num_own, num_all = sum(sum(batch.has_data) for batch in batches), len(batches) * self.count
+        if num_own < num_all:  # The mean is over the batches that there are.
+            torch._foreach_mul_([local(each.grad) for each in parameters if each.grad is not None], num_all / num_own)
+        return loss_flag
 
-    def _not_yet_averaged(self, parameters: list[torch.nn.Parameter]) -> list[torch.nn.Parameter]:
-        return parameters
+    def _average(self, parameters: list[torch.nn.Parameter], loss_flag: Any) -> Any:
+        """Average the gradients and the flag, and return the flag. A parameter that no rank has used gets no gradient.
 
-    def _average(self, parameters: list[torch.nn.Parameter]) -> None:
-        if not parameters:
-            return
-        have = all_gather_object(bytes(each.grad is not None for each in parameters))
-        gradients = []
-        for parameter in (each for index, each in enumerate(parameters) if any(own[index] for own in have)):
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            gradients.append(parameter.grad)
-        all_reduce_weighted_(gradients, 1 / self.count, on_cpu=self.options.sync_on_cpu)
+        As in DDP, only a rank that has left a parameter unused must wait, to learn whether another has used it.
+        """
+        like = parameters[0] if parameters else next(self.model.torch_module.parameters())
+        extras = like.new_ones(len(parameters) + 1)  # whether each parameter was used, and the flag
+        extras[-1].fill_(loss_flag)
+        unused = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+        for index in unused:
+            extras[index].zero_()
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters]
+        all_reduce_weighted_([*gradients, extras], 1 / self.count, on_cpu=self.options.sync_on_cpu)
+        usage = extras.tolist() if unused else None
+        for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+            if usage is None or usage[index]:
+                parameter.grad = gradient
+        return extras[-1]
 
 
 class DDPStrategy(AllReduceStrategy):
-    """DistributedDataParallel: the gradients travel while the backward pass goes on."""
+    """DistributedDataParallel, which all-reduces the gradients during the backward pass.
+
+    The loss flag travels with them, as the gradient of an extra parameter. Since that is never part of the loss, it
+    also keeps torch from warning, past any filter, that it has found no unused parameter.
+    """
 
     def __init__(self, model: ModelRunner, options: ParallelOptions) -> None:
         super().__init__(model, options)
-        self._wrap()
-
-    def end_epoch(self, updater: Updater) -> None:
-        super().end_epoch(updater)
-        if self._is_mid_update:  # The wrapper would go on waiting for the gradients that were dropped.
-            self._wrapper._remove_autograd_hooks()
-            self._wrap()
-
-    def _wrap(self) -> None:
-        model, options, self._is_mid_update = self.model, self.options, False
+        self._is_mid_update = False
+        self._known = {each for each in model.torch_module.parameters() if each.requires_grad}
         # It also keeps the buckets fixed. Otherwise they change after the first step, and with them the order of
         # the sums, so that a resumed run would round differently.
         settings = {"find_unused_parameters": not options.options.get("static_graph"), **options.options}
+        self._finds_unused = bool(settings["find_unused_parameters"])
         step = WholeStep(model.torch_module)
-        if settings["find_unused_parameters"] and not options.ddp_class:
-            # If all are used, torch's C++ code warns, past any filter, about a setting that the user has not made.
-            step.unused = torch.nn.Parameter(torch.zeros(1, device=model.device))
+        self._flag: torch.nn.Parameter | None = None
+        if self._finds_unused and self._known and not (options.ddp_class or settings.get("static_graph")):
+            like = next(each for each in model.torch_module.parameters() if each.requires_grad)
+            step.loss_flag = self._flag = torch.nn.Parameter(like.new_zeros(1))
         try:
             self._wrapper = (options.ddp_class or DistributedDataParallel)(step, **settings)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"torch_distributed's options: {error}") from None
-        self._known = {each for each in model.torch_module.parameters() if each.requires_grad}
 
     @property
-    def repeats_steps(self) -> bool:
-        return False
+    def communicates_in_step(self) -> bool:
+        return True
 
     def forward(self, objective: Objective, *, ends_update: bool) -> torch.Tensor:
         self._is_mid_update = not ends_update
         if ends_update:
-            return self._wrapper(objective)
+            return self._wrapper(partial(self._with_flag, objective))
         with self._wrapper.no_sync():
-            return self._wrapper(objective)
+            return self._wrapper(partial(self._with_flag, objective))
 
-    def _not_yet_averaged(self, parameters: list[torch.nn.Parameter]) -> list[torch.nn.Parameter]:
-        """The wrapper knows nothing of what was frozen when it was made."""
-        return [each for each in parameters if each not in self._known]
+    def end_epoch(self, updater: Updater) -> None:
+        if self._is_mid_update and self._finds_unused:
+            # DDP counts a parameter as used until its next all-reduce, and would miss the gradients that are dropped.
+            anchor = next(each for each in self._wrapper.parameters() if each.requires_grad)
+            self.forward(lambda: anchor.sum() * 0, ends_update=True).backward()
+        self._take_flag()
+        super().end_epoch(updater)
+
+    def _with_flag(self, objective: Objective) -> torch.Tensor:
+        loss = objective()
+        if (
+            self._flag is not None
+        ):  # DDP expects no gradient before its forward pass has ended, so this one accumulates.
+            flag = LossAccumulator.of(get_run_ctx().losses, with_exp=False).nonfinite_flag()
+            self._flag.backward(torch.empty_like(self._flag).fill_(flag))
+        return loss
+
+    def _take_flag(self) -> torch.Tensor | None:
+        if self._flag is None or self._flag.grad is None:
+            return None
+        flag, self._flag.grad = self._flag.grad[0].clone(), None
+        return flag
+
+    def _average(self, parameters: list[torch.nn.Parameter], loss_flag: Any) -> Any:
+        """DDP knows nothing of the parameters that were frozen when it was made."""
+        others, reduced_flag = [each for each in parameters if each not in self._known], self._take_flag()
+        return super()._average(others, loss_flag) if others or reduced_flag is None else reduced_flag

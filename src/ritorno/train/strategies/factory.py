@@ -1,6 +1,7 @@
-"""The team that `torch_distributed` asks for."""
+"""The strategy that `torch_distributed` asks for."""
 
 from ritorno.runtime.model import ModelRunner
+from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.train.strategies.base import Strategy
 from ritorno.train.strategies.ddp import AllReduceStrategy, DDPStrategy
@@ -8,13 +9,18 @@ from ritorno.train.strategies.options import ParallelOptions
 from ritorno.train.strategies.parameter_averaging import ParameterAveragingStrategy
 
 
-def make_strategy(model: ModelRunner, options: ParallelOptions) -> Strategy:
-    """Call it once the weights are loaded, and before the optimizer is made."""
+def make_strategy(model: ModelRunner, options: ParallelOptions, *, is_captured: bool = False) -> Strategy:
+    """Call it once the weights are loaded, and before the optimizer is made. `is_captured` is for CUDA graphs."""
     if own_rank().count == 1:
         return Strategy(model)
     if options.fsdp:
         from ritorno.train.strategies.fsdp import FSDPStrategy  # which takes a second
 
         return FSDPStrategy(model, options)
-    teams = {"grad": DDPStrategy, "grad_explicit": AllReduceStrategy, "param": ParameterAveragingStrategy}
-    return teams[options.reduce_type](model, options)
+    if options.reduce_type == "param":
+        return ParameterAveragingStrategy(model, options)
+    if options.reduce_type == "grad" and not is_captured:
+        return DDPStrategy(model, options)
+    if options.reduce_type == "grad" and (options.ddp_class or options.options):
+        warn_once("torch_distributed: class and options have no effect with torch_cuda_graph, which does not use DDP.")
+    return AllReduceStrategy(model, options)

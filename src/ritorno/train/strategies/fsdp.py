@@ -32,7 +32,7 @@ class _Stage:
 
 
 class FSDPStrategy(AllReduceStrategy):
-    runs_alone = False
+    is_sharded = True
 
     def __init__(self, model: ModelRunner, options: ParallelOptions) -> None:
         super().__init__(model, options)
@@ -58,16 +58,16 @@ class FSDPStrategy(AllReduceStrategy):
         log.info("Sharded the model as %d blocks and a rest.", len(blocks))
 
     @property
-    def repeats_steps(self) -> bool:
-        return False
+    def communicates_in_step(self) -> bool:
+        return True
 
     def forward(self, objective: Objective, *, ends_update: bool) -> torch.Tensor:
         return self._root(partial(self._in_step, objective))
 
     @contextmanager
-    def scoring(self) -> Iterator[None]:
+    def evaluating(self) -> Iterator[None]:
         """Ranks have different numbers of batches and of search steps. So the weights are whole, and FSDP rests."""
-        with ExitStack() as undo, super().scoring():
+        with ExitStack() as undo, super().evaluating():
             wholes = {each: torch.nn.Parameter(each.detach().full_tensor(), each.requires_grad) for each in self._own}
             for table in (module._parameters for module in self.model.torch_module.modules()):
                 undo.callback(table.update, dict(table))
@@ -90,8 +90,8 @@ class FSDPStrategy(AllReduceStrategy):
         finally:
             self._stage.is_in_step = False
 
-    def _not_yet_averaged(self, parameters: list[torch.nn.Parameter]) -> list[torch.nn.Parameter]:
-        return []
+    def _average(self, parameters: list[torch.nn.Parameter], loss_flag: Any) -> Any:
+        return loss_flag  # FSDP has averaged the gradients, and the flag travels with their norm.
 
 
 def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

@@ -13,36 +13,36 @@ from ritorno.system.log import log
 from ritorno.system.ranks import ONLY_RANK, own_rank
 from ritorno.train.strategies.options import ParallelOptions
 
-_TURNS_AHEAD = 10
+_STEPS_AHEAD = 10
 
 
 class RankBatch(NamedTuple):
-    """One training step of all ranks. `fed` tells which of them have a batch of their own."""
+    """This rank's batch in one step of all ranks. `has_data` tells which of them have their own."""
 
     batch: Batch
-    fed: tuple[bool, ...] = (True,)
+    has_data: tuple[bool, ...] = (True,)
 
     @property
     def is_own(self) -> bool:
-        return self.fed[own_rank().index if len(self.fed) > 1 else 0]
+        return self.has_data[own_rank().index if len(self.has_data) > 1 else 0]
 
 
-def training_turns(batches: Iterator[Batch], progress_of: Callable[[list[float]], float]) -> Iterator[RankBatch]:
-    """Until the last rank's batches are used. Each batch gets the one progress that is made of all ranks'.
+def align_batches(batches: Iterator[Batch], progress_of: Callable[[list[float]], float]) -> Iterator[RankBatch]:
+    """Yield a batch for each step, until all ranks have used theirs. `progress_of` gives all ranks the same progress.
 
     A rank without a batch borrows another's, since the model's own collectives need it to run the step.
     The ranks look ahead, so that they need not wait for each other at each step.
     """
-    ahead = deque(islice(batches, _TURNS_AHEAD))
+    ahead = deque(islice(batches, _STEPS_AHEAD))
     while any(plans := all_gather_object([batch.progress for batch in ahead])):
         for reached in zip_longest(*plans):
-            fed = tuple(progress is not None for progress in reached)
+            has_data = tuple(progress is not None for progress in reached)
             own = ahead.popleft() if ahead else None
-            lent = None if all(fed) else broadcast(own, fed.index(True))
+            lent = None if all(has_data) else broadcast(own, has_data.index(True))
             progress = progress_of([1.0 if progress is None else progress for progress in reached])
             batch = own or lent
             assert batch is not None
-            yield RankBatch(replace(batch, progress=progress), fed)
+            yield RankBatch(replace(batch, progress=progress), has_data)
             ahead.extend(islice(batches, 1))
 
 
@@ -51,17 +51,17 @@ class RankLoader:
 
     def __init__(self, loader: Loader, options: ParallelOptions) -> None:
         self._loader = loader
-        self._hand = own_rank() if options.shard_data else ONLY_RANK
-        self._num_loaders = own_rank().count // self._hand.count
+        self._shard = own_rank() if options.shard_data else ONLY_RANK
+        self._num_loaders = own_rank().count // self._shard.count
 
     def batches(self, epoch: int, start: Cursor | None) -> Generator[Batch, None, None]:
-        return self._loader.batches(epoch, start, shard=self._hand.index, num_shards=self._hand.count)
+        return self._loader.batches(epoch, start, shard=self._shard.index, num_shards=self._shard.count)
 
     def fingerprint(self, epoch: int) -> str:
         """A cursor among dealt batches holds for any number of ranks."""
         return self._loader.fingerprint(epoch) + f" of {self._num_loaders}" * (self._num_loaders > 1)
 
-    def settle_account(self) -> None:
+    def reduce_drop_stats(self) -> None:
         """At an epoch's end, let the loader's account cover all ranks."""
         if self._num_loaders > 1:
             accounts, total = all_gather_object(self._loader.account), self._loader.account

@@ -1,0 +1,96 @@
+"""Splits a training batch that does not fit into memory, such that the update stays that of the whole batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.oom import halves
+from ritorno.system.errors import UserError
+from ritorno.system.log import warn_once
+from ritorno.system.memory import is_out_of_memory
+from ritorno.train.executor import Executor
+from ritorno.train.records import StepRecord
+
+_NO_SPLITS = (
+    "Ranks that communicate during a step cannot split a batch. Lower batch_size, or use reduce_type 'grad_explicit' "
+    "without synchronised batch norm."
+)
+
+
+class OOMRetry:
+    """Wraps an executor's `forward_backward`."""
+
+    def __init__(self, executor: Executor, *, with_exp: bool) -> None:
+        self._executor, self._with_exp = executor, with_exp
+        self._running: tuple[StepRecord, int] | None = None  # and the index of its part
+
+    def forward_backward(self, records: Sequence[StepRecord]) -> None:
+        """Add the gradient of the last of an update's `records`, and fill in its scores.
+
+        Memory may run out when a gradient is half added. Then the update's whole gradient is made anew.
+        """
+        executor = self._executor
+        earlier: Sequence[StepRecord] = ()
+        while True:
+            after_oom = any(len(record.parts) > 1 for record in records)
+            try:
+                for record in earlier:
+                    with self._leaving_buffers():
+                        self._run(record, after_oom)
+                self._run(records[-1], after_oom)
+                return
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = str(error)
+                if executor.strategy.communicates_in_step:
+                    raise UserError(f"Memory ran out at {records[-1]}. {_NO_SPLITS} The cause: {cause[:300]}") from None
+            executor.updater.drop_gradients()
+            executor.release()
+            self._split_running(cause)
+            earlier = records[:-1]
+
+    def _run(self, record: StepRecord, after_oom: bool) -> None:
+        counts = self._count_losses(record) if len(record.parts) > 1 else None
+        record.scores.totals, record.alignable = {}, []
+        for index, part in enumerate(record.parts):
+            self._running = record, index
+            micro = replace(part, after_oom=True, loss_counts=counts) if after_oom else part
+            output = self._executor.forward_backward(micro)
+            record.alignable.append([] if part.is_idle else output.alignable)
+            if not part.is_idle:
+                record.scores.add(output.scores(with_exp=self._with_exp))
+
+    def _split_running(self, cause: str) -> None:
+        assert self._running is not None
+        record, index = self._running
+        batches = [part.batch for part in record.parts]
+        batches[index : index + 1] = halves(batches[index], cause)
+        record.parts = [replace(record.parts[0], batch=batch, part=part) for part, batch in enumerate(batches)]
+
+    def _count_losses(self, record: StepRecord) -> dict[str, float]:
+        """Return what each loss of the whole batch is divided by. A part's own count would give another update."""
+        whole = LossAccumulator()
+        for index, part in enumerate(record.parts):
+            self._running = record, index
+            with torch.no_grad(), self._leaving_buffers():
+                losses = self._executor.forward(part).losses
+            whole.add(LossAccumulator.of(losses, with_exp=False))
+            for name, loss in losses.items():
+                if not (loss.loss.dims or loss.as_error or loss.use_normalized_loss) and loss.count == 1:
+                    warn_once(
+                        f"The loss {name!r} is one number, which is added up over the parts of a split batch. "
+                        "If it is a mean, mark the sum, with custom_inv_norm_factor and use_normalized_loss."
+                    )
+        return {name: count for name, (_, count, _) in whole.state().items()}
+
+    @contextmanager
+    def _leaving_buffers(self) -> Iterator[None]:
+        restore = self._executor.model.snapshot_buffers()
+        try:
+            yield
+        finally:
+            restore()

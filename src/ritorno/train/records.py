@@ -1,0 +1,102 @@
+"""What training steps leave behind: on the device until their update is read, and then in the epoch's metrics."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ritorno.distributed.collectives import all_gather_object
+from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.transfer import HostCopy
+from ritorno.runtime.unalignable import UnalignableCounter
+from ritorno.system.errors import brief
+from ritorno.system.ranks import own_rank
+from ritorno.train.executor import MicroBatch
+from ritorno.train.optim.updater import UpdateChecks
+from ritorno.train.strategies.rank_batches import RankBatch
+
+
+@dataclass
+class StepRecord:
+    """A step, kept until its update is checked, so that it can be run again.
+
+    `parts` is its batch, or the pieces that it had to be split into. `alignable` has the flags of each of those.
+    """
+
+    batch: RankBatch
+    parts: list[MicroBatch]
+    scores: LossAccumulator = field(default_factory=lambda: LossAccumulator(is_final=False))
+    alignable: list[list[torch.Tensor]] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.parts[0].step
+
+    def __str__(self) -> str:
+        return f"step {self.step}, on {brief(self.batch.batch.tags.tolist())}"
+
+
+class UnreadUpdate:
+    """An update's checks, loss sums and alignability flags, on their way to the host in a single copy."""
+
+    def __init__(self, records: Sequence[StepRecord], checks: UpdateChecks) -> None:
+        self.records, self.checks = records, checks
+        values = list(checks)
+        for record in records:
+            values += [value for summed, count, _ in record.scores.totals.values() for value in (summed, count)]
+            values += [flags for part in record.alignable for flags in part]
+        self._copy = HostCopy(values)
+
+    def read(self, logged_norm_name: str | None) -> None:
+        """Wait for the copy, and put its values in the place of the device's, in `checks` and in the records."""
+        values = iter(self._copy.read())
+        self.checks = UpdateChecks(*(_number(next(values)) for _ in self.checks))
+        for record in self.records:
+            record.scores.totals = {
+                name: (float(next(values)), float(next(values)), with_exp)
+                for name, (_, _, with_exp) in record.scores.totals.items()
+            }
+            record.alignable = [[next(values) for _ in part] for part in record.alignable]
+            record.scores.is_final = True
+        if logged_norm_name and (norm := self.checks.logged_norm) is not None:
+            # An overflow under the gradient scaler would spoil the epoch's mean.
+            total = (norm, 1.0, False) if math.isfinite(norm) else (0.0, 0.0, False)
+            self.records[-1].scores.totals[logged_norm_name] = total
+
+
+class EpochMetrics:
+    """`scores` covers the updates that were applied: on several ranks, those up to the last `reduce_over_ranks`."""
+
+    def __init__(self) -> None:
+        self.scores, self.unalignable = LossAccumulator(), UnalignableCounter()
+        self._unreduced: list[tuple[int, dict[str, Any]]] = []
+
+    def add(self, records: Sequence[StepRecord], *, with_scores: bool) -> None:
+        """Add the steps of an update that has been read."""
+        for record in records:
+            for part, flags in zip(record.parts, record.alignable, strict=True):
+                self.unalignable.add(part.batch.tags, flags)
+            if with_scores and own_rank().count == 1:
+                self.scores.add(record.scores)
+            elif with_scores:
+                self._unreduced.append((record.step, record.scores.totals))
+
+    def reduce_over_ranks(self) -> None:
+        """Add up the new scores of all ranks. That goes by step, so the sums do not depend on when it is done."""
+        entries = [entry for of_rank in all_gather_object(self._unreduced) for entry in of_rank]
+        for _, totals in sorted(entries, key=lambda entry: entry[0]):
+            self.scores.add(LossAccumulator(totals))
+        self._unreduced = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores.state(), "unfit_targets": self.unalignable.counts()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scores = LossAccumulator(dict(state["scores"]))
+        self.unalignable = UnalignableCounter(state["unfit_targets"])
+
+
+def _number(value: Any) -> Any:
+    return value if value is None else float(value)
