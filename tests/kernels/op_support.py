@@ -1,18 +1,21 @@
 """What the tests of custom ops share."""
 
 import itertools
+from unittest import mock
 
-import pytest
 import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
-from ritorno.dims.context import execution_mode
 
+def nan_in_new_memory():
+    """Within this context, a part of a result that no kernel writes is NaN."""
+    new_empty = torch.Tensor.new_empty
 
-@pytest.fixture
-def custom_kernels():
-    with execution_mode(custom_kernels=True):
-        yield
+    def filled(*args, **kwargs):
+        result = new_empty(*args, **kwargs)
+        return result.fill_(torch.nan) if result.is_floating_point() else result
+
+    return mock.patch.object(torch.Tensor, "new_empty", filled)
 
 
 def with_gradients(function, inputs, grad):

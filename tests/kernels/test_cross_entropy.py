@@ -3,9 +3,10 @@ import torch
 
 import ritorno.frontend as rf
 from ritorno.dims import Dim
+from ritorno.dims.context import execution_mode
 from ritorno.kernels import cross_entropy
 from ritorno.kernels.cross_entropy import linear_cross_entropy
-from tests.kernels.op_support import assert_traces_once, custom_kernels, with_gradients  # noqa: F401
+from tests.kernels.op_support import assert_traces_once, nan_in_new_memory, with_gradients
 
 
 def make_inputs(rows=7, classes=37, *, is_tied=False, has_bias=True, device="cpu"):
@@ -33,7 +34,8 @@ def assert_agrees(function, inputs, targets, smoothing, grad):
     grad[:2] = 0
     expected = with_gradients(unfused(targets, smoothing), inputs, grad)
     inputs[0].detach()[0], inputs[0].detach()[1, 3] = torch.nan, torch.inf
-    found = with_gradients(function, inputs, grad)
+    with nan_in_new_memory():
+        found = with_gradients(function, inputs, grad)
     torch.testing.assert_close([found[0][2:], *found[1:]], [expected[0][2:], *expected[1:]], atol=3e-5, rtol=1e-4)
 
 
@@ -73,7 +75,7 @@ def test_the_kernel_equals_the_unfused_ops(kernel_device, options, smoothing):
     assert_agrees(lambda *x: cross_entropy._in_blocks(*x, **arguments), inputs, targets, smoothing, grad)
 
 
-@pytest.mark.usefixtures("custom_kernels")
+@execution_mode(custom_kernels=True)
 def test_long_rows_under_autocast_pass_the_check(kernel_device):
     inputs, targets = make_inputs(3, 4200, is_tied=True, device=kernel_device)
     inputs[2].detach()[:4100], targets[:] = -torch.inf, 4150
@@ -106,7 +108,7 @@ def test_the_reference_traces():
     assert_traces_once(function, [[*inputs, targets] for inputs, targets in map(make_inputs, (3, 5))], "cpu")
 
 
-@pytest.mark.usefixtures("custom_kernels")
+@execution_mode(custom_kernels=True)
 def test_the_kernel_traces(kernel_device):
     def function(x, weight, bias, targets):
         return linear_cross_entropy(x, weight, bias, targets, gradient_smoothing=0.1)
