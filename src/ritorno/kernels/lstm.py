@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from ritorno.kernels.dispatch import autocast_dtype
 from ritorno.kernels.mode import has_static_shapes
 
 Result = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -30,17 +31,52 @@ class Zoneout(NamedTuple):
 
 
 def lstm(x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torch.Tensor, weights: Weights) -> Result:
-    """torch's fused kernel. It needs `lengths` on the host, or None if no frame is padding."""
+    """Run torch's fused kernel. `lengths` are on the host, or None if no frame is padding."""
     is_tiny = len(x) <= 1 or x.numel() == 0  # The kernel would spend more on its set-up than on one step.
     if is_tiny or (lengths is not None and has_static_shapes()):
         outputs, h, c = stepwise_lstm(x, lengths, h, c, weights)
         is_autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
         dtype = torch.get_autocast_dtype(x.device.type) if is_autocast else outputs.dtype
         return outputs.to(dtype), h.to(dtype), c.to(dtype)
+    if x.is_cuda:
+        return cudnn_lstm(x, lengths, h, c, weights)
     flat = [weights.forward, weights.recurrent]
     if weights.bias is not None:
         flat += [weights.bias, torch.zeros_like(weights.bias)]
-    options = weights.bias is not None, 1, 0.0, torch.is_grad_enabled(), False  # one layer, one direction
+    return _fused_lstm(x, lengths, h, c, flat)
+
+
+def cudnn_lstm(
+    x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torch.Tensor, weights: Weights
+) -> Result:
+    """Run `lstm` in autocast's dtype. torch's own autocast of cuDNN's LSTM picks float16 even under bfloat16."""
+    dtype = autocast_dtype(x)
+    with torch.autocast(x.device.type, enabled=False):
+        return _fused_lstm(x.to(dtype), lengths, h.to(dtype), c.to(dtype), in_one_buffer(weights, dtype))
+
+
+def in_one_buffer(weights: Weights, dtype: torch.dtype) -> list[torch.Tensor]:
+    """Return the two matrices and two biases as views of one buffer in cuDNN's layout, which torch then uses in place.
+
+    The parameters keep their own storage, which optimizers, FSDP and checkpoints rely on.
+    """
+    zeros = weights.forward.new_zeros(weights.forward.shape[0], dtype=dtype)
+    parts = [weights.forward, weights.recurrent, zeros if weights.bias is None else weights.bias, zeros]
+    buffer = torch.cat([part.to(dtype).flatten() for part in parts])
+    views = buffer.split([part.numel() for part in parts])
+    return [view.view(part.shape) for view, part in zip(views, parts, strict=True)]
+
+
+def _fused_lstm(
+    x: torch.Tensor, lengths: torch.Tensor | None, h: torch.Tensor, c: torch.Tensor, flat: list[torch.Tensor]
+) -> Result:
+    options = (
+        len(flat) == 4,
+        1,
+        0.0,
+        torch.is_grad_enabled(),
+        False,
+    )  # one layer, one direction
     if lengths is None:
         outputs, last_h, last_c = torch.lstm(x, [h[None].contiguous(), c[None].contiguous()], flat, *options, False)
         return outputs, last_h[0], last_c[0]
@@ -67,7 +103,7 @@ def stepwise_lstm(
     order: str = "ifjo",
     forget_bias: float = 0.0,
 ) -> Result:
-    """`lstm`, frame by frame, which also allows for zoneout and for another `order` of the gates."""
+    """Compute `lstm` frame by frame, which also allows for zoneout and for another `order` of the gates."""
     if lengths is not None:
         lengths = lengths.to(x.device)[:, None]
         x = torch.where(torch.arange(len(x), device=x.device)[:, None, None] < lengths, x, 0)

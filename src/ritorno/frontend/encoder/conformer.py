@@ -121,10 +121,21 @@ class ConformerConvSubsample(ISeqDownsamplingEncoder):
         dims = [in_spatial_dim, self.in_dim]
         for index, conv in enumerate(self.conv_layers):
             x, dims = conv(x, in_spatial_dims=dims)
-            x = self.activation(x)
-            if index < len(self.pool_sizes):
-                x, dims = pool(x, mode="max", pool_size=self.pool_sizes[index], padding="same", in_spatial_dims=dims)
+            if index >= len(self.pool_sizes):
+                x = self.activation(x)
+            elif self.activation is relu:  # It commutes with the maximum, so it can run on the smaller tensor.
+                x, dims = self._pool(x, dims, index)
+                x = relu(x)
+            else:
+                x, dims = self._pool(self.activation(x), dims, index)
         return merge_dims(x, dims=[dims[1], self.conv_layers[-1].out_dim], out_dim=self.out_dim)[0], dims[0]
+
+    def _pool(self, x: Tensor, dims: list[Dim], index: int) -> tuple[Tensor, list[Dim]]:
+        """A window of one frame reads no padding, so the mask of the next convolution is enough."""
+        size = self.pool_sizes[index]
+        is_masked_next = index + 1 < len(self.conv_layers) and dims[0].need_masking() and behavior.masks("conv", None)
+        use_mask = False if size[0] == 1 and is_masked_next and not dims[1].need_masking() else None
+        return pool(x, mode="max", pool_size=size, padding="same", in_spatial_dims=dims, use_mask=use_mask)
 
     def get_out_spatial_dim(self, in_spatial_dim: Dim) -> Dim:
         return self._shrunk(in_spatial_dim, axis=0)

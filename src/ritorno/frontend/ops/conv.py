@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from ritorno.dims import Dim, Tensor
+from ritorno.dims.context import current_mode
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.shape import chosen
 from ritorno.frontend.ops.windows import Ints, Padding, make_windows, mask_for_windows, on_any_length, per_axis, slide
 from ritorno.kernels.conv import depthwise_conv1d
+from ritorno.kernels.conv2d import conv2d_for_tensor_cores
 from ritorno.system.errors import UserError
 
 __all__ = ["calc_transposed_conv_out_length", "conv", "make_transposed_conv_out_spatial_dims", "transposed_conv"]
@@ -44,6 +46,8 @@ def conv(
     function: Any = (F.conv1d, F.conv2d, F.conv3d)[len(windows) - 1]
     if len(windows) == 1 and groups and groups == in_dim.dimension:
         function = depthwise_conv1d
+    elif len(windows) == 2 and raw.is_cuda and raw.stride(-3) == 1 and not current_mode().exporting:
+        function = conv2d_for_tensor_cores
     elif len(windows) == 2 and source.dims[-1] == in_dim:  # channels that come innermost stay so, which is faster
         weight = weight.to(memory_format=torch.channels_last)
 

@@ -27,7 +27,7 @@ def pool(
     out_spatial_dims: Dim | Sequence[Dim] | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, list[Dim]]:
-    """The "max" or "avg" of each window, as [other dims, spatial dims]. By default the windows do not overlap."""
+    """Return the "max" or "avg" of each window, as [other dims, spatial dims]. By default windows do not overlap."""
     if mode not in ("max", "avg"):
         raise UserError(f'The mode of pooling is "max" or "avg", not {mode!r}.')
     spatial = as_dims(in_spatial_dims)
@@ -45,8 +45,13 @@ def pool(
         return function(x, [window.size for window in windows], stride, amounts, *[dilation] * (mode == "max"))
 
     def pooled(raw: torch.Tensor) -> tuple[torch.Tensor, list[Dim]]:
-        result, dims = slide(kernel, raw[None], windows, spatial, as_dims(out_spatial_dims or ()), fill=fill)
-        return result[0], dims
+        out_dims = as_dims(out_spatial_dims or ())
+        # On CUDA, torch's average pooling has a wrong gradient if it pads a channels-last input (pytorch#188344).
+        options: dict[str, Any] = {"fill": fill, "kernel_pads": mode == "max"}
+        if raw.ndim > len(spatial):
+            return slide(kernel, raw, windows, spatial, out_dims, **options)
+        result, dims = slide(kernel, raw.unsqueeze(0), windows, spatial, out_dims, **options)  # one channel
+        return result.squeeze(0), dims
 
     raw = clean.copy_compatible_to_dims_raw(order)
     result, dims = pooled(raw)

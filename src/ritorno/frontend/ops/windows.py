@@ -106,8 +106,12 @@ def slide(
     given_dims: Sequence[Dim] | None,
     *,
     fill: float,
+    kernel_pads: bool = True,
 ) -> tuple[torch.Tensor, list[Dim]]:
-    """Run a torch kernel, which takes [batch, channels, spatial axes], over `raw` with any number of batch axes."""
+    """Run a torch kernel, which takes [batch, channels, spatial axes], over `raw` with any number of batch axes.
+
+    Without `kernel_pads`, the kernel gets a padded copy of `raw`, and is asked for no padding of its own.
+    """
     count = len(windows)
     batch, widths = raw.shape[: -count - 1], raw.shape[-count:]
     if len(batch) != 1:  # Even a reshape that changes nothing can lose a layout with the channels innermost.
@@ -115,9 +119,15 @@ def slide(
     inner, out_widths = [], []
     outer: list[int] = []
     is_traced = torch.jit.is_tracing()  # The amounts can depend on the width, and a graph's kernels take fixed ones.
-    for window, width in zip(windows, widths, strict=True):
+    for window, width, dim in zip(windows, widths, in_dims, strict=True):
         before, after = window.amounts(width)
-        shared = 0 if is_traced else max(min(before, after, window.size // 2), 0)  # the kernel adds it without a copy
+        if dim.dimension is not None and not is_traced and after > before:
+            # Padding that no window reaches would cost a copy. A dynamic width would cost compiled code a guard.
+            unread = max(before + width + after - window.reach - 1, 0) % window.stride
+            after = max(after - unread, before)
+        shared = 0  # The kernel adds this much on both sides, without a copy.
+        if kernel_pads and not is_traced:
+            shared = max(min(before, after, window.size // 2), 0)
         missing = max(window.reach + 1 - (before + width + after), int(width == 0))  # it refuses too short an input
         inner.append(shared)
         outer = [before - shared, after - shared + missing, *outer]
