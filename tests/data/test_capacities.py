@@ -52,10 +52,11 @@ def test_seven_capacities_hold_later_epochs_with_little_waste(kind, size, has_in
     plan, needs = planned(loader), list(true_sizes(loader, range(100, 110)))
     assert len(plan.capacities) == 7
     assert share_outside(plan, needs) < 0.01
+    assert {plan.choose(each) for each in needs} <= {*plan.capacities, *plan.spares}
     chosen, needed = (np.array([each.row() for each in table]) for table in (map(plan.choose, needs), needs))
     assert chosen[:, 3].sum() / needed[:, 3].sum() < 1 + max_total_waste
     assert (chosen[:, 0] @ chosen[:, 1]) / (needed[:, 0] @ needed[:, 1]) < 1 + max_padded_waste
-    assert (chosen[:, 0] * chosen[:, 1]).max() < 1.6 * BATCHING[kind].batch_size
+    assert max(each.num_seqs * each.widths[0] for each in plan.capacities) < 1.6 * BATCHING[kind].batch_size
     assert (chosen[:, 1:3].max(axis=0) <= [each.max() for each in loader.dataset.source.true_lengths.values()]).all()
 
 

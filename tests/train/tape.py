@@ -1,12 +1,18 @@
 """A stand-in for CUDA graphs. As with those, a replay runs torch's kernels on the same memory, and no Python."""
 
 from contextlib import nullcontext
+from functools import partial
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ritorno.runtime.cuda_graph.capturer import GraphCapturer
+
+ON_GPU = pytest.param(
+    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+)
 
 
 def tensors_in(nest):
@@ -41,35 +47,54 @@ class Tape(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        TapeRecorder.replays += 1
         for func, args, kwargs, places in self.calls:
             for place, value in zip(places, tensors_in(func(*args, **kwargs)), strict=False):
                 place.data.copy_(value)
 
+    def overwrite_results(self):
+        for *_, places in self.calls:
+            for place in places:
+                if place.is_floating_point() and 0 not in place.stride():
+                    place.data.fill_(torch.nan)
 
-class TapeRecorder(GraphCapturer):
+
+class TapeCapturer(GraphCapturer):
+    """As in a shared pool, a replay overwrites the results of the graph that ran before it."""
+
     captures = replays = 0
 
     def __init__(self, device):
-        self._device = device
+        self._device, self._tapes, self._latest = device, [], None
 
     @staticmethod
     def works_on(device):
         return True
 
-    def leave_pool(self):
-        pass
-
-    def aside(self):
+    def side_stream(self):
         return nullcontext()
 
-    def record(self, work):
-        TapeRecorder.captures += 1
-        with Tape(self._device) as tape:
-            result = work()
-        for place, values in reversed(tape.overwritten):  # A capture computes nothing.
-            place.data.copy_(values)
-        return tape.replay, result
+    def capture(self, work):
+        TapeCapturer.captures += 1
+        tape = Tape(self._device)
+        try:
+            with tape:
+                result = work()
+        finally:
+            for place, values in reversed(tape.overwritten):  # A capture computes nothing.
+                place.data.copy_(values)
+        self._tapes.append(tape)
+        return partial(self._replay, tape), result
+
+    def release(self):
+        self._tapes = []
+
+    def _replay(self, tape):
+        assert tape in self._tapes, "the graph has been destroyed"
+        TapeCapturer.replays += 1
+        if self._latest not in (None, tape):
+            self._latest.overwrite_results()
+        self._latest = tape
+        tape.replay()
 
 
 class OwnGenerator(TorchDispatchMode):

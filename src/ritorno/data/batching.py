@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ritorno.data.block import Ragged, pad
+from ritorno.data.block import Ragged, Rows, pad
 from ritorno.data.piece import Piece
 from ritorno.data.source import Field
 from ritorno.system.errors import ConfigError, brief, did_you_mean
@@ -130,7 +130,7 @@ class Batch:
         # RETURNN's schedules see the progress in single precision.
         return cls(arrays, lengths, tags, cut.cursor, float(np.float32(cut.progress)), positions)
 
-    def take(self, rows: slice) -> "Batch":
+    def take(self, rows: Rows) -> "Batch":
         """Some of the sequences, with no more padding than they need. Cursor and progress stay the whole batch's."""
         lengths = {key: values[rows] for key, values in self.lengths.items()}
         arrays = {key: array[rows] for key, array in self.arrays.items()}

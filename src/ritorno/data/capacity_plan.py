@@ -21,26 +21,28 @@ TimeKeys = Sequence[Sequence[str]]
 """The data keys of each time dim."""
 
 # By how much a capacity exceeds the forecast batches, so that it also holds those of other epochs.
-_EXACT_MARGIN, _ESTIMATE_MARGIN = 0.01, 0.03
+_EXACT_MARGIN, _ESTIMATE_MARGIN, _SPARE_MARGIN = 0.01, 0.03, 0.12
 # Dense features go through an encoder, which does several times the work of a decoder on their labels.
 _DENSE_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
 class CapacityPlan:
-    """`capacities` go from the cheapest to the dearest. The other tuples have an entry for each time dim."""
+    """`capacities` go from the cheapest to the dearest. Each limit has an entry for each time dim."""
 
-    capacities: tuple[Capacity, ...]
-    max_widths: tuple[int, ...]
+    capacities: tuple[Capacity, ...] = ()
+    spares: tuple[Capacity, ...] = ()
+    """Each capacity with a wider margin, for the rare batches that just miss it."""
+    max_widths: tuple[int, ...] = ()
     """No batch is widened beyond these, since a model may have a table of positions."""
-    max_frames: tuple[int, ...]
+    max_frames: tuple[int, ...] = ()
     """What `batch_size` allows a batch, with padding."""
-    max_totals: tuple[int, ...]
-    steps_per_octave: int
+    max_totals: tuple[int, ...] = ()
+    steps_per_octave: int = 4
 
     def choose(self, needed: Capacity) -> Capacity:
-        """Return the cheapest planned capacity that holds a batch, or else the batch's own sizes, rounded up."""
-        for capacity in self.capacities:
+        """Return the cheapest planned or spare capacity that holds a batch, or else its own sizes, rounded up."""
+        for capacity in self.capacities + self.spares:
             if capacity.holds(needed):
                 return capacity
         num_seqs = self._round_up(needed.num_seqs)
@@ -81,21 +83,25 @@ def plan_capacities(
     forecast = forecast_batches(loader, epoch, time_keys)
     max_widths = _max_widths(forecast, options, dim_capacity, spec, time_keys)
     max_frames, max_totals = _max_frames_and_totals(options, spec, time_keys)
-    sizes, capacities = forecast.sizes, []
-    if len(sizes):
-        cost = CostModel(_weights(sizes, spec, time_keys), is_packed)
-        margin = _EXACT_MARGIN if forecast.is_exact else _ESTIMATE_MARGIN
-        limits = np.array([_max_seqs(options), *max_widths, *max_totals])
-        fitted = fit_capacities(sizes, count, cost)
-        # A batch may exceed a limit, as an oversized sequence does. It is then not widened any further.
-        rows = np.maximum(np.minimum(np.floor(fitted * (1 + margin)).astype(np.int64), limits), np.maximum(fitted, 1))
-        for row in rows[np.argsort(cost(rows), kind="stable")]:
-            capacity = Capacity.of_row(row)
-            full = Capacity.padded(capacity.num_seqs, capacity.widths)
-            capacities.append(
-                full._replace(totals=tuple(map(min, capacity.totals, full.totals))) if is_packed else full
-            )
-    return CapacityPlan(tuple(dict.fromkeys(capacities)), max_widths, max_frames, max_totals, steps_per_octave)
+    if not len(forecast.sizes):
+        return CapacityPlan((), (), max_widths, max_frames, max_totals, steps_per_octave)
+    cost = CostModel(_weights(forecast.sizes, spec, time_keys), is_packed)
+    fitted = np.maximum(fit_capacities(forecast.sizes, count, cost), 1)
+    limits = np.array([_max_seqs(options), *max_widths, *max_totals])
+    capacities = _enlarge(fitted, _EXACT_MARGIN if forecast.is_exact else _ESTIMATE_MARGIN, limits, cost)
+    spares = tuple(each for each in _enlarge(fitted, _SPARE_MARGIN, limits, cost) if each not in capacities)
+    return CapacityPlan(capacities, spares, max_widths, max_frames, max_totals, steps_per_octave)
+
+
+def _enlarge(fitted: np.ndarray, margin: float, limits: np.ndarray, cost: CostModel) -> tuple[Capacity, ...]:
+    """Add the margin to each size, up to its limit. A size may exceed that already, for an oversized sequence."""
+    rows = np.maximum(np.minimum(np.floor(fitted * (1 + margin)).astype(np.int64), limits), fitted)
+    capacities = []
+    for capacity in map(Capacity.of_row, rows[np.argsort(cost(rows), kind="stable")]):
+        full = Capacity.padded(capacity.num_seqs, capacity.widths)
+        totals = tuple(map(min, capacity.totals, full.totals)) if cost.is_packed else full.totals
+        capacities.append(capacity._replace(totals=totals))
+    return tuple(dict.fromkeys(capacities))
 
 
 def _weights(sizes: np.ndarray, spec: Mapping[str, Field], time_keys: TimeKeys) -> np.ndarray:

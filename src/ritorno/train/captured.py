@@ -1,23 +1,22 @@
-"""A shape's first batch warms up under watch, its second is captured, and later ones are replayed."""
+"""The executor for `torch_cuda_graph`, and the choice between the executors."""
 
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import torch
-
-from ritorno.data.batching import Batch, BatchOptions
+from ritorno.data.capacity_plan import CapacityPlan, plan_capacities
+from ritorno.data.forecast import first_similar_epoch
 from ritorno.data.loader import Loader
-from ritorno.dims.context import execution_mode
-from ritorno.frontend.run_ctx import reset_run_ctx
+from ritorno.dims.context import current_mode
 from ritorno.runtime.compile import compiled
 from ritorno.runtime.cuda_graph.capturer import GraphCapturer
-from ritorno.runtime.cuda_graph.guards import CapturedCtx, CapturedTensors, HostTransferGuard, StepCounters
-from ritorno.runtime.cuda_graph.leaks import refuse_leaks
+from ritorno.runtime.cuda_graph.model_state import snapshot_attributes
 from ritorno.runtime.cuda_graph.options import GraphOptions
-from ritorno.runtime.cuda_graph.static_inputs import Inputs, Shape
+from ritorno.runtime.cuda_graph.static_inputs import StaticInputs
+from ritorno.runtime.cuda_graph.static_step import PassResult, StaticStep
+from ritorno.runtime.cuda_graph.step_graphs import StepGraphs
+from ritorno.runtime.cuda_graph.update_graph import UpdateGraph
 from ritorno.runtime.inputs import InputBuilder
 from ritorno.runtime.metrics import StepOutput
 from ritorno.runtime.model import ModelRunner
@@ -31,6 +30,8 @@ from ritorno.train.executor import Executor, MicroBatch
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import TrainOptions
 from ritorno.train.strategies.base import Strategy
+
+T = TypeVar("T")
 
 
 def make_executor(
@@ -52,186 +53,143 @@ def make_executor(
         else:
             if options.torch_compile is not False:
                 warn_once("torch_compile has no effect beside torch_cuda_graph.")
-            graphs = CapturedSteps(graph_options, model, updater, train_step, inputs, loader.options)
-            return CapturedExecutor(model, train_step, inputs, updater, strategy, graphs=graphs)
+            return CapturedExecutor(model, train_step, inputs, updater, strategy, options=graph_options, loader=loader)
     if options.torch_compile is not False:
         train_step = compiled(train_step, options.torch_compile)
     return Executor(model, train_step, inputs, updater, strategy)
 
 
 class CapturedExecutor(Executor):
-    def __init__(self, *arguments: Any, graphs: "CapturedSteps") -> None:
+    """Replays one graph for the forward and backward pass of each capacity, and one for the update.
+
+    A step that fails with filler sequences is tried without them. If it fails again, the training goes on eagerly,
+    which also shows whether the mistake is the user's.
+    """
+
+    def __init__(self, *arguments: Any, options: GraphOptions, loader: Loader) -> None:
         super().__init__(*arguments)
-        self._graphs = graphs
+        self._options, self._loader = options, loader
+        self._capturer = GraphCapturer(self.model.device) if options.capture else None
+        inputs = StaticInputs(self.inputs, self.model.device)
+        self._step = StaticStep(self.model, self.train_step, self.updater.backward, inputs, self._capturer)
+        self._graphs = StepGraphs(self._step, self._capturer, options)
+        self._plan: tuple[int, CapacityPlan] | None = None  # and the epoch that it was made for
+        self._update: tuple[int, UpdateGraph] | None = None  # and the generation of `_graphs` that it belongs to
+        self._optimizer_generation = self.updater.generation
+        self._has_failed = False
+        self._filler_failure: str | None = None
+        self._captures_update = False
+        if options.capture and options.capture_optimizer:
+            reason = self.updater.make_capturable()
+            self._captures_update = reason is None
+            if reason:
+                log.info("The optimizer runs outside of the CUDA graphs, since %s.", reason)
+
+    def begin_epoch(self, *, had_hooks: bool) -> None:
+        if self._has_failed:
+            return
+        if self._optimizer_generation != self.updater.generation:  # The gradient scaler's tensors have moved too.
+            self._optimizer_generation = self.updater.generation
+            self._graphs.forget()
+        if self._update:
+            self._update[1].check_state()
+        try:
+            self._graphs.begin_epoch(self._plan_of_epoch(), had_hooks=had_hooks)
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._graphs.forget()
+            else:
+                self._give_up(_cause(error))
 
     def forward_backward(self, micro: MicroBatch) -> StepOutput:
-        if micro.is_idle or micro.after_oom:
+        if self._has_failed or micro.after_oom:
             return super().forward_backward(micro)
-        output = self._graphs.add_gradient(micro.batch, micro.step, partial(self.begin, micro))
-        return output or super().forward_backward(micro)
+        self.inputs.arrays(micro.batch)  # which checks them
+        gradients = self._step.gradients
+        if micro.is_idle:  # Its gradient must not count, but the parameters that it uses must have one.
+            gradients.refresh()
+        take_back = gradients.snapshot() if micro.is_idle else None
+        result = self._run_static(micro)
+        if result is None:
+            return super().forward_backward(micro)
+        if take_back:
+            take_back()
+        gradients.attach(result.used)
+        self.model.begin_step(train_flag=True, step=micro.step)  # Schedules and hooks may ask for the run context.
+        return result.output
 
-    def begin_epoch(self, *, had_hooks: bool) -> None:
-        self._graphs.begin_epoch(had_hooks=had_hooks)
+    def run_update(self, update: Callable[[], T]) -> T:
+        layout = self._step.gradients.layout() if self._captures_update and not self._has_failed else None
+        if layout is None or self._capturer is None:
+            return update()
+        if self._update is None or self._update[0] != self._graphs.generation:
+            self._update = self._graphs.generation, UpdateGraph(self._capturer, self.updater.optimizer.torch_optimizer)
+        try:
+            return self._update[1].run(update, layout)
+        except NotCapturableError as error:
+            self._captures_update = False
+            warn_once(f"torch_cuda_graph cannot capture the optimizer, which runs eagerly: {_cause(error)}")
+        return update()
 
     def release(self) -> bool:
+        self._update = None
         return self._graphs.release()
 
+    def _plan_of_epoch(self) -> CapacityPlan:
+        options, first = self._options, first_similar_epoch(self._loader, self.model.epoch)
+        if self._plan is None or self._plan[0] != first:
+            plan = plan_capacities(
+                self._loader,
+                first,
+                self._step.inputs.time_keys,
+                count=min(options.num_capacities, options.max_graphs),
+                is_packed=current_mode().packed,
+                dim_capacity=options.dim_capacity,
+                steps_per_octave=options.widths_per_octave,
+            )
+            self._plan = first, plan
+        return self._plan[1]
 
-class _Result(NamedTuple):
-    """What a pass leaves on the device. Its gradients it has added to the sums of the parameters `used`."""
-
-    output: StepOutput
-    used: list[int]
-
-
-class CapturedSteps:
-    def __init__(
-        self,
-        options: GraphOptions,
-        model: ModelRunner,
-        updater: Updater,
-        train_step: Callable[..., Any],
-        feed: InputBuilder,
-        batching: BatchOptions,
-    ) -> None:
-        self._options, self._model, self._updater, self._train_step = options, model, updater, train_step
-        self._feed, self._inputs = feed, Inputs(feed, model.device, batching, options)
-        self._recorder = GraphCapturer(model.device) if options.capture else None
-        self._parameters = list(model.torch_module.parameters())
-        self._sums: dict[int, torch.Tensor] = {}
-        self._graphs: dict[Shape, tuple[Callable[[], None], _Result] | None] = {}  # None if it is just warmed up
-        self._unchecked = set() if options.allow_leaks else {"widened", "as it is"}
-        self._growing: set[Shape] = set()
-        self._has_failed = False
-        self.forget()
-
-    def release(self) -> bool:
-        """Free the graphs' memory, and tell whether they had any. Each is captured anew when its shape comes."""
-        had_any, self._graphs = any(self._graphs.values()), dict.fromkeys(self._graphs)
-        if self._recorder:
-            self._recorder.leave_pool()
-        return had_any
-
-    def forget(self) -> None:
-        """Start over. The graphs have frozen the model's Python attributes, such as a dropout rate."""
-        self._graphs = {}
-        self.release()
-        device = self._model.device
-        self._clock, self._traffic, self._members = (
-            StepCounters(device),
-            HostTransferGuard(device),
-            CapturedTensors(self._model),
-        )
-
-    def begin_epoch(self, *, had_hooks: bool) -> None:
-        if had_hooks or self._members.replaced():
-            self.forget()
-
-    def add_gradient(self, batch: Batch, step: int, reseed: Callable[[], None]) -> StepOutput | None:
-        """None means that nothing was changed, and that the batch must take the usual way."""
-        if self._has_failed:
-            return None
-        epoch = self._model.epoch
-        self._clock.set_to(step=step, epoch=epoch)
-        if not self._clock.conditions_hold():
-            self.forget()
-            self._clock.set_to(step=step, epoch=epoch)
-        shape = self._inputs.load(batch)
-        self._start_sums()
-        result = None if self._graphs.get(shape) else self._tried(shape, batch, reseed)
-        if graph := self._graphs.get(shape):
-            replay, result = graph
-            reseed()
-            replay()
-        self._model.begin_step(train_flag=True, step=step)  # for schedules and hooks
-        if result is None:
-            return None
-        for index in result.used:
-            self._parameters[index].grad = self._sums[index]
-        return result.output.clone()
-
-    def _tried(self, shape: Shape, batch: Batch, reseed: Callable[[], None]) -> _Result | None:
-        """Any failure leaves the verdict to the usual step, which shows whether the mistake is the user's."""
-        restore = self._model.snapshot_buffers()
-        is_widened = any(batch.arrays[key].shape != sizes for key, sizes in shape if key in batch.lengths)
-        try:
-            if (kind := "widened" if is_widened else "as it is") in self._unchecked:
-                refuse_leaks(self._model, self._train_step, batch, self._feed, partial(self._inputs.extern_data, shape))
-                self._unchecked.remove(kind)
-            reseed()
-            return self._capture_or_warm_up(shape, batch)
-        except Exception as error:
-            restore()
-            if not is_out_of_memory(error) or shape in self._graphs:
-                self._give_up(_cause(error))
-        if not self.release():
-            return None
-        garbage_collect()  # A warm-up cannot use the graphs' memory, so it gets another try without them.
-        return self._tried(shape, batch, reseed)
+    def _run_static(self, micro: MicroBatch) -> PassResult | None:
+        """Return None if nothing was changed, and the batch must run eagerly."""
+        while not self._has_failed:
+            restore = None if self._graphs.is_prepared else snapshot_attributes(self.model)
+            try:
+                result = self._graphs.run(micro.batch, micro.step, partial(self.begin, micro))
+            except Exception as error:
+                cause, is_oom = _cause(error), is_out_of_memory(error)
+            else:
+                if self._filler_failure:
+                    warn_once(
+                        "torch_cuda_graph cannot fill batches up with empty sequences, so it needs graphs for each "
+                        f"number of sequences: {self._filler_failure}"
+                    )
+                return result
+            if restore:
+                restore()
+            was_prepared, had_graphs = restore is None, self.release()
+            garbage_collect()
+            if is_oom and was_prepared and had_graphs:
+                return None  # A pass without a graph cannot use the graphs' memory, which is free now.
+            if is_oom and self._graphs.drop_spares():
+                continue
+            if self._step.inputs.masks_filler:
+                self._filler_failure = cause
+                self._graphs.stop_filling()
+            elif is_oom:
+                return None
+            else:
+                self._give_up(cause)
+        return None
 
     def _give_up(self, cause: str) -> None:
         self._has_failed = True
-        self.forget()
-        warn_once(f"torch_cuda_graph cannot capture the step, which runs as usual: {cause}")
-
-    def _capture_or_warm_up(self, shape: Shape, batch: Batch) -> _Result | None:
-        reset_run_ctx()  # which frees the last step's autograd nodes, bound to their stream
-        recorder = self._recorder
-        if recorder and shape in self._graphs:
-            self._graphs[shape] = recorder.record(partial(self._pass, shape, batch, is_warm_up=False))
-            log.debug("Captured the step for %s", dict(shape))
-            return None
-        with recorder.aside() if recorder else nullcontext():
-            result = self._pass(shape, batch, is_warm_up=True)
-        if name := self._members.replaced():  # A table that grows with the width does so once for a shape.
-            if shape in self._growing:
-                self._give_up(f"it replaces the model's {name!r}. Change that tensor in place.")
-            self._growing.add(shape)
-            self.forget()
-        elif recorder and len(self._graphs) < self._options.max_graphs:
-            self._graphs[shape] = None
-        elif recorder:
-            warn_once(
-                f"The batches have over {len(self._graphs)} shapes, and the others run without a graph. "
-                "In torch_cuda_graph, raise max_graphs or lower widths_per_octave."
-            )
-        return result
-
-    def _pass(self, shape: Shape, batch: Batch, *, is_warm_up: bool) -> _Result:
-        parameters, earlier = self._parameters, [parameter.grad for parameter in self._parameters]
-        self._model.torch_module.zero_grad()
-        try:
-            with execution_mode(static_shapes=True), self._traffic.watching(is_warm_up=is_warm_up):
-                ctx = self._model.run(
-                    self._train_step, partial(self._inputs.extern_data, shape), batch, run_ctx=CapturedCtx(self._clock)
-                )
-                output = StepOutput.of(ctx)
-                self._updater.backward(ctx.total_loss().raw_tensor)
-            gradients = {index: each.grad for index, each in enumerate(parameters) if each.grad is not None}
-        finally:
-            for parameter, gradient in zip(parameters, earlier, strict=True):
-                parameter.grad = gradient
-        if any(gradient.is_sparse for gradient in gradients.values()):
-            raise NotCapturableError("it has a sparse gradient")
-        for index in gradients.keys() - self._sums.keys():
-            own = earlier[index]
-            self._sums[index] = torch.zeros_like(parameters[index]) if own is None else own
-        torch._foreach_add_([self._sums[index] for index in gradients], list(gradients.values()))
-        return _Result(output.clone(), list(gradients))
-
-    def _start_sums(self) -> None:
-        """Graphs add to fixed tensors, which carry the gradient from batch to batch of an update."""
-        unused = []
-        for index, total in self._sums.items():
-            if (gradient := self._parameters[index].grad) is None:
-                unused.append(total)
-            elif gradient is not total:
-                self._parameters[index].grad = total.copy_(gradient)
-        if unused:
-            torch._foreach_zero_(unused)
+        self.release()
+        warn_once(f"torch_cuda_graph cannot capture the step, which runs eagerly: {cause}")
 
 
 def _cause(error: Exception) -> str:
+    """Return the first line of the error's message, and the last line of the user's code that led to it."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     message = str(error.args[0] if error.args else type(error).__name__).strip().partition("\n")[0]

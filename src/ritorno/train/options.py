@@ -123,7 +123,7 @@ class TrainOptions:
         "[Compile](performance.md#compiling) `train_step` for training. A dict has arguments of `torch.compile`.", False
     )
     torch_cuda_graph: Mapping[str, Any] | bool | None = option(
-        "With `True` or a dict, even an empty one, the training steps are [replayed](performance.md#cuda-graphs).", None
+        "With `True` or a dict, even an empty one, the training steps are [replayed](cuda-graphs.md).", None
     )
     calculate_exp_loss: bool = option("Also score each loss's exponential, its perplexity, as `<name>:exp`.", False)
     stop_on_nonfinite_train_score: bool = option("Stop at a loss or a gradient that is infinite or NaN.", True)

@@ -9,13 +9,14 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.binary import combine_bc, maximum, minimum, where
+from ritorno.frontend.ops.create import cast
 from ritorno.frontend.ops.masking import device_of_lengths, move, raw_for
 from ritorno.frontend.ops.random import random_uniform
 from ritorno.frontend.ops.ranges import range_over_dim
 from ritorno.frontend.ops.shape import feature_dim_of
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.kernels.masks import length_mask
-from ritorno.kernels.mode import is_eager
+from ritorno.kernels.mode import has_static_shapes, is_eager
 
 
 def specaugment(
@@ -40,7 +41,7 @@ def specaugment(
     if only_on_train and not ctx.is_train_flag_enabled(func=specaugment):
         return x
     feature_dim = feature_dim or feature_dim_of(x, "feature_dim")
-    first, second, third = (0 if global_train_step_dependent and ctx.step < step else 1 for step in steps)
+    first, second, third = (_has_reached(step) if global_train_step_dependent else 1 for step in steps)
 
     widest = (
         x.get_dim(axis_of(x.dims, feature_dim)) // 5
@@ -63,6 +64,12 @@ def specaugment(
         counts = {"min_num": second + third, "max_num": 2 * first + second + 2 * third}
         x = random_mask(x, mask_axis=feature_dim, broadcast_axis=spatial_dim, max_dims=widest, **counts)
     return x
+
+
+def _has_reached(step: int) -> Any:
+    """Return 1 from the training step `step` on, and 0 before. A captured step compares on the device."""
+    ctx = get_run_ctx()
+    return cast(ctx.get_step_tensor() >= step, "int32") if has_static_shapes() else int(ctx.step >= step)
 
 
 def random_mask(

@@ -1,1 +1,1 @@
-"""`torch_cuda_graph`: the forward and backward pass as one CUDA graph for each shape of batch."""
+"""`torch_cuda_graph`: training steps as CUDA graphs, one for each of a few capacities."""

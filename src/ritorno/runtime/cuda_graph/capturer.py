@@ -1,4 +1,4 @@
-"""All that touches CUDA's streams and graphs."""
+"""CUDA's streams and graphs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,22 +10,19 @@ T = TypeVar("T")
 
 
 class GraphCapturer:
-    """Its graphs share one pool of memory, so a result holds only until the next replay of any of them."""
+    """Captures graphs that share one pool of memory. So a result holds only until the next replay of any of them."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def leave_pool(self) -> None:
-        """CUDA's pool ends with its last graph, and cannot be used again."""
-        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @staticmethod
     def works_on(device: torch.device) -> bool:
         return device.type == "cuda"
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """A warm-up must run on the stream that captures, which cannot be the default one."""
+    def side_stream(self) -> Iterator[None]:
+        """Run the block on the stream that captures, which cannot be the default one. A warm-up must run there."""
         usual = torch.cuda.current_stream()
         self._stream.wait_stream(usual)
         try:
@@ -34,10 +31,23 @@ class GraphCapturer:
         finally:
             usual.wait_stream(self._stream)
 
-    def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Nothing is computed until the first replay."""
+    def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+        """Return a function that replays `work`, and its result. Nothing is computed until the first replay."""
         graph = torch.cuda.CUDAGraph()
-        # If a capture fails, torch leaves its stream as the current one. `aside` goes back.
-        with self.aside(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        self._graphs.append(graph)
+        # Other threads may go on pinning memory and polling NCCL's events, which the default error mode forbids.
+        # If a capture fails, torch leaves its stream as the current one, and `side_stream` switches back.
+        with self.side_stream(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = work()
         return graph.replay, result
+
+    def release(self) -> None:
+        """Destroy all graphs.
+
+        None may be destroyed alone, since torch then frees the cuBLAS workspace that the others of its stream use.
+        """
+        if self._graphs:
+            torch.cuda.synchronize()
+            for graph in self._graphs:
+                graph.reset()
+            self._graphs, self._pool = [], torch.cuda.graph_pool_handle()  # A pool ends with its last graph.

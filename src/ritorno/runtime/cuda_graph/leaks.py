@@ -1,52 +1,77 @@
-"""Fixed shapes have more padding, which changes the results of a model that reads it."""
+"""A capacity adds padding and filler sequences to a batch. They change the losses of a model that reads them."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import no_grad
+import torch
 from torch.nn.modules.batchnorm import _NormBase
 
 import ritorno.frontend as rf
 from ritorno.data.batching import Batch
+from ritorno.data.capacities import Capacity
 from ritorno.dims import TensorDict
 from ritorno.dims.context import execution_mode
 from ritorno.distributed import autograd as ranks
-from ritorno.runtime.metrics import LossAccumulator
+from ritorno.runtime.cuda_graph.model_state import snapshot_values
+from ritorno.runtime.cuda_graph.static_inputs import StaticInputs
+from ritorno.runtime.metrics import StepOutput
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import NotCapturableError
 
-Feeding = Callable[[Batch], TensorDict]
+
+def read_losses(output: StepOutput) -> dict[str, float]:
+    """Read each loss's mean and count from the device, under names for a message."""
+    values: dict[str, float] = {}
+    for name, (summed, count, _) in output.scores().state().items():
+        values |= {f"the loss {name!r}": summed / (count or 1), f"the count of the loss {name!r}": count}
+    return values
 
 
-@no_grad()
-def refuse_leaks(model: ModelRunner, step: Callable[..., Any], batch: Batch, usual: Feeding, fixed: Feeding) -> None:
-    """Compares the losses. Only the norms are in training mode, since noise differs with the shape."""
+def find_difference(model: ModelRunner, found: dict[str, float], expected: dict[str, float]) -> str | None:
+    """Describe the first finite value of `expected` that `found` misses by more than rounding explains."""
+    is_rounded = model.autocast_dtype or model.options.default_float_dtype in ("float16", "bfloat16")
+    for name, value in expected.items():
+        other = found.get(name, math.nan)
+        if math.isfinite(value) and not math.isclose(value, other, rel_tol=0.02 if is_rounded else 1e-3):
+            return f"{name} is {other:.4g} and not {value:.4g}"
+    return None
 
-    def losses(feed: Feeding) -> dict[str, float]:
+
+@torch.no_grad()
+def refuse_leaks(
+    model: ModelRunner, step: Callable[..., Any], inputs: StaticInputs, batch: Batch, capacity: Capacity
+) -> None:
+    """Raise `NotCapturableError` if `batch` has other losses at `capacity` than in an eager step.
+
+    Only the norms are in training mode, since noise differs with the shape.
+    """
+
+    def losses(bind: Callable[[Batch], TensorDict]) -> dict[str, float]:
         model.reseed("leaks")
-        ctx = model.begin_step()
+        ctx = model.begin_step(train_flag=False)
         with ranks.alone(), ctx.train_flag_ctx(True, func=rf.BatchNorm.__call__):
             try:
-                return LossAccumulator.of(model.run(step, feed, batch, run_ctx=ctx).losses, with_exp=False).read()
+                return read_losses(StepOutput.of(model.run(step, bind, batch, run_ctx=ctx)))
             finally:
                 restore()
 
-    restore, modes = model.snapshot_buffers(), {module: module.training for module in model.torch_module.modules()}
+    restore, modes = snapshot_values(model), {module: module.training for module in model.torch_module.modules()}
     try:
         for module in modes:
             module.training &= isinstance(module, _NormBase)
-        expected = losses(usual)
+        expected = losses(inputs.builder)
+        inputs.load(batch, capacity)
         with execution_mode(static_shapes=True):
-            found = losses(fixed)
+            found = losses(lambda _: inputs.bind(capacity))
     finally:
         for module, was_training in modes.items():
             module.training = was_training
-    for name, value in expected.items():
-        if math.isfinite(value) and not math.isclose(
-            value, found[name], rel_tol=0.02 if model.autocast_dtype else 1e-3
-        ):
-            raise NotCapturableError(
-                f"with more padding, the loss {name!r} is {found[name]:.4g} and not {value:.4g}. "
-                '`ritorno check` finds where it reads padding, and "allow_leaks": True accepts that'
-            )
+    difference = find_difference(model, found, expected)
+    if difference and inputs.masks_filler:
+        raise NotCapturableError(f"with filler sequences, {difference}")
+    if difference:
+        raise NotCapturableError(
+            f"with more padding, {difference}. "
+            '`ritorno check` finds where it reads padding, and "allow_leaks": True accepts that'
+        )

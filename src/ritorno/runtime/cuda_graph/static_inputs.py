@@ -1,79 +1,109 @@
-"""A graph reads its batch from fixed places, in a fixed shape.
-
-Only the time axes are widened. The number of sequences stays as it is, so no model meets one that was made up.
-"""
+"""A graph reads its batch from fixed addresses, in the shape of a capacity."""
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ritorno.data.batching import Batch, BatchOptions, limits_by_key
+from ritorno.data.batching import Batch, Cursor
+from ritorno.data.capacities import Capacity
+from ritorno.data.forecast import batch_sizes
 from ritorno.dims import Dim, TensorDict
-from ritorno.runtime.cuda_graph.options import GraphOptions
+from ritorno.dims.dim import set_lengths
+from ritorno.dims.tensor import wrap
 from ritorno.runtime.inputs import InputBuilder
 
-Shape = tuple[tuple[str, tuple[int, ...]], ...]
+
+class _Views(NamedTuple):
+    values: dict[str, torch.Tensor]
+    lengths: dict[str, torch.Tensor]
 
 
-class Inputs:
-    def __init__(self, feed: InputBuilder, device: torch.device, batching: BatchOptions, options: GraphOptions) -> None:
-        self._feed, self._device, self._widths_per_octave = feed, device, options.widths_per_octave
-        frames = None if callable(batching.batch_size) or batching.batcher else batching.batch_size
-        self._most_frames = limits_by_key("batch_size", frames, feed.spec)
-        # A model may have no position beyond these.
-        self._longest = limits_by_key("max_seq_length", batching.max_seq_length, feed.spec)
-        self._longest |= limits_by_key("dim_capacity", options.dim_capacity, feed.spec)
+class StaticInputs:
+    """Pads batches on the device: it widens their time axes, and fills them up with empty sequences.
+
+    `time_keys` has the data keys of each time dim, in the order of a capacity's widths. Without `masks_filler`, the
+    batch dim is bound as in an eager step, and each batch must have just as many sequences as its capacity.
+    """
+
+    def __init__(self, builder: InputBuilder, device: torch.device) -> None:
+        self.builder, self._device, self.masks_filler = builder, device, True
+        self._text_keys = ["seq_tag", *(key for key, field in builder.spec.items() if field.dtype == "string")]
+        none = np.empty(0, np.int32)
+        lengths = {key: none for key, field in builder.spec.items() if field.shape and key not in self._text_keys}
+        self._keys_of: dict[Dim, list[str]] = {}
+        for key, dim in builder.time_dims(Batch({}, lengths, none, Cursor(), 0.0, none)).items():
+            self._keys_of.setdefault(dim, []).append(key)
+        self.time_keys = list(self._keys_of.values())
+        self._num_seqs = torch.zeros((), dtype=torch.int32, device=device)
         self._memory: dict[tuple[str, str], torch.Tensor] = {}
-        self._places: dict[Shape, dict[tuple[str, str], torch.Tensor]] = {}
+        self._views: dict[Capacity, _Views] = {}
 
-    def load(self, batch: Batch) -> Shape:
-        """The shape depends on the batch alone, so a resumed training draws and rounds as an unbroken one does."""
-        arrays = {key: array for key, array in self._feed.arrays(batch).items() if array.dtype.kind in "biufc"}
-        widths: dict[Dim, int] = {}
-        shapes = {key: array.shape for key, array in arrays.items()}
-        timed = {key: dim for key, dim in self._feed.time_dims(batch).items() if key in arrays}
-        for key, dim in timed.items():
-            size, width, *_ = shapes[key]
-            wide = widths.get(dim) or self._widened(width, self._most_frames.get(key, 0) // size)
-            widths[dim] = int(min(wide, self._longest.get(key, wide)))
-        for key, dim in timed.items():
-            size, width, *rest = shapes[key]
-            shapes[key] = size, max(widths[dim], width), *rest
-        shape = tuple(shapes.items())
-        places = self._places.setdefault(shape, {})
-        contents = [(("values", key), array, shapes[key]) for key, array in arrays.items()]
-        contents += [(("lengths", key), each, each.shape) for key, each in batch.lengths.items() if key in arrays]
-        for name, array, sizes in contents:
-            staged = self._staged(array, sizes)
-            if name not in places:
-                places[name] = self._place_for(name, staged)
-            places[name].copy_(staged, non_blocking=True)
-        return shape
+    def needs(self, batch: Batch) -> Capacity:
+        """Return the least capacity that holds `batch`."""
+        return batch_sizes(len(batch.tags), batch.lengths, self.time_keys)
 
-    def extern_data(self, shape: Shape, batch: Batch) -> TensorDict:
-        places = self._places[shape].items()
-        values, lengths = ({key: x for (own, key), x in places if own == kind} for kind in ("values", "lengths"))
-        extern_data = self._feed.bind(len(batch.tags), values, lengths)
-        extern_data._why_absent = {**extern_data._why_absent, "seq_tag": "It is text, which stays on the host."}
+    def load(self, batch: Batch, capacity: Capacity) -> None:
+        """Copy `batch` to where the steps of `capacity` read it. The host does not wait for the device."""
+        on_device = self.builder.to_device(batch)
+        if capacity not in self._views:
+            widths = {key: width for keys, width in zip(self.time_keys, capacity.widths, strict=True) for key in keys}
+            self._views[capacity] = views = _Views({}, {})
+            for key, values in on_device.values.items():
+                rest = (widths[key], *values.shape[2:]) if key in widths else values.shape[1:]
+                views.values[key] = self._view(("values", key), (capacity.num_seqs, *rest), values.dtype)
+            for key, lengths in on_device.lengths.items():
+                views.lengths[key] = self._view(("lengths", key), (capacity.num_seqs,), lengths.dtype)
+        views = self._views[capacity]
+        for targets, sources in (views.values, on_device.values), (views.lengths, on_device.lengths):
+            for key, source in sources.items():
+                targets[key].zero_()[tuple(map(slice, source.shape))].copy_(source)
+        self._num_seqs.fill_(len(batch.tags))
+
+    def bind(self, capacity: Capacity) -> TensorDict:
+        """Bind the dims to the lengths on the device, and return `extern_data`."""
+        views, batch_dim = self._views[capacity], self.builder.batch_dim
+        extern_data = self.builder.bind(capacity.num_seqs, views.values, views.lengths)
+        if self.masks_filler:
+            set_lengths(batch_dim, wrap(self._num_seqs, ()), capacity.num_seqs, is_padded=True)
+        for (dim, keys), width, total in zip(self._keys_of.items(), capacity.widths, capacity.totals, strict=True):
+            set_lengths(dim, wrap(views.lengths[keys[0]], (batch_dim,)), width, max_total=total)
+        reasons = dict.fromkeys(self._text_keys, "It is text, which stays on the host.")
+        extern_data._why_absent = {**reasons, **extern_data._why_absent}
         return extern_data
 
-    def _widened(self, width: int, bound: float) -> int:
-        """The most that `batch_size` allows, if that is near. Else the next of a few widths in each octave."""
-        if width <= bound <= width * (1 + 1 / self._widths_per_octave):
-            return int(bound)
-        step = max((1 << max(width.bit_length() - 1, 0)) // self._widths_per_octave, 1)
-        return -(-width // step) * step
+    def trial_batch(self, batch: Batch, capacity: Capacity) -> Batch:
+        """Return a batch that fits `capacity`, for a trial of its step.
 
-    def _staged(self, array: np.ndarray, shape: tuple[int, ...]) -> torch.Tensor:
-        source = torch.from_numpy(array)
-        staged = torch.zeros(shape, dtype=source.dtype, device="cpu", pin_memory=self._device.type == "cuda")
-        staged[tuple(map(slice, array.shape))] = source
-        return staged
+        It has those sequences of `batch` that fit, or else one of zeros. None is cropped, since its labels may point
+        to its frames. With `masks_filler` there is room for a filler sequence, and without it sequences are repeated.
+        """
+        lengths = [np.max([batch.lengths[key] for key in keys], axis=0) for keys in self.time_keys]
+        fits = np.ones(len(batch.tags), bool)
+        for each, width in zip(lengths, capacity.widths, strict=True):
+            fits &= each <= width
+        for each, total in zip(lengths, capacity.totals, strict=True):
+            fits &= np.cumsum(each * fits) <= total
+        rows = np.flatnonzero(fits)
+        if not len(rows):
+            batch, rows = self._zeros(batch.take(slice(1)), capacity), np.zeros(1, int)
+        if self.masks_filler:
+            return batch.take(rows[: max(capacity.num_seqs - 1, 1)])
+        return batch.take(np.resize(rows, capacity.num_seqs))
 
-    def _place_for(self, name: tuple[str, str], like: torch.Tensor) -> torch.Tensor:
-        """All shapes share a key's memory. If one outgrows it, the earlier ones keep the old."""
-        memory, size = self._memory.get(name), like.numel()
-        if memory is None or len(memory) < size:
-            memory = self._memory[name] = torch.empty(math.ceil(1.5 * size), dtype=like.dtype, device=self._device)
-        return memory[:size].view(like.shape)
+    def _zeros(self, like: Batch, capacity: Capacity) -> Batch:
+        arrays, lengths = dict(like.arrays), dict(like.lengths)
+        for keys, width, total in zip(self.time_keys, capacity.widths, capacity.totals, strict=True):
+            for key in keys:
+                lengths[key] = np.array([min(width, total)], np.int32)
+                arrays[key] = np.zeros((1, min(width, total), *arrays[key].shape[2:]), arrays[key].dtype)
+        return replace(like, arrays=arrays, lengths=lengths)
+
+    def _view(self, name: tuple[str, str], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """All capacities share a key's memory. If one outgrows it, the earlier ones keep the old memory."""
+        memory, size = self._memory.get(name), math.prod(shape)
+        if memory is None or len(memory) < size or memory.dtype != dtype:
+            memory = self._memory[name] = torch.empty(math.ceil(1.25 * size), dtype=dtype, device=self._device)
+        return memory[:size].view(shape)

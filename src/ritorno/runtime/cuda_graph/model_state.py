@@ -1,0 +1,72 @@
+"""The tensors that a model's modules hold. A graph goes on using those that it was captured with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ritorno.dims import Tensor
+from ritorno.runtime.model import ModelRunner
+
+_MAX_STATE_SIZE = 2**22  # A larger tensor that is no buffer is taken for frozen weights, which no step changes.
+
+
+class CapturedTensors:
+    """Remembers the model's tensors as they are now."""
+
+    def __init__(self, model: ModelRunner) -> None:
+        self._model = model
+        self._tensors = _held_tensors(model)  # They are kept, so that no new one gets an old one's address.
+        self._places = {name: _place(tensor) for name, tensor in self._tensors.items()}
+
+    def replaced(self) -> str | None:
+        """Return the name of a tensor that is new, has moved, or was frozen or thawed."""
+        now = _held_tensors(self._model)
+        return next((name for name, tensor in now.items() if self._places.get(name) != _place(tensor)), None)
+
+
+def snapshot_values(model: ModelRunner) -> Callable[[], None]:
+    """Return a function that undoes what steps have since changed in place, such as running statistics."""
+    buffers = {id(buffer) for buffer in model.torch_module.buffers()}
+    saved = [
+        (tensor.detach(), tensor.clone())
+        for tensor in _held_tensors(model).values()
+        if not tensor.requires_grad and (id(tensor) in buffers or tensor.numel() <= _MAX_STATE_SIZE)
+    ]
+
+    def restore() -> None:
+        for tensor, values in saved:
+            if 0 not in tensor.stride() and not tensor.is_inference():  # Those cannot be written to.
+                tensor.copy_(values)
+
+    return restore
+
+
+def snapshot_attributes(model: ModelRunner) -> Callable[[], None]:
+    """Return a function that undoes what steps have since assigned to the attributes of the model's modules."""
+    saved = [(vars(module), dict(vars(module))) for _, module in _modules(model)]
+
+    def restore() -> None:
+        for attributes, values in saved:
+            attributes.clear()
+            attributes.update(values)
+
+    return restore
+
+
+def _modules(model: ModelRunner) -> list[tuple[str, Any]]:
+    return [*model.module.named_modules(), *model.torch_module.named_modules()]
+
+
+def _held_tensors(model: ModelRunner) -> dict[str, torch.Tensor]:
+    found = {**dict(model.torch_module.named_parameters()), **dict(model.torch_module.named_buffers())}
+    for path, module in _modules(model):
+        for name, value in vars(module).items():
+            raw = value.raw_tensor if isinstance(value, Tensor) else value
+            if isinstance(raw, torch.Tensor):
+                found.setdefault(f"{path}.{name}".lstrip("."), raw)
+    return {name: each for name, each in found.items() if each.is_leaf and each.layout == torch.strided}
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, bool]:
+    return tensor.data_ptr(), tensor.requires_grad

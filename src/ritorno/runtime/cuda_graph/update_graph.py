@@ -1,0 +1,60 @@
+"""The graph of an update: clipping, the check for non-finite values, the optimizer and the EMA."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ritorno.runtime.cuda_graph.capturer import GraphCapturer
+from ritorno.system.errors import NotCapturableError
+
+T = TypeVar("T")
+
+_MAX_GRAPHS = 4  # An update whose settings change more often runs eagerly. The capturer cannot free a single graph.
+
+
+class UpdateGraph:
+    """Replays an update for as long as the same parameters have gradients and the optimizer's settings stay."""
+
+    def __init__(self, capturer: GraphCapturer, optimizer: torch.optim.Optimizer) -> None:
+        self._capturer, self._optimizer = capturer, optimizer
+        self._graphs: dict[Hashable, tuple[Callable[[], None], Any]] = {}
+        self._last_key: Hashable = None
+        self._state: list[torch.Tensor] = []
+        self._state_version = 0
+
+    def run(self, update: Callable[[], T], gradients: Hashable) -> T:
+        """`gradients` tells which parameters have one. A first update with those makes the optimizer's state.
+
+        Raise `NotCapturableError` if the capture fails, which leaves the weights unchanged.
+        """
+        key = gradients, self._settings(), self._state_version
+        is_repeated, self._last_key = key == self._last_key, key
+        if key not in self._graphs:
+            if not is_repeated or len(self._graphs) >= _MAX_GRAPHS:
+                return update()
+            try:
+                self._graphs[key] = self._capturer.capture(update)
+            except RuntimeError as error:
+                raise NotCapturableError(str(error)) from error
+            self._state = self._state_tensors()
+        replay, result = self._graphs[key]
+        replay()
+        return tree_map_only(torch.Tensor, torch.Tensor.clone, result)  # The next step's replay overwrites it.
+
+    def check_state(self) -> None:
+        """Use no earlier graph if the optimizer's state has moved to other tensors. Call it after users' hooks."""
+        if not {id(tensor) for tensor in self._state} <= {id(tensor) for tensor in self._state_tensors()}:
+            self._state, self._state_version = [], self._state_version + 1
+
+    def _settings(self) -> Hashable:
+        return tuple(
+            (name, len(value) if name == "params" else id(value) if isinstance(value, torch.Tensor) else repr(value))
+            for group in self._optimizer.param_groups
+            for name, value in group.items()
+        )
+
+    def _state_tensors(self) -> list[torch.Tensor]:
+        values = (value for state in self._optimizer.state.values() for value in state.values())
+        return [value for value in values if isinstance(value, torch.Tensor)]
