@@ -157,7 +157,7 @@ def test_it_resumes_exactly(mini, cli, settings):
     whole = mini.result(), steps(mini)
     mini.clear()
     cli("config.py", "++at", 1, code=143)
-    assert "Going on in epoch 1 at step 2" in cli("config.py")
+    assert "Resuming in epoch 1 at step 2" in cli("config.py")
     assert (mini.result(), steps(mini)) == whole
 
 

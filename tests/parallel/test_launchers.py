@@ -95,6 +95,6 @@ def act(moment):
     output = "".join(map(finish, agents))
     assert [agent.returncode for agent in agents] == [0, 0], output
     assert Path("killed").exists()
-    assert "Going on in epoch 2 at step 7" in output
+    assert "Resuming in epoch 2 at step 7" in output
     assert project.checkpoint("model.002.pt")["step"] == 10
     assert len(seen("train", 2)) == 40

@@ -27,7 +27,7 @@ def test_a_signal_to_one_rank_stops_all_and_changes_nothing(project, ranks, sett
     for step in 2, 11:
         output = ranks("++at", step, count=count, code=143)
         assert output.count("Interrupted by SIGTERM") == output.count("Saved run/model.resume") == 1
-    assert "Going on in epoch" in ranks(count=count)
+    assert "Resuming in epoch" in ranks(count=count)
     assert project.result() == whole
     assert not list(Path("run").glob("*resume*"))
 
@@ -63,7 +63,7 @@ def test_a_killed_rank_ends_the_other_and_costs_only_the_steps_since_the_last_sa
     project.clear()
     output = ranks("++at", 14, *KILL, code=[1, -9])
     assert output.splitlines()[-1] == "The connection to rank 1 is lost: it was killed, or its machine is gone."
-    assert "Going on in epoch 2 at step 13" in ranks()
+    assert "Resuming in epoch 2 at step 13" in ranks()
     assert project.result() == whole
 
 
@@ -90,7 +90,7 @@ def test_a_damaged_part_is_named_and_its_steps_are_trained_again(project, ranks,
 def test_a_mistake_in_one_ranks_hook_does_not_cost_the_epoch(project, ranks):
     project.configure(BASE + "def epoch_end(**_):\n    act('end')\n")
     assert "ZeroDivisionError" in ranks("++at", "end", "++do", "1 / 0", code=1)
-    assert "Going on in epoch 1 at step 10" in ranks()
+    assert "Resuming in epoch 1 at step 10" in ranks()
     assert seen("train").total() == 80
 
 

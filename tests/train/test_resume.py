@@ -70,7 +70,7 @@ def test_a_kill_costs_the_steps_since_the_last_save(project, cli, unbroken):
     assert project.files() == ["model.001.opt.pt", "model.001.pt", "model.resume"]
     kill(cli, 25, "++save_interval_minutes", 1e-9)
     kill(cli, 27)
-    assert "Going on in epoch 3 at step 25" in cli("config.py")
+    assert "Resuming in epoch 3 at step 25" in cli("config.py")
     assert project.result() == whole
     assert trained_steps(project) == [*range(18), *range(16, 26), *range(25, 28), *range(25, 30)]
 
@@ -213,7 +213,7 @@ def test_it_stops_before_slurms_time_limit(project, cli, unbroken, monkeypatch):
         for _ in range(2):  # even so short a job gets further
             assert "Interrupted by Slurm's time limit" in cli("config.py", code=75)
         output = cli("config.py", "++stop_for_resubmission_when_low_time_left", False)
-    assert "Going on in epoch 1 at step 2" in output
+    assert "Resuming in epoch 1 at step 2" in output
     assert output.count("Saved run/model.resume") == 1
     assert project.result() == whole
 

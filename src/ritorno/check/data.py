@@ -26,21 +26,21 @@ def check_data(
     """
     dataset = loader.dataset
     keys = [key for key in templates or dataset.spec if key != "seq_tag" and (learns or key in dataset.spec)]
-    feeds: dict[str, InputBuilder] = {}
+    builders: dict[str, InputBuilder] = {}
     labels = {key: template.sparse_dim for key, template in templates.items()}
-    for key in keys:  # Each has a feed of its own, so that none hides another's problem.
+    for key in keys:  # Each has its own builder, so that none hides another's problem.
         with findings.trying("extern_data", strict=not _has_spare_classes(labels.get(key), dataset.spec.get(key))):
             own = TensorDict({key: templates[key]} if templates else {})
-            feeds[key] = InputBuilder(own, dataset, torch.device("cpu"), with_targets=True)
-    unknown = {key: _unknown_id(labels.get(key), dataset.spec.get(key)) for key in feeds}
+            builders[key] = InputBuilder(own, dataset, torch.device("cpu"), with_targets=True)
+    unknown = {key: _unknown_id(labels.get(key), dataset.spec.get(key)) for key in builders}
 
     def inspect(batch: Batch) -> Counts:
-        for key in list(feeds):
-            feed = feeds.pop(key)
+        for key in list(builders):
+            inputs = builders.pop(key)
             with findings.trying(option):
-                feed(batch)
+                inputs(batch)
                 _require_numbers(batch, key, dataset.name)
-                feeds[key] = feed
+                builders[key] = inputs
         return {
             ("unknown", key): _occurrences(batch, key, label) for key, label in unknown.items() if label is not None
         }
@@ -48,7 +48,7 @@ def check_data(
     with findings.trying(option):
         sample = Sample(loader, seconds, inspect)
         _judge(findings, option, sample, list(unknown))
-        return sample if sample.batches and len(feeds) == len(keys) else None
+        return sample if sample.batches and len(builders) == len(keys) else None
     return None
 
 

@@ -44,14 +44,14 @@ class Steps:
         model, sample = self._model, next(iter(samples.values()))
 
         def step(batch: Batch) -> rf.RunCtx:
-            return model.run(with_keywords(options.train_step, "train_step", "model", "extern_data"), feed, batch)
+            return model.run(with_keywords(options.train_step, "train_step", "model", "extern_data"), inputs, batch)
 
         with self._trying("train_step", "evaluation", samples.values()):
             loaders = {name: _few(each) for name, each in samples.items()}
             evaluator = Evaluator(model, loaders, replace(options, epoch_end=None))
             for name in loaders:
                 evaluator.score(name, _unwatched)
-            feed = model.input_builder(sample.loader, with_targets=True)
+            inputs = model.input_builder(sample.loader, with_targets=True)
             self._seek_leaks("train_step", step, sample)
 
     def forward(self, options: ForwardOptions, sample: Sample) -> None:
@@ -61,11 +61,11 @@ class Steps:
             if expected := options.model_outputs and declare("model_outputs", options.model_outputs):
                 expected.reset_content()
             forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
-            return model.run(forward_step, feed, batch, stage="forward_step", expected_outputs=expected or None)
+            return model.run(forward_step, inputs, batch, stage="forward_step", expected_outputs=expected or None)
 
         with self._trying("forward_step", "forward", [sample]):
             forward(model, _few(sample), options, _unwatched)
-            feed = model.input_builder(sample.loader, with_targets=False)
+            inputs = model.input_builder(sample.loader, with_targets=False)
             self._seek_leaks("forward_step", step, sample)
 
     def search(self, options: SearchOptions, sample: Sample) -> None:

@@ -35,7 +35,9 @@ class JobOptions:
     startup_callback: Callable[..., Any] | None = option("Called before the task begins. Keyword: `config`.", None)
     use_train_proc_manager: bool = option("Start a crashed training again, for as long as it gets further.", False)
     file_cache_opts: Mapping[str, Any] | None = option("Settings of the [file cache](file-cache.md).", None)
-    PYTORCH_CUDA_ALLOC_CONF: str | None = option("Sets the environment variable of that name.", None)
+    PYTORCH_CUDA_ALLOC_CONF: str | None = option(
+        "Configures torch's GPU allocator, as the environment variable of that name does.", None
+    )
     use_lovely_tensors: bool = option("Print tensors with the package `lovely-tensors`, if it is installed.", False)
 
 

@@ -1,4 +1,4 @@
-"""What the ranks tell each other. All of them must make the same calls in the same order.
+"""Collectives of Python objects and of tensors. All ranks must make the same calls in the same order.
 
 Python values travel on the CPU, so that no decision waits for a GPU. In a single process nothing travels.
 """
@@ -75,7 +75,7 @@ def first_rank_first() -> Iterator[None]:
 
 @contextmanager
 def on_any_failure(rescue: Callable[[], None]) -> Iterator[None]:
-    """If the block fails on any rank, all of them run `rescue` before the error goes on."""
+    """If the block fails on any rank, all of them run `rescue` before the error is raised."""
     try:
         yield
     except Exception:
@@ -95,8 +95,8 @@ def all_reduce_weighted_(tensors: Sequence[torch.Tensor], share: float, *, on_cp
         flat = flat.zero_() if not share else flat if share == 1 else flat.mul_(share)  # 0 times inf would be NaN
         flat = flat.cpu() if on_cpu else flat
         dist.all_reduce(flat, group=cpu_groups[-1] if flat.is_cpu else None)
-        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+        parts = zip(flat.split([tensor.numel() for tensor in bucket]), bucket, strict=True)
+        torch._foreach_copy_(bucket, [part.view(tensor.shape) for part, tensor in parts])
 
 
 def broadcast_tensors_(source: int, tensors: Sequence[torch.Tensor], *, on_cpu: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""The end of one rank reaches all others at once, whatever they are waiting for."""
+"""Ends all ranks when one fails, whatever they are waiting for."""
 
 import os
 import threading
@@ -17,50 +17,50 @@ _SECONDS_TO_UNWIND = 3.0
 
 
 class PeerFailureMonitor:
-    """The ranks form a ring. In each, a thread waits for the last word of the one before, and passes it on.
+    """The ranks form a ring. On each, a thread waits for the previous rank's exit code, and forwards a failure.
 
-    A rank that is killed says nothing, but the kernel closes its connections, which ends the wait too.
+    A rank that is killed sends nothing, but the kernel closes its connections, which ends the wait too.
     """
 
     def __init__(self) -> None:
-        self.news: tuple[int, int] | None = None
+        self.failure: tuple[int, int] | None = None
         """The rank that has ended the job, and its exit code."""
         self._rank, self._group = own_rank(), dist.new_group(backend="gloo", timeout=_FOREVER)
-        self._speaking, self._has_said = threading.Lock(), False
-        self._listener = threading.Thread(target=self._listen, name="ritorno-lifeline", daemon=True)
+        self._sending, self._has_sent = threading.Lock(), False
+        self._listener = threading.Thread(target=self._listen, name="ritorno-peer-monitor", daemon=True)
         self._listener.start()
 
     def wait_for_all(self) -> None:
-        """With no timeout, since rank 0 may take long to write a job's results."""
+        """Wait for all ranks with no timeout, since rank 0 may take long to write a job's results."""
         dist.all_reduce(torch.zeros(1, device="cpu"), group=self._group)
 
     def close(self) -> None:
-        """Once all ranks are done."""
-        self.say(self._rank.index, 0)
+        """Call it once all ranks are done."""
+        self.notify(self._rank.index, 0)
         self._listener.join()
 
-    def say(self, origin: int, code: int) -> None:
-        """Only the first word counts. Both threads wait until it is out, or an exit would look like a kill."""
-        with self._speaking, suppress(RuntimeError):  # The next rank may have ended already.
-            if not self._has_said:
-                self._has_said = True
-                word = torch.tensor([origin, code], device="cpu")
-                dist.send(word, (self._rank.index + 1) % self._rank.count, self._group)
+    def notify(self, origin: int, code: int) -> None:
+        """Send an exit code to the next rank, once. Both threads wait until then, or an exit would look like a kill."""
+        with self._sending, suppress(RuntimeError):  # The next rank may have ended already.
+            if not self._has_sent:
+                self._has_sent = True
+                message = torch.tensor([origin, code], device="cpu")
+                dist.send(message, (self._rank.index + 1) % self._rank.count, self._group)
 
-    def await_news(self) -> None:
+    def wait_for_failure(self) -> None:
         """Does not return if another rank ends the job within moments."""
         self._listener.join(2 * _SECONDS_TO_UNWIND)
 
     def _listen(self) -> None:
-        before, word = (self._rank.index - 1) % self._rank.count, torch.zeros(2, dtype=torch.int64, device="cpu")
+        previous, message = (self._rank.index - 1) % self._rank.count, torch.zeros(2, dtype=torch.int64, device="cpu")
         try:
-            dist.recv(word, before, self._group)
-            origin, code = word.tolist()
+            dist.recv(message, previous, self._group)
+            origin, code = message.tolist()
         except RuntimeError:
-            origin, code = before, 1
-            log.error("The connection to rank %d is lost: it was killed, or its machine is gone.", before)
+            origin, code = previous, 1
+            log.error("The connection to rank %d is lost: it was killed, or its machine is gone.", previous)
         if code:
-            self.news = origin, code
-            self.say(origin, code)
+            self.failure = origin, code
+            self.notify(origin, code)
             time.sleep(_SECONDS_TO_UNWIND)
             os._exit(code)

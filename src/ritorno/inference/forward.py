@@ -38,7 +38,7 @@ class _Values(NamedTuple):
 def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: PassCallback) -> None:
     forward_step = with_keywords(options.forward_step, "forward_step", "model", "extern_data")
     expected = None if options.model_outputs is None else declare("model_outputs", options.model_outputs)
-    feed = model.input_builder(data, with_targets=False)
+    inputs = model.input_builder(data, with_targets=False)
     # The callback usually writes files, so rank 0 alone has it, and is sent the outputs of the others.
     begin, process_seq, finish = _callback_methods(
         ForwardCallbackIface if own_rank().index else options.forward_callback
@@ -48,11 +48,13 @@ def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: Pa
     def run(batch: Batch) -> tuple[list[str], dict[str, _Values]]:
         if expected is not None:
             expected.reset_content()
-        ctx = model.run(forward_step, feed, batch, stage="forward_step", expected_outputs=expected)
+        ctx = model.run(forward_step, inputs, batch, stage="forward_step", expected_outputs=expected)
         ctx.check_outputs_complete()
         outputs, size = ctx.outputs.data, len(batch.tags)
         templates.update({name: output.copy_template() for name, output in outputs.items()})
-        return batch.tags.tolist(), {name: _values(name, each, feed.batch_dim, size) for name, each in outputs.items()}
+        return batch.tags.tolist(), {
+            name: _values(name, each, inputs.batch_dim, size) for name, each in outputs.items()
+        }
 
     def run_in_parts(batch: Batch, _: int) -> list[tuple[list[str], dict[str, _Values]]]:
         return list(in_parts(run, batch)) if options.forward_auto_split_batch_on_oom else [run(batch)]
@@ -61,19 +63,19 @@ def forward(model: ModelRunner, data: Loader, options: ForwardOptions, watch: Pa
     with model.scope(training=False), closing(data):
         _begin_on_all_ranks(begin, model)
         with (
-            watch(PassInfo("Forward", model.device)) as meter,
+            watch(PassInfo("Forward", model.device)) as on_batch,
             closing(split_pass(data, Cursor(model.epoch), run_in_parts, gather_on_first)) as results,
         ):
             for parts, batch in results:
                 for tags, outputs in parts:
                     split = {
-                        name: _unbatch(name, each, templates[name], feed.batch_dim) for name, each in outputs.items()
+                        name: _unbatch(name, each, templates[name], inputs.batch_dim) for name, each in outputs.items()
                     }
                     for index, tag in enumerate(tags):
                         process_seq(seq_tag=tag, outputs=TensorDict({name: split[name][index] for name in split}))
                     count += len(tags)
                 if batch:
-                    meter(batch, no_scores, no_scores)
+                    on_batch(batch, no_scores, no_scores)
         log.info("Forwarded %d sequences in %.1f s", count, time.monotonic() - began)
         finish()
 

@@ -40,24 +40,24 @@ def as_rank(rank: Rank, config: Config, *, full_traceback: bool) -> Iterator[Non
         return
     requests.echo_seconds = _ECHO_SECONDS
     with join_process_group(rank, options.backend, options.timeout_sec, has_gpus=count_gpus() > 0) as store:
-        lifeline = PeerFailureMonitor()
+        monitor = PeerFailureMonitor()
         log.info("Ranks: %d, started by %s", rank.count, rank.launcher)
         try:
             yield
-            lifeline.wait_for_all()
+            monitor.wait_for_all()
         except BaseException as error:  # Python's own way out would wait for collectives that never end.
             is_first = False
             with suppress(RuntimeError):  # The store may have gone with its host.
                 is_first = not is_lost_peer(error) and store.add("failures", 1) == 1
-            if not is_first and not lifeline.news:
-                lifeline.await_news()
-            code = _explain(error, full_traceback) if is_first or not lifeline.news else lifeline.news[1]
-            lifeline.say(rank.index, code)
+            if not is_first and not monitor.failure:
+                monitor.wait_for_failure()
+            code = _explain(error, full_traceback) if is_first or not monitor.failure else monitor.failure[1]
+            monitor.notify(rank.index, code)
             for stream in sys.stdout, sys.stderr:
                 with suppress(OSError):
                     stream.flush()
             os._exit(code)
-        lifeline.close()
+        monitor.close()
 
 
 def _explain(error: BaseException, full_traceback: bool) -> int:

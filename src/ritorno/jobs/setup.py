@@ -1,7 +1,6 @@
 """What comes before every job: read the config, check it, and set the process up."""
 
 import importlib
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from ritorno.config.build import apply_behavior, read_options
 from ritorno.config.load import load_config, new_config
 from ritorno.config.table import JobOptions
 from ritorno.config.values import Config, global_config_ctx
+from ritorno.runtime.device import configure_allocator
 from ritorno.system import file_cache
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.log import warn_once
@@ -35,7 +35,7 @@ def set_up_process(config: Config) -> None:
     job = read_options(config, JobOptions)
     file_cache.configure(job.file_cache_opts or None)
     if job.PYTORCH_CUDA_ALLOC_CONF is not None:
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = job.PYTORCH_CUDA_ALLOC_CONF
+        configure_allocator(job.PYTORCH_CUDA_ALLOC_CONF)
     if job.use_lovely_tensors:
         try:
             importlib.import_module("lovely_tensors").monkey_patch()

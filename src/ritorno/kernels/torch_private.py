@@ -12,3 +12,8 @@ def is_under_functorch() -> bool:
 def is_under_dispatch_mode() -> bool:
     """Return whether a `TorchDispatchMode` watches each op, which it cannot do within compiled code."""
     return _get_current_dispatch_mode() is not None
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Configure the GPU's caching allocator, in the syntax of `PYTORCH_CUDA_ALLOC_CONF`."""
+    torch._C._accelerator_setAllocatorSettings(settings)

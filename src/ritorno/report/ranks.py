@@ -38,8 +38,8 @@ def watch_of_rank(watching: Callable[[], AbstractContextManager[PassCallback]]) 
 
         @contextmanager
         def relaying(current: PassInfo) -> Iterator[BatchCallback]:
-            with watch(current) as meter:
-                yield meter
+            with watch(current) as on_batch:
+                yield on_batch
             warnings.relay()
 
         log.addHandler(warnings)

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
 
 from ritorno.checkpoint.history import EpochRecord, dataset_and_name
 from ritorno.config.table import ReportOptions
 from ritorno.data.batching import Batch
+from ritorno.report.backlog import Backlog
 from ritorno.report.boards import Board, TensorBoard, WeightsAndBiases
 from ritorno.report.metrics import MetricsFile, metrics_path
 from ritorno.report.searches import forget_searches, keep_search
@@ -32,11 +35,11 @@ def recording(options: ReportOptions) -> Iterator[PassCallback]:
         for output in outputs:
             output.begin(current)
 
-        def meter(batch: Batch, own: LossAccumulator, _: LossAccumulator) -> None:
+        def on_batch(batch: Batch, own: LossAccumulator, _: LossAccumulator) -> None:
             for output in outputs if current.learns else ():
                 output.add_step(batch, own)
 
-        yield meter
+        yield on_batch
 
     error: BaseException | None = None
     try:
@@ -72,28 +75,37 @@ def _just_ended(run: Run) -> dict[int, EpochRecord]:
     return {epoch: own for epoch, own in entries.items() if own and own.fact("global_train_step_end") == run.model.step}
 
 
+class _StepEnd(NamedTuple):
+    """The state of the training just after a step."""
+
+    epoch: int
+    step: int
+    done: float
+    learning_rate: float
+    clock: float
+    seconds_waited: float
+
+
 class _Records:
-    """Steps are summed where their scores are, and read only for a record."""
+    """Writes the metrics file. A record covers several steps."""
 
     def __init__(self, run: Run, file: MetricsFile) -> None:
         self._run, self._file = run, file
         self._written = {(own["epoch"], key) for own in file.kept if own["kind"] == "scores" for key in own["scores"]}
         self._written |= {(own["epoch"], own["dataset"]) for own in file.kept if own["kind"] == "sequences"}
         self._searched: dict[str, int] = {}
-        self._start_over()
+        self._backlog = Backlog()
+        self._start_over(time.perf_counter(), run.seconds_waited)
 
     def begin(self, _: PassInfo) -> None:
         self._catch_up()
-        self._start_over()
+        self._start_over(time.perf_counter(), self._run.seconds_waited)
 
     def add_step(self, batch: Batch, own: LossAccumulator) -> None:
-        model = self._run.model
-        self._scores.add(own)
-        self._steps += 1
-        self._sequences += len(batch.tags)
-        self._last = model.epoch, model.step, batch.progress, self._run.updater.learning_rate, time.perf_counter()
-        if model.step % steps_per_record(model.step) == 0:
-            self._write_steps()
+        run, model = self._run, self._run.model
+        rate = run.updater.learning_rate
+        end = _StepEnd(model.epoch, model.step, batch.progress, rate, time.perf_counter(), run.seconds_waited)
+        self._backlog.add(own, partial(self._count_step, own, len(batch.tags), end))
 
     def close(self, error: BaseException | None) -> None:
         """After a crash the device may not answer, and the last steps will be trained again."""
@@ -101,12 +113,20 @@ class _Records:
             self._catch_up()
         self._file.flush()
 
-    def _start_over(self) -> None:
+    def _count_step(self, scores: LossAccumulator, num_sequences: int, end: _StepEnd) -> None:
+        self._scores.add(scores)
+        self._steps += 1
+        self._sequences += num_sequences
+        self._last = end
+        if end.step % steps_per_record(end.step) == 0:
+            self._write_steps()
+
+    def _start_over(self, clock: float, seconds_waited: float) -> None:
         self._scores, self._steps, self._sequences = LossAccumulator(), 0, 0
-        self._began, self._waited = time.perf_counter(), self._run.seconds_waited
+        self._began, self._waited = clock, seconds_waited
 
     def _write_steps(self) -> None:
-        epoch, step, done, rate, ended = self._last
+        epoch, step, done, rate, ended, waited = self._last
         self._file.add(
             "steps",
             epoch=epoch,
@@ -115,15 +135,16 @@ class _Records:
             steps=self._steps,
             sequences=self._sequences * own_rank().count,  # The others' batches are taken to be as large.
             seconds=round(ended - self._began, 6),
-            seconds_waited=round(self._run.seconds_waited - self._waited, 6),
+            seconds_waited=round(waited - self._waited, 6),
             learning_rate=rate,
             scores=self._scores.read(),
         )
-        self._start_over()
+        self._start_over(ended, waited)
 
     def _catch_up(self) -> None:
         """Write what the last pass has brought."""
         run, file, step = self._run, self._file, self._run.model.step
+        self._backlog.run_ready()
         if self._steps:
             self._write_steps()
         for name, loader in run.loaders.items():
@@ -150,6 +171,7 @@ class _Boards:
     def __init__(self, run: Run, options: ReportOptions) -> None:
         self._run, self._rate = run, run.updater.learning_rate
         self._boards: dict[str, Board] = {}
+        self._backlog = Backlog()
         if options.use_tensorboard:
             with self._guarding("tensorboard"):
                 self._boards["tensorboard"] = TensorBoard(run, options.tensorboard_opts or {})
@@ -159,6 +181,7 @@ class _Boards:
 
     def begin(self, current: PassInfo) -> None:
         """An epoch's scores go out together, when the next one begins: W&B takes no additions from a later job."""
+        self._backlog.run_ready()
         if current.learns:
             self._send_scores()
             self._rate = self._run.updater.learning_rate
@@ -167,17 +190,22 @@ class _Boards:
         """The model's step and rate are already those of the next batch."""
         model, rate = self._run.model, self._rate
         self._rate = self._run.updater.learning_rate
-        for name, board in list(self._boards.items()):
-            if board.interval and (model.step - 1) % board.interval == 0:
-                with self._guarding(name):
-                    board.add_step(own.read() | {"learning_rate": rate}, model.epoch, model.step - 1)
+        if self._boards:
+            self._backlog.add(own, partial(self._send_step, own, rate, model.epoch, model.step - 1))
 
     def close(self, error: BaseException | None) -> None:
+        self._backlog.run_ready()
         if error is None:
             self._send_scores()
         for name in list(self._boards):
             with self._guarding(name):
                 self._boards.pop(name).close(failed=error is not None)
+
+    def _send_step(self, scores: LossAccumulator, rate: float, epoch: int, step: int) -> None:
+        for name, board in list(self._boards.items()):
+            if board.interval and step % board.interval == 0:
+                with self._guarding(name):
+                    board.add_step(scores.read() | {"learning_rate": rate}, epoch, step)
 
     def _send_scores(self) -> None:
         for epoch, entry in _just_ended(self._run).items():

@@ -8,6 +8,7 @@ from functools import partial
 
 from ritorno.config.table import ReportOptions
 from ritorno.data.batching import Batch
+from ritorno.report.backlog import Backlog
 from ritorno.report.console import EACH_STEP
 from ritorno.report.memory import log_peak_memory, peak_memory, watching_processes
 from ritorno.report.profile import Profiler
@@ -45,32 +46,38 @@ def job_watch(options: ReportOptions) -> Iterator[PassCallback]:
 @contextmanager
 def _all_of(watches: list[PassCallback], current: PassInfo) -> Iterator[BatchCallback]:
     with ExitStack() as stack:
-        meters = [stack.enter_context(watch(current)) for watch in watches]
+        callbacks = [stack.enter_context(watch(current)) for watch in watches]
 
         def tell_all(batch: Batch, own: LossAccumulator, so_far: LossAccumulator) -> None:
-            for meter in meters:
-                meter(batch, own, so_far)
+            for on_batch in callbacks:
+                on_batch(batch, own, so_far)
 
         yield tell_all
 
 
 @contextmanager
 def _log_steps(options: ReportOptions, current: PassInfo) -> Iterator[BatchCallback]:
-    number, last = 0, time.monotonic()
+    number, last, backlog = 0, time.monotonic(), Backlog()
 
-    def write_line(batch: Batch, own: LossAccumulator, _: LossAccumulator) -> None:
+    def write_line(number: int, scores: LossAccumulator, parts: list[str]) -> None:
+        log.log(EACH_STEP, "%s, step %d: %s", current.title, number, ", ".join(filter(None, [str(scores), *parts])))
+
+    def on_batch(batch: Batch, own: LossAccumulator, _: LossAccumulator) -> None:
         nonlocal number, last
-        parts = [str(own), f"{time.monotonic() - last:.3f} s"]
+        parts = [f"{time.monotonic() - last:.3f} s"]
         if options.log_batch_size:
             for key, lengths in batch.lengths.items():
                 rows, width = batch.arrays[key].shape[:2]
                 parts.append(f"{key} {rows} x {width} ({1 - lengths.sum() / (rows * width or 1):.0%} padding)")
         if options.torch_log_memory_usage:
             parts.append(peak_memory(current.device))
-        log.log(EACH_STEP, "%s, step %d: %s", current.title, number, ", ".join(filter(None, parts)))
+        backlog.add(own, partial(write_line, number, own, parts))
         number, last = number + 1, time.monotonic()
 
-    yield write_line
+    try:
+        yield on_batch
+    finally:
+        backlog.run_ready()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ritorno.kernels.torch_private import set_allocator_settings
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
@@ -41,6 +42,27 @@ def choose_device(wanted: str | None) -> torch.device:
     torch.cuda.set_device(device)
     log.info("Device: %s, %s", device, torch.cuda.get_device_name(device))
     return device
+
+
+def configure_allocator(settings: str) -> None:
+    """Apply the option `PYTORCH_CUDA_ALLOC_CONF`. Raise `ConfigError` if torch refuses it.
+
+    torch reads that variable once, and may have done so while it or the config was imported. So the settings are also
+    handed to the allocator itself. Only its backend cannot change after the import.
+    """
+    backend = re.search(r"\bbackend\s*:\s*(\w+)\s*,?", settings)
+    if backend:
+        settings = settings.replace(backend[0], "").strip(", ")
+        if torch.version.cuda and backend[1] != torch.cuda.get_allocator_backend():
+            warn_once(
+                f"In PYTORCH_CUDA_ALLOC_CONF, backend:{backend[1]} has no effect, since torch chooses the backend when "
+                "it is imported. Set the variable in the job's environment."
+            )
+    try:
+        set_allocator_settings(settings)
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(f"PYTORCH_CUDA_ALLOC_CONF is {settings!r}, which torch refuses: {error}") from None
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
 
 
 def count_gpus() -> int:

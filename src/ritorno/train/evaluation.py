@@ -70,14 +70,14 @@ class Evaluator:
         with model.scope(training=False):
             self._hooks.call("epoch_start", name, model.step)
             with (
-                watch(PassInfo(title, model.device)) as meter,
+                watch(PassInfo(title, model.device)) as on_batch,
                 closing(split_pass(self._loaders[name], Cursor(model.epoch), run_in_parts)) as results,
             ):
                 pause()
                 for own, batch in results:
                     scores.add(own)
                     if batch:
-                        meter(batch, own, scores)
+                        on_batch(batch, own, scores)
                     pause()
         log.info("%s: %s", title, scores)
         unalignable.report(title, learns=False)

@@ -21,7 +21,7 @@ class ResumeOptions:
     save_interval_steps: int = option("Also save for a resume every so many steps. 0 is off.", 0, at_least=0)
     stop_for_resubmission_when_low_time_left: bool | None = option(
         "Near Slurm's time limit a job saves and exits. `True` also interrupts its process group, so that Sisyphus "
-        "submits it again. With `False` it saves and goes on.",
+        "submits it again. With `False` it saves and continues.",
         None,
     )
     stop_for_resubmission_safety_factor: float = option(

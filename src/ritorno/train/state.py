@@ -16,7 +16,11 @@ from ritorno.train.optim.updater import Updater
 
 @dataclass
 class EpochProgress:
-    """A resume file stores these fields, so a new one needs a default. `fingerprint` tells whether `cursor` holds."""
+    """How far an unfinished epoch has come. `fingerprint` tells whether `cursor` still fits the data.
+
+    A resume file stores these fields under the key "place", so their names are fixed, and a new one needs a default.
+    `scores`, `num_skipped` and `unfit_targets` are the state of `TrainStep`, and `tally` is that of `Strategy`.
+    """
 
     first_step: int
     first_rate: float | None = None

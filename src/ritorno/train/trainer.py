@@ -85,8 +85,8 @@ class Trainer:
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
             self.updater.load_state_dict(start.optimizer.content, start.optimizer.path)
 
-        place = self._resumed and self._resumed.content["place"]
-        self._place = EpochProgress.from_saved(place) if place else None
+        progress = self._resumed and self._resumed.content["place"]
+        self._progress = EpochProgress.from_saved(progress) if progress else None
         self._save_scheduler = SaveScheduler(training.resume, model.step, minds_deadline=self.store.saves)
         self._saved = self._moment()
         loaders = {"train": training.data, **training.evaluation}
@@ -102,7 +102,9 @@ class Trainer:
             for loader in self._training.data, *self._training.evaluation.values():
                 stack.callback(loader.close)
             if model.epoch > last or (model.epoch == last and not self._resumed):
-                log.info("Epoch %d is already trained. To go on, raise num_epochs.", model.epoch - bool(self._place))
+                log.info(
+                    "Epoch %d is already trained. To train more, raise num_epochs.", model.epoch - bool(self._progress)
+                )
             try:
                 self._catch_up(watch)
                 while model.epoch < last:
@@ -135,8 +137,8 @@ class Trainer:
         """Do what the last job has left undone of its epoch."""
         store, epoch = self.store, self.model.epoch
         if self._resumed and epoch <= store.options.num_epochs:
-            log.info("Going on in epoch %d at step %d", epoch, self.model.step)
-            if self._place:
+            log.info("Resuming in epoch %d at step %d", epoch, self.model.step)
+            if self._progress:
                 self._train_epoch(watch)
             self._resumed = None
             self._finish_epoch(watch)
@@ -153,68 +155,68 @@ class Trainer:
     def _train_epoch(self, watch: PassCallback) -> None:
         model, step, is_resumed = self.model, self._step, self._resumed is not None
         with model.scope(training=True):
-            place = self._place = self._begin_epoch()
-            began, title = time.monotonic() - place.seconds, f"Epoch {model.epoch} train"
+            progress = self._progress = self._begin_epoch()
+            began, title = time.monotonic() - progress.seconds, f"Epoch {model.epoch} train"
             with (
-                watch(PassInfo(title, model.device, learns=True, done=place.done)) as on_batch,
-                closing(self._batches(place)) as batches,
+                watch(PassInfo(title, model.device, learns=True, done=progress.done)) as on_batch,
+                closing(self._batches(progress)) as batches,
             ):
-                cursor = place.cursor
+                cursor = progress.cursor
                 for rank_batch in self._strategy.iterate(self._run.timing(batches)):
                     batch = rank_batch.batch
                     on_batch(batch, step.run(rank_batch), step.metrics.scores)
                     cursor = batch.cursor if rank_batch.is_own else cursor
                     if step.is_mid_update:
                         continue
-                    place.cursor, place.done, place.seconds = cursor, batch.progress, time.monotonic() - began
+                    progress.cursor, progress.done, progress.seconds = cursor, batch.progress, time.monotonic() - began
                     if self._save_scheduler.is_sync_step(model.step):
                         self._synchronise()
                 self._loader.reduce_drop_stats()
-                step.end_epoch(model.step - place.first_step)
+                step.end_epoch(model.step - progress.first_step)
         step.metrics.unalignable.report(title, learns=True)
-        self._record(place, time.monotonic() - began)
-        self._place = None
+        self._record(progress, time.monotonic() - began)
+        self._progress = None
         with on_any_failure(self._save_resume):  # a mistake in the hook must not cost the epoch
             self._hooks.call("epoch_end", "train", model.step, resumed=is_resumed)
 
     def _begin_epoch(self) -> EpochProgress:
         """Bring all parts into the state of the epoch's start, or of the step at which it was interrupted."""
-        model, updater, place = self.model, self.updater, self._place or EpochProgress(self.model.step)
-        self._hooks.call("epoch_start", "train", place.first_step, resumed=self._resumed is not None)
+        model, updater, progress = self.model, self.updater, self._progress or EpochProgress(self.model.step)
+        self._hooks.call("epoch_start", "train", progress.first_step, resumed=self._resumed is not None)
         if self._resumed:  # The checkpoint already includes the hook's changes, which must not apply twice.
             assign(model, self._resumed.weights, self._resumed.path)
             updater.load_state_dict(self._resumed.content, self._resumed.path)
             self._resumed = None
-        fingerprint = self._loader.fingerprint(model.epoch) if self.store.saves or place.cursor else None
-        if any(all_gather_object(bool(place.cursor and place.fingerprint != fingerprint))):
+        fingerprint = self._loader.fingerprint(model.epoch) if self.store.saves or progress.cursor else None
+        if any(all_gather_object(bool(progress.cursor and progress.fingerprint != fingerprint))):
             changed = "The data or the batching" if own_rank().count == 1 else "The data, the batching or the ranks"
             warn_once(
                 f"{changed} have changed since epoch {model.epoch} was interrupted. "
                 "The weights are kept, and the epoch's data starts over, so that none of it is left out."
             )
-            place = EpochProgress(place.first_step, place.first_rate)
-        self._strategy.load_state_dict(place.tally)
-        self._step.load_state_dict(vars(place))
+            progress = EpochProgress(progress.first_step, progress.first_rate)
+        self._strategy.load_state_dict(progress.tally)
+        self._step.load_state_dict(vars(progress))
         self._step.begin_epoch()
-        updater.begin_epoch(self._training.rates.of_epoch(model.epoch, self.store.history), place.done)
-        first_rate = updater.learning_rate if place.first_rate is None else place.first_rate
-        return dataclasses.replace(place, first_rate=first_rate, fingerprint=fingerprint)
+        updater.begin_epoch(self._training.rates.of_epoch(model.epoch, self.store.history), progress.done)
+        first_rate = updater.learning_rate if progress.first_rate is None else progress.first_rate
+        return dataclasses.replace(progress, first_rate=first_rate, fingerprint=fingerprint)
 
-    def _batches(self, place: EpochProgress) -> Generator[Batch, None, None]:
+    def _batches(self, progress: EpochProgress) -> Generator[Batch, None, None]:
         """A failure to read leaves the model as it was, so the steps before it are saved."""
-        batches = self._loader.batches(self.model.epoch, place.cursor)
+        batches = self._loader.batches(self.model.epoch, progress.cursor)
         sends_ahead = self._training.data.pins_memory or current_mode().custom_kernels
         try:
             with closing(batches):
                 yield from self._inputs.send_ahead(batches) if sends_ahead else batches
         except Exception:
-            if place.cursor and not self._step.is_mid_update and own_rank().count == 1:
+            if progress.cursor and not self._step.is_mid_update and own_rank().count == 1:
                 self._save_resume()
             raise
 
-    def _record(self, place: EpochProgress, seconds: float) -> None:
-        model, scores, steps = self.model, self._step.metrics.scores, self.model.step - place.first_step
-        rates = " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (place.first_rate, self.updater.learning_rate)))
+    def _record(self, progress: EpochProgress, seconds: float) -> None:
+        model, scores, steps = self.model, self._step.metrics.scores, self.model.step - progress.first_step
+        rates = " to ".join(dict.fromkeys(f"{rate:.3g}" for rate in (progress.first_rate, self.updater.learning_rate)))
         log.info(
             "Epoch %d train: %s (%d steps in %.1f s, learning rate %s)", model.epoch, scores, steps, seconds, rates
         )
@@ -223,10 +225,10 @@ class Trainer:
         entry.record(
             "train",
             prefixed,
-            effective_learning_rate=place.first_rate,
+            effective_learning_rate=progress.first_rate,
             epoch_num_train_steps=steps,
             epoch_train_time_secs=round(seconds),
-            global_train_step=place.first_step,
+            global_train_step=progress.first_step,
             global_train_step_end=model.step,
             time=time.strftime("%Y-%m-%d-%H-%M-%S (UTC%z)", time.localtime(time.time() - seconds)),
             hostname=socket.gethostname(),
@@ -266,12 +268,11 @@ class Trainer:
         if not self.store.saves or self._saved == self._moment():
             return
         with self._save_scheduler.saving(self.model.step):
-            place = None
-            if self._place:
-                place = (
-                    dataclasses.asdict(self._place) | self._step.state_dict() | {"tally": self._strategy.state_dict()}
-                )
-            state = {"model": self.model.weights(), **self.updater.state_dict(), "place": place}
+            progress = None
+            if self._progress:
+                progress = dataclasses.asdict(self._progress) | self._step.state_dict()
+                progress["tally"] = self._strategy.state_dict()
+            state = {"model": self.model.weights(), **self.updater.state_dict(), "place": progress}
             self.store.save_resume(state | self._stamp(), self._own_part(state))
         self._saved = self._moment()
 
@@ -291,4 +292,4 @@ class Trainer:
         }
 
     def _moment(self) -> tuple[int, int, bool]:
-        return self.model.epoch, self.model.step, self._place is None
+        return self.model.epoch, self.model.step, self._progress is None

@@ -49,10 +49,10 @@ def decode(
     speller = Detokenizer(data.dataset.spec, templates.data, options)
     for key in {target, label_key(target, templates.data)} - data.dataset.spec.keys():
         templates.data.pop(key, None)  # Data to be decoded often has no targets.
-    feed = InputBuilder(templates, data.dataset, model.device, with_targets=False, pins_memory=data.pins_memory)
+    inputs = InputBuilder(templates, data.dataset, model.device, with_targets=False, pins_memory=data.pins_memory)
 
     def run(batch: Batch) -> list[Decoded]:
-        found = _with_room(partial(_search, model, step, feed), batch)
+        found = _with_room(partial(_search, model, step, inputs), batch)
         return [
             Decoded(tag, position, [speller.text(labels) for _, labels in own], [s for s, _ in own], cut_off, reference)
             for tag, position, own, cut_off, reference in zip(
@@ -73,13 +73,13 @@ def decode(
     with (
         model.scope(training=False),
         closing(data),
-        watch(PassInfo("Search", model.device)) as meter,
+        watch(PassInfo("Search", model.device)) as on_batch,
         closing(split_pass(data, start, run_undone)) as results,
     ):
         for found, batch in results:
             yield from found
             if batch:
-                meter(batch, LossAccumulator(), LossAccumulator())
+                on_batch(batch, LossAccumulator(), LossAccumulator())
 
 
 def given_references(options: SearchOptions) -> Mapping[str, Transcript] | None:
@@ -100,9 +100,9 @@ def score_of(results: Iterable[Decoded], options: SearchOptions) -> Score | None
     return score(references, hypotheses, options.search_metric)
 
 
-def _search(model: ModelRunner, step: Callable[..., Any], feed: InputBuilder, batch: Batch) -> Hypotheses:
+def _search(model: ModelRunner, step: Callable[..., Any], inputs: InputBuilder, batch: Batch) -> Hypotheses:
     returned: list[Any] = []
-    model.run(lambda **arguments: returned.append(step(**arguments)), feed, batch, stage="forward_step")
+    model.run(lambda **arguments: returned.append(step(**arguments)), inputs, batch, stage="forward_step")
     if not isinstance(found := returned[0], Hypotheses):
         raise ConfigError(f"search_step returned {brief(found)}, but must return what a search of ritorno.search does.")
     if len(found.labels) != len(batch.tags):
