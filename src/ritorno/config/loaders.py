@@ -56,7 +56,7 @@ class DataOptions:
     dataset_random_seed_offset: int | None = option("The default of each dataset's `random_seed_offset`.", None)
     torch_dataloader_opts: Mapping[str, Any] | None = option(
         "Its `num_workers` is the number of [processes that read](datasets.md#workers). It never changes the batches. "
-        "With `pin_memory`, batches go to the GPU through pinned memory.",
+        "With `pin_memory`, batches are sent ahead to the GPU.",
         None,
     )
     sort_dataset: bool = option("Forward the longest sequences first.", True)
