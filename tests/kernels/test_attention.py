@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ritorno.kernels import attention as kernel
 from ritorno.kernels.attention import Mask, RelativePositionBias, attention, distances_to_positions
+from tests.kernels.triton_support import NEEDS_GPU
 
 
 def plain_attention(query, keys, values, mask=None, bias=0, causal=False):
@@ -40,3 +42,34 @@ def test_distances_to_positions(length, keys):
     scores = torch.randn(2, length, length + keys - 1)
     expected = [[[row[j - i + length - 1] for j in range(keys)] for i, row in enumerate(x)] for x in scores.tolist()]
     assert distances_to_positions(scores).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "uses_cudnn"),
+    [(["CUDNN", "EFFICIENT", "FLASH"], False), (["EFFICIENT"], False), (["CUDNN", "FLASH"], True)],
+)
+def test_sdpa_avoids_cudnn_and_keeps_the_users_backends(names, uses_cudnn, monkeypatch):
+    def enabled(*_, **__):
+        cuda = torch.backends.cuda
+        return cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.flash_sdp_enabled()
+
+    monkeypatch.setattr(kernel.F, "scaled_dot_product_attention", enabled)
+    with sdpa_kernel([getattr(SDPBackend, f"{name}_ATTENTION") for name in names]):
+        before = enabled()
+        assert kernel._sdpa_without_cudnn(scale=1.0) == (uses_cudnn, *before[1:])
+        assert enabled() == before
+
+
+def test_the_choice_of_backend_traces():
+    x, graphs = torch.randn(1, 2, 3, 8), []
+    compiled = torch.compile(kernel._sdpa_without_cudnn, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    torch.testing.assert_close(compiled(x, x, x, scale=0.4), attention(x, x, x, scale=0.4))
+    assert "enable_cudnn_sdp(False)" in graphs[0].code and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+def test_a_gpu_takes_a_fused_backend_other_than_cudnn(device):
+    x = torch.randn(2, 4, 64, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    for mask in None, Mask(torch.rand(2, 1, 1, 64, device=device) < 0.8):
+        name = attention(x, x, x, scale=0.1, mask=mask).grad_fn.name()
+        assert "Flash" in name or "Efficient" in name

@@ -95,6 +95,13 @@ def test_the_logits_are_never_whole_and_the_launches_are_bounded(triton_interpre
     assert len(buffers) <= 2 * 16 and max(buffer.nbytes() for buffer in buffers) <= 5000 * 128 * 4 / 10
 
 
+@pytest.mark.parametrize("custom_kernels", [False, True])
+def test_no_rows_give_zero_gradients(kernel_device, custom_kernels):
+    inputs, targets = make_inputs(0, device=kernel_device)
+    with execution_mode(custom_kernels=custom_kernels), nan_in_new_memory():
+        assert not any(x.any() for x in with_gradients(fused(targets, 0.1), inputs, targets))
+
+
 def test_the_op_is_well_formed(kernel_device):
     (x, weight, bias), targets = make_inputs(2, is_tied=True, device=kernel_device)
     for inputs in (x, weight, bias), (x, weight.detach(), None):

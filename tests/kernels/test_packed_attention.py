@@ -177,7 +177,7 @@ def test_one_graph_serves_all_rows_and_widths(kernel_device):
 
 @pytest.mark.parametrize(
     ("dtype", "size", "width", "relative", "dropout", "causal"),
-    [(torch.bfloat16, 64, 100, True, 0.1, False), (torch.float32, 24, 0, False, 0.0, True)],
+    [(torch.bfloat16, 64, 100, True, 0.1, False), (torch.float32, 12, 0, False, 0.0, True)],
 )
 def test_one_build_serves_all_batches(triton_interpreter, dtype, size, width, relative, dropout, causal):
     triton_interpreter.is_dry = True

@@ -1,13 +1,14 @@
 """Attention on raw tensors of shape [..., positions, features]."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from ritorno.kernels.dropout import dropout as drop
 from ritorno.kernels.mode import is_eager
+from ritorno.kernels.torch_private import has_cudnn_and_efficient_attention
 
 SCORES_PER_BLOCK, FEWEST_QUERIES = 2**20, 64
 
@@ -20,7 +21,7 @@ class Mask:
         self._terms: dict[tuple[torch.Size, torch.dtype], tuple[torch.Tensor, torch.Tensor | None]] = {}
 
     def as_term(self, batch: torch.Size, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """With one batch axis: what to add to the scores, and which queries see no key, if there are any."""
+        """Return the additive mask with one batch axis, and which queries are fully masked, or None if none is."""
         if (batch, dtype) not in self._terms:
             allowed = _flat(self.allowed, batch)
             fully_masked = ~allowed.any(-1, keepdim=True)
@@ -39,7 +40,7 @@ class RelativePositionBias(NamedTuple):
         return distances_to_positions(shared_matmul(self.queries, self.encodings))
 
     def blocks(self, size: int) -> list["RelativePositionBias"]:
-        """Each for `size` queries, with only the distances that those have to the keys."""
+        """Split the bias into blocks of `size` queries, each with only the distances from its queries to the keys."""
         length = self.queries.shape[-2]
         if length <= size:
             return [self]
@@ -60,9 +61,9 @@ def attention(
     causal: bool = False,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    """All inputs have the same rank, and their leading axes broadcast.
+    """Return `dropout(softmax(query @ keys * scale + bias)) @ values`. A fully masked query gives zeros.
 
-    `bias` is added to the scaled scores. `causal` goes with no mask. A query that sees no key gives zeros.
+    All inputs have the same rank, and their leading axes broadcast. `causal` and `mask` exclude each other.
     """
     batch = query.shape[:-2]
     is_uniform = keys.shape[:-2] == batch == values.shape[:-2]
@@ -78,18 +79,31 @@ def attention(
         if causal:
             term, causal = torch.ones(bias.shape[-2:], dtype=torch.bool, device=bias.device).tril(), False
         term = bias if term is None else torch.where(term, bias, -torch.inf)
+    sdpa: Any = _sdpa_without_cudnn if query.is_cuda else F.scaled_dot_product_attention
     if len(batch) == 2 and is_uniform:
-        return F.scaled_dot_product_attention(query, keys, values, term, dropout, causal, scale=scale)
+        return sdpa(query, keys, values, term, dropout, causal, scale=scale)
 
     def four_axes(x: torch.Tensor) -> torch.Tensor:
         """The fast kernels want exactly [batch, heads, positions, features]."""
         return x.expand(*batch, -1, -1).reshape(math.prod(batch[:-1]), math.prod(batch[-1:]), *x.shape[-2:])
 
     term = None if term is None else four_axes(term)
-    result = F.scaled_dot_product_attention(
-        four_axes(query), four_axes(keys), four_axes(values), term, dropout, causal, scale=scale
-    )
+    result = sdpa(four_axes(query), four_axes(keys), four_axes(values), term, dropout, causal, scale=scale)
     return result.reshape(*batch, *result.shape[-2:])
+
+
+def _sdpa_without_cudnn(*arguments: Any, **options: Any) -> torch.Tensor:
+    """Call SDPA without its cuDNN backend, which it prefers on Hopper, and which plans anew for every shape.
+
+    cuDNN stays if the user has turned off the memory-efficient backend, the only other fused one that takes a mask.
+    """
+    if not has_cudnn_and_efficient_attention():
+        return F.scaled_dot_product_attention(*arguments, **options)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # `sdpa_kernel` would keep a compiled block out of AOTAutograd's cache.
+    try:
+        return F.scaled_dot_product_attention(*arguments, **options)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def _in_blocks(
@@ -103,7 +117,10 @@ def _in_blocks(
     causal: bool,
     dropout: float,
 ) -> torch.Tensor:
-    """Some queries at a time, so that their scores stay in the cache. The result has one batch axis."""
+    """Attend on the CPU, and return the result with one batch axis.
+
+    Queries are taken in blocks, whose scores stay in the cache. That saves 20 to 30% at 400 to 1,250 frames.
+    """
     query, keys, values = _flat(query, batch), _flat(keys, batch), _flat(values, batch)
     length, width = query.shape[1], keys.shape[1]
     size = max(SCORES_PER_BLOCK // max(batch.numel() * width, 1), FEWEST_QUERIES)
@@ -112,26 +129,22 @@ def _in_blocks(
     def blocks(x: torch.Tensor) -> list[torch.Tensor]:
         return list(x.split(size, 1)) if count > 1 and x.shape[1] > 1 else [x] * count
 
-    hiding, fully_masked = (query.new_zeros(1, 1, 1), None) if mask is None else mask.as_term(batch, query.dtype)
-    hidden = blocks(hiding)
-    biases = (
-        bias.blocks(size)
-        if isinstance(bias, RelativePositionBias)
-        else []
-        if bias is None
-        else blocks(_flat(bias, batch))
-    )
+    mask_term, fully_masked = (query.new_zeros(1, 1, 1), None) if mask is None else mask.as_term(batch, query.dtype)
+    mask_terms = blocks(mask_term)
+    biases: list[Any] = []
+    if bias is not None:
+        biases = bias.blocks(size) if isinstance(bias, RelativePositionBias) else blocks(_flat(bias, batch))
     results = []
     for index, rows in enumerate(blocks(query)):
         end = min(index * size + rows.shape[1], width) if causal else width
-        allowed, contents = (keys, values) if end == width else (keys[:, :end], values[:, :end])
-        start = rows.new_full((rows.shape[1], end), -torch.inf).triu_(index * size + 1) if causal else hidden[index]
-        scores = torch.baddbmm(start, rows, allowed.mT, alpha=scale)
+        block_keys, block_values = (keys, values) if end == width else (keys[:, :end], values[:, :end])
+        term = rows.new_full((rows.shape[1], end), -torch.inf).triu_(index * size + 1) if causal else mask_terms[index]
+        scores = torch.baddbmm(term, rows, block_keys.mT, alpha=scale)
         if biases:
-            term = _flat(own.bias(), batch) if isinstance(own := biases[index], RelativePositionBias) else own
+            term = _flat(biases[index].bias(), batch) if isinstance(bias, RelativePositionBias) else biases[index]
             scores += term if end == width else term[..., :end]
         weights = scores.softmax(-1)
-        results.append(torch.bmm(drop(weights, dropout) if dropout else weights, contents))
+        results.append(torch.bmm(drop(weights, dropout) if dropout else weights, block_values))
     result = results[0] if count == 1 else torch.cat(results, 1)
     return result if fully_masked is None else result.masked_fill(fully_masked, 0)
 
@@ -156,7 +169,7 @@ def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:
 
 
 def shared_matmul(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """`rows @ columns`. If the columns go by the first batch axis at most, it takes fewer and larger products."""
+    """`rows @ columns`. Where `columns` varies only along the first batch axis, the other axes are merged."""
     if rows.ndim <= 3 or torch.jit.is_tracing() or any(size != 1 for size in columns.shape[1:-2]):
         return rows @ columns
     return (rows.flatten(1, -2) @ columns.flatten(1, -2)).view(*rows.shape[:-1], columns.shape[-1])

@@ -139,7 +139,7 @@ def _passes_check(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, share: float
 ) -> bool:
     variant = autocast_dtype(x), torch.is_grad_enabled()
-    if not KERNEL.needs_check(x, variant):
+    if not KERNEL.needs_check(x, variant) or not x.numel():
         return not KERNEL.has_failed
     rows = x.detach()[:_CHECKED_ROWS].nan_to_num(0, 0, 0).requires_grad_(x.requires_grad)
     options: Any = {"targets": targets[:_CHECKED_ROWS].clamp(0, weight.shape[1] - 1), "share": share}

@@ -71,7 +71,7 @@ def can_use_packed_attention(
     The first eager call of each kind checks the kernel, dropout included, on the batch's first sequences filled with
     random values.
     """
-    if not KERNEL.applies_to(q) or not 0 <= dropout < 1:
+    if not KERNEL.applies_to(q) or not 0 <= dropout < 1 or (position_queries is None) != (position_encodings is None):
         return False
     inputs, dtype = [q, k, v], autocast_dtype(q)
     if position_queries is not None and position_encodings is not None:

@@ -17,3 +17,8 @@ def is_under_dispatch_mode() -> bool:
 def set_allocator_settings(settings: str) -> None:
     """Configure the GPU's caching allocator, in the syntax of `PYTORCH_CUDA_ALLOC_CONF`."""
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def has_cudnn_and_efficient_attention() -> bool:
+    """Return whether both of these SDPA backends are enabled. `torch.compile` cannot trace the public getters."""
+    return torch._C._get_cudnn_sdp_enabled() and torch._C._get_mem_efficient_sdp_enabled()
