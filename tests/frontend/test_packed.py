@@ -8,6 +8,8 @@ import torch
 import torch.utils.checkpoint
 
 from ritorno.dims.context import execution_mode
+from ritorno.frontend.deferred_logits import DeferredLogits
+from ritorno.frontend.nn import linear as linear_module
 from ritorno.runtime.execution import may_skip_padding
 from tests.frontend.harness import assert_same, behaving_as, case, observe, run
 from tests.frontend.test_padding import MASKED
@@ -52,6 +54,35 @@ def in_line(d):
     loss = rf.cross_entropy(estimated=smoothed, target=targets, axis=d.V, estimated_type="log-probs")
     again = d.module(rf.Linear(d.V, d.F))(logits)
     return loss, again + plain, rf.reduce_mean(again, axis=frames), rf.pad_packed(again, in_dim=frames, dims=[d.B, d.U])
+
+
+def vocabulary(d):
+    """A projection that is wide enough to be fused with its loss, and all that is done to logits beside that."""
+    words = rf.Dim(70)
+    output, labels = d.module(rf.Linear(d.F, words)), rf.set_sparse_dim(d.labels, words)
+    ignoring = rf.set_sparse_dim(rf.where(d.labels == 1, -100, d.labels), words)
+
+    def loss(estimated, target=labels, kind="log-probs"):
+        return rf.cross_entropy(estimated=estimated, target=target, axis=words, estimated_type=kind)
+
+    def smoothed(logits, **options):
+        return rf.label_smoothed_log_prob_gradient(rf.log_softmax(logits, axis=words), 0.1, **options)
+
+    flat, frames = rf.pack_padded(output(d.y), dims=[d.B, d.U])
+    flat, changed, source, late = smoothed(flat), output(d.y), d.y * 1, output(d.y)
+    before_the_change, of_old_source = rf.log_softmax(changed, axis=words), output(source)
+    changed.raw_tensor[..., 3] += 2
+    with torch.no_grad():
+        if isinstance(of_old_source, DeferredLogits):  # A plain projection has saved it for backward.
+            source.raw_tensor.zero_()
+        assert late.raw_tensor.requires_grad
+    return [
+        *(loss(output(d.y), kind="logits"), loss(output(d.y), ignoring, "logits"), loss(smoothed(output(d.y)))),
+        *(loss(flat, rf.pack_padded(labels, dims=[d.B, d.U], out_dim=frames)[0]), rf.reduce_argmax(flat, axis=words)),
+        *(loss(output(d.y)), loss(smoothed(output(d.y), exclude_labels=[0])), smoothed(output(d.y)), output(d.y) * 2),
+        *(loss(smoothed(output(d.y)), labels.copy_transpose([d.U, d.B])), rf.reduce_argmax(output(d.y), axis=words)),
+        *(loss(changed, kind="logits"), before_the_change, of_old_source, late),
+    ]
 
 
 def packed_to_be_rid_of_padding(d):
@@ -117,6 +148,7 @@ CASES = [
         for function in (
             own_layers,
             in_line,
+            vocabulary,
             packed_to_be_rid_of_padding,
             changed_afterwards,
             relying_on_padding,
@@ -132,6 +164,14 @@ def test_results_and_gradients_stay_the_same(function):
     plain = observe(function, 38, train)
     with packed_mode():
         assert_same(observe(function, 38, train), plain)
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_deferred_logits_change_no_result(packs, monkeypatch):
+    with execution_mode(packed=packs):
+        deferred = observe(case(vocabulary, register=False), 38, True)
+    monkeypatch.setattr(linear_module, "should_defer", lambda *_: False)
+    assert_same(deferred, observe(vocabulary, 38, True))
 
 
 def test_a_chain_of_layers_multiplies_no_padding():

@@ -66,7 +66,7 @@ from ritorno.frontend.run_ctx import *
 from ritorno.frontend.tensor_array import *
 from ritorno.system.errors import unsupported_name as _unsupported_name
 
-_PRIVATE_MODULES = {"defaults", "framewise", "modes", "nn", "ops", "packed", "run_ctx"}
+_PRIVATE_MODULES = {"blocks", "defaults", "deferred_logits", "framewise", "modes", "nn", "ops", "packed", "run_ctx"}
 __all__ = sorted({name for name in dir() if name[0] != "_"} - _PRIVATE_MODULES)
 
 vars(_late_ops).update(

@@ -42,7 +42,7 @@ def linear_cross_entropy(
     share = gradient_smoothing / (weight.shape[1] - 1) if gradient_smoothing else 0.0
     if KERNEL.applies_to(x) and dtype in TRITON_DTYPES and _passes_check(x, weight, bias, targets, share):
         return _in_blocks(x, weight, bias, targets=targets, share=share)
-    is_plain = type(x) is torch.Tensor and type(weight) is torch.Tensor and dtype.itemsize >= 4
+    is_plain = type(x) is torch.Tensor and type(weight) in (torch.Tensor, torch.nn.Parameter) and dtype.itemsize >= 4
     if x.is_cpu and is_plain and is_eager():
         return _InOneBuffer.apply(x, weight, bias, targets, share)
     return reference(x, weight, bias, targets=targets, share=share)

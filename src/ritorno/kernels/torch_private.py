@@ -22,3 +22,8 @@ def set_allocator_settings(settings: str) -> None:
 def has_cudnn_and_efficient_attention() -> bool:
     """Return whether both of these SDPA backends are enabled. `torch.compile` cannot trace the public getters."""
     return torch._C._get_cudnn_sdp_enabled() and torch._C._get_mem_efficient_sdp_enabled()
+
+
+def was_changed_in_place(x: torch.Tensor) -> bool:
+    """Return whether an in-place op has run on `x`, or on a view of it, since an op returned it."""
+    return x._version > 0

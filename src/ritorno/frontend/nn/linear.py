@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.deferred_logits import DeferredLogits, should_defer
 from ritorno.frontend.framewise import framewise
 from ritorno.frontend.init import Glorot
 from ritorno.frontend.nn.module import Module
@@ -56,7 +57,10 @@ def _look_up(source: Tensor, weight: torch.Tensor, out_dim: Dim) -> Tensor:
 
 
 def project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bias: torch.Tensor | None) -> Tensor:
-    packed = as_packed(pack_in_packed_mode(source))
+    source = pack_in_packed_mode(source)
+    if should_defer(source, weight) and source.dims[-1:] == (in_dim,) and _keeps_autocast_dtype(bias):
+        return DeferredLogits.of(source, weight, bias, out_dim)
+    packed = as_packed(source)
     if packed is None or in_dim in packed.packed_dims:
         return _project(source, in_dim, out_dim, weight, bias)
     dims = *replaced(source.dims, axis_of(source.dims, in_dim)), out_dim
@@ -74,6 +78,10 @@ def _project(source: Tensor, in_dim: Dim, out_dim: Dim, weight: torch.Tensor, bi
     if bias is not None and result.dtype != bias.dtype:
         result = in_output_dtype(result, result.dtype, bias.dtype)
     return wrap(result, (*dims, out_dim), out_dim)
+
+
+def _keeps_autocast_dtype(bias: torch.Tensor | None) -> bool:
+    return bias is None or not torch.is_autocast_enabled(bias.device.type) or behavior.is_on("modules_keep_dtype")
 
 
 def in_output_dtype(result: torch.Tensor, input_dtype: torch.dtype, parameter_dtype: torch.dtype) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.dim import bound
+from ritorno.frontend.deferred_logits import pending_logits
 from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import frame_mask
 from ritorno.frontend.ops.on_numpy import from_numpy, holds_numpy
@@ -80,6 +81,9 @@ def softmax(a: Tensor, *, axis: Dim, use_mask: bool = True) -> Tensor:
 
 
 def log_softmax(a: Tensor, *, axis: Dim, use_mask: bool = True) -> Tensor:
+    logits = pending_logits(a, axis)
+    if logits is not None and not logits.is_normalized:
+        return logits.normalized()
     return _normalized(torch.log_softmax, a, axis, use_mask, nothing=-behavior.infinity())
 
 

@@ -8,6 +8,7 @@ import torch
 from ritorno.dims import Dim, Tensor
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.deferred_logits import pending_logits
 from ritorno.frontend.ops.binary import compare_bc, where
 from ritorno.frontend.ops.create import convert_to_tensor
 from ritorno.frontend.ops.gradient import scaled_gradient_ext
@@ -58,6 +59,10 @@ def label_smoothed_log_prob_gradient(
     if not isinstance(smoothing, Tensor) and smoothing == 0:
         return log_prob
     axis = axis or feature_dim_of(log_prob, "axis")
+    pending = pending_logits(log_prob, axis)
+    is_plain = not (exclude_labels or isinstance(smoothing, Tensor))
+    if pending is not None and pending.is_normalized and not pending.smoothing and is_plain:
+        return pending.normalized(smoothing=float(smoothing))  # type: ignore[arg-type]
     num_smoothed = width_of(axis) - len(exclude_labels or ())
     share: Any = smoothing / (num_smoothed - 1)
     if exclude_labels:

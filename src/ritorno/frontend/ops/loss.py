@@ -6,6 +6,7 @@ from ritorno.dims import Dim, Tensor
 from ritorno.dims.axes import missing_dim, refuse_namesakes
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import torch_dtype
+from ritorno.frontend.deferred_logits import pending_logits
 from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.activation import log, log_softmax
 from ritorno.frontend.ops.flat import FlatBatch
@@ -24,6 +25,11 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
     """The loss of each frame. `target` holds labels or a distribution, `estimated` "logits", "log-probs" or "probs"."""
     if estimated_type not in ("logits", "log-probs", "probs"):
         raise UserError(f'estimated_type is "logits", "log-probs" or "probs", not {estimated_type!r}.')
+    pending = pending_logits(estimated, axis)
+    if pending is not None and estimated_type == ("log-probs" if pending.is_normalized else "logits"):
+        fused = pending.cross_entropy(target)
+        if fused is not None:
+            return fused
     frames = [dim for dim in target.dims if dim != axis]
     has_same_frames = set(frames) == estimated.dims_set - {axis}
     if not has_same_frames:

@@ -11,6 +11,7 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import axis_of
 from ritorno.dims.tensor import wrap
 from ritorno.distributed.autograd import reduce_over_ranks
+from ritorno.frontend.deferred_logits import pending_logits
 from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.activation import log, rsqrt
 from ritorno.frontend.ops.binary import maximum
@@ -55,6 +56,9 @@ def reduce(
     dims = as_dims(axis)
     if not dims:
         return source
+    pending = pending_logits(source, dims[0]) if mode == "argmax" and len(dims) == 1 else None
+    if pending is not None:
+        return pending.argmax()
     packed = as_packed_sequences(source) if mode in ("sum", "mean") and use_mask else None
     if packed is not None and len(dims) == 2 and all(dim in dims for dim in packed.packed_dims):
         return _over_packed_frames(packed, mode)

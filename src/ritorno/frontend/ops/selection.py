@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ritorno.dims.axes import align
 from ritorno.dims.context import current_mode
 from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
+from ritorno.frontend.deferred_logits import pending_logits
 from ritorno.frontend.ops.binary import maximum, where
 from ritorno.frontend.ops.create import cast, convert_to_tensor, copy_to_device
 from ritorno.frontend.ops.index import gather
@@ -69,6 +71,9 @@ def pack_padded(
     """Only the real frames of `dims`, one after another, on a new first axis."""
     if enforce_sorted:
         raise UserError("rf.pack_padded does not support enforce_sorted=True.")
+    pending = pending_logits(source, source.dims[-1]) if source.dims and source.dims[-1] not in dims else None
+    if pending is not None:
+        return pending.select_frames(partial(pack_padded, dims=dims, out_dim=out_dim))
     packed = as_packed_sequences(source)
     if packed is not None and packed.packed_dims == tuple(dims):
         rows = torch.arange(len(packed.layout.frame_of_row), device=packed.layout.offsets.device)
