@@ -1,85 +1,146 @@
-"""`torch_compile`, with torch's quick backend that generates no code."""
+"""`torch_compile` and `torch_recompute_blocks`. One test generates code, and the others only trace, which is quick."""
+
+import copy
 
 import pytest
 import torch
 
 import ritorno.frontend as rf
 from ritorno import Dim, batch_dim
-from ritorno.runtime.compile import compiled
+from ritorno.dims.context import execution_mode
+from ritorno.frontend.bridge import rf_module_to_pt_module
+from ritorno.runtime.compile import compile_blocks
+from ritorno.runtime.recompute import recompute_blocks
 from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser, speech_batch
+from tests.train.curves import COMMON, TRAININGS, scores_of, stored
+from tests.train.project import TORCH_MODEL
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers split the step into many parts")
-SMALL = """
-optimizer, num_epochs, max_seqs = {"class": "sgd"}, 1, 4
-Net.__call__ = lambda self, labels: self.output(self.embed(labels))
-"""
-BROKEN = """
-def broken(graph, inputs):
-    raise OSError("no g++")
-
-torch_compile = {"backend": broken}
-"""
+ON_GPU = pytest.param(
+    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+)
+BATCHES = [([4000, 2500, 900], [3, 2, 1]), ([3000, 3000], [4, 4]), ([5100, 700, 2000, 4400], [5, 0, 2, 6])]
 
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
-    with torch._dynamo.config.patch(suppress_errors=False, nested_graph_breaks=False):
-        yield
+    yield
     torch.compiler.reset()
 
 
-def test_all_shapes_take_few_compilations_and_give_the_same_weights(project, cli):
-    project.configure(SMALL)
+class Graphs(list):
+    """A backend that counts its graphs."""
+
+    def __call__(self, graph, _):
+        self.append(graph)
+        return graph.forward
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+class Block(rf.Module):
+    def __init__(self, work=lambda self, x: x):
+        self.linear, self.norm, self.work = rf.Linear(WIDTH, WIDTH), rf.BatchNorm(WIDTH), work
+
+    def __call__(self, x):
+        return self.work(self, rf.dropout(self.norm(self.linear(x)), 0.2, axis=WIDTH))
+
+
+def outcome(model, step):
+    """The loss, the gradients and the running statistics of a step. The model stays as it was."""
+    mirror, before = rf_module_to_pt_module(model), copy.deepcopy(rf_module_to_pt_module(model).state_dict())
+    torch.manual_seed(0)
+    rf.init_train_step_run_ctx(step=5000)
+    loss = step()
+    loss.backward()
+    found = [loss.detach(), *(each.grad for each in mirror.parameters()), *(each.clone() for each in mirror.buffers())]
+    mirror.zero_grad()
+    mirror.load_state_dict(before)
+    return found
+
+
+def through(stack):
+    signal, _ = speech_batch([5, 3, 4], [1, 1, 1])
+    rf.square(stack(signal * rf.range_over_dim(WIDTH, dtype="float32"))).mark_as_loss("main")
+    return rf.get_run_ctx().total_loss().raw_tensor
+
+
+@pytest.mark.parametrize("device", ["cpu", ON_GPU])
+def test_generated_code_at_static_shapes_gives_the_stored_scores(project, cli, device):
+    capture = {} if device == "cuda" else {"capture": False}
+    project.configure(
+        COMMON + TRAININGS["llama"] + f"device, torch_compile, torch_cuda_graph = {device, True, capture}"
+    )
+    output = cli("config.py")
+    torch.testing.assert_close(scores_of(project), stored("llama"), rtol=1e-3, atol=0)
+    assert (output.count("Compiled "), output.count("Warning")) == (1, 0), output
+
+
+def test_each_class_of_block_makes_one_graph_for_all_shapes_and_gives_the_eager_gradients(caplog):
+    model, graphs = Recogniser(), Graphs()
+    model.encoder.layers.append(copy.deepcopy(model.encoder.layers[0]))
+    for module in model.modules():  # The draws of the other masks depend on the layout.
+        module.att_dropout = module.input_dropout = 0.0
+    compile_blocks(rf_module_to_pt_module(model), {"backend": graphs})
+    for batch in BATCHES:
+        expected = outcome(model, lambda batch=batch: model.mark_losses(*speech_batch(*batch)))
+        with execution_mode(packed=True, compiled=True):
+            found = outcome(model, lambda batch=batch: model.mark_losses(*speech_batch(*batch)))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert (len(graphs), "has failed" in caplog.text) == (2, False)
+
+
+def noting(self, x):
+    self.seen.append(1)
+    rf.reduce_mean(x, axis=WIDTH).mark_as_loss(f"inner {self.name}")
+    return x
+
+
+@pytest.mark.parametrize(("compiled", "recomputed"), [(True, False), (False, True), (True, True)])
+def test_a_blocks_side_effects_happen_once(compiled, recomputed, caplog):
+    stack, hooked = rf.Sequential(Block(noting)), []
+    stack[0].name, stack[0].seen = "first", []
+    with execution_mode(packed=True, compiled=True):
+        expected = outcome(stack, lambda: through(stack))
+        if compiled:
+            compile_blocks(rf_module_to_pt_module(stack), {"backend": "aot_eager"})
+        if recomputed:
+            recompute_blocks(rf_module_to_pt_module(stack))
+        stack[0].register_forward_hook(lambda *_: hooked.append(1))
+        torch.testing.assert_close(outcome(stack, lambda: through(stack)), expected, rtol=1e-3, atol=1e-3)
+    assert (stack[0].seen, hooked, "has failed" in caplog.text) == ([1, 1], [1], False)
+
+
+@pytest.mark.parametrize("name", ["translation", "conformer"])
+def test_recomputed_blocks_give_the_stored_scores(project, cli, name):
+    project.configure(COMMON + TRAININGS[name] + "torch_recompute_blocks = packed_tensors = True")
     cli("config.py")
-    plain = project.checkpoint("model.001.pt")["model"]
-    project.clear()
-    output = cli("config.py", "++torch_compile", {"backend": "eager"})
-    torch.testing.assert_close(project.checkpoint("model.001.pt")["model"], plain)
-    assert 1 <= output.count("Compiled ") <= 3, output
-    assert "Warning" not in output
+    torch.testing.assert_close(scores_of(project), stored(name), rtol=1e-4, atol=0)
 
 
-def test_a_conformer_and_a_decoder_make_one_graph_for_all_shapes_and_steps():
-    model, graphs = Recogniser(), []
-
-    def step(signal, labels):  # with no subsampling, since torch takes minutes to reason about such widths
-        features = rf.audio.specaugment(signal * rf.ones([WIDTH]), spatial_dim=SAMPLES, feature_dim=WIDTH)
-        encoded = model.encoder.layers(features, spatial_dim=SAMPLES)
-        memory = model.decoder.transform_encoder(encoded, axis=SAMPLES)
-        start = model.decoder.default_initial_state(batch_dims=[batch_dim])
-        return model.decoder(labels, spatial_dim=POSITIONS, state=start, encoder=memory)[0].raw_tensor
-
-    fast = compiled(step, {"backend": lambda graph, inputs: graphs.append(graph) or graph.forward, "fullgraph": True})
-    for index, positions in enumerate([[5, 3, 4], [6, 9, 2, 2], [10, 1, 3, 4, 4]]):
-        rf.init_train_step_run_ctx(step=10 + index)
-        logits = fast(*speech_batch([11 * count for count in positions], positions))
-        assert logits.shape == (len(positions), max(positions), 7)
-    assert len(graphs) == 1
+def broken(graph, inputs):
+    raise OSError("no g++")
 
 
-def test_a_function_with_ops_that_end_a_graph_keeps_its_layers_in_one_and_gives_the_same_gradients():
-    layers, graphs = [rf.Linear(WIDTH, WIDTH) for _ in range(3)] + [rf.Linear(WIDTH, WORDS + 1)], []
-    weights = [layer.weight.raw_tensor for layer in layers]
-    no_grad = torch.no_grad  # A function that names torch would be traced in any case.
+def wrong(graph, inputs):
+    return lambda *tensors: [x * 1.1 for x in graph.forward(*tensors)]
 
-    def loss_of(signal, labels):
-        x = signal * rf.ones([WIDTH])
-        for layer in layers:
-            x = layer(rf.tanh(x))
-        axes = {"input_spatial_dim": SAMPLES, "targets_spatial_dim": POSITIONS}
-        ctc = rf.ctc_loss(logits=x, targets=labels, blank_index=7, **axes)
-        with no_grad():
-            scale = rf.pack_padded(x, dims=[batch_dim, SAMPLES])[0].raw_tensor.abs().sum()
-        return scale * ctc.raw_tensor.sum()
 
-    fast = compiled(lambda *batch: loss_of(*batch), {"backend": lambda graph, _: graphs.append(graph) or graph.forward})
-    for index, positions in enumerate([[5, 3, 4], [6, 9, 2, 2]]):
-        rf.init_train_step_run_ctx(step=10 + index)
-        losses = [each(*speech_batch([11 * count for count in positions], positions)) for each in (fast, loss_of)]
-        torch.testing.assert_close(*losses)
-        torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in losses), rtol=1e-4, atol=1e-2)
-    layers_by_graph = [sum("tanh" in str(node.target) for node in graph.graph.nodes) for graph in graphs]
-    assert [count for count in layers_by_graph if count] == [4]
+@pytest.mark.parametrize(
+    ("backend", "work", "cause"),
+    [
+        (broken, lambda self, x: x, "no g++"),
+        (wrong, lambda self, x: x, "result 0 is off by"),
+        ("eager", lambda self, x: x * 2 if x.raw_tensor.sum() > 0 else x, "Unsupported"),
+    ],
+)
+def test_a_block_that_fails_or_differs_is_reported_once_and_runs_eagerly(backend, work, cause, caplog):
+    stack = rf.Sequential(Block(work), Block(work))
+    expected = outcome(stack, lambda: through(stack))
+    compile_blocks(rf_module_to_pt_module(stack), {"backend": backend})
+    with execution_mode(compiled=True):
+        torch.testing.assert_close(outcome(stack, lambda: through(stack)), expected, rtol=0, atol=0)
+    assert caplog.text.count("torch_compile has failed on Block, which runs eagerly") == 1
+    assert cause in caplog.text
 
 
 @pytest.mark.parametrize("name", ["other", "inner"])
@@ -87,26 +148,42 @@ def test_a_function_with_ops_that_end_a_graph_keeps_its_layers_in_one_and_gives_
 def test_code_compiled_for_separate_dims_is_not_used_for_equal_ones(name, derive):
     inner, other = derive(Dim(3, name="inner")), derive(Dim(3, name=name))
     x, raw = rf.random_normal([inner]), torch.randn(inner.dimension, inner.dimension)
-    fast = compiled(lambda x, weight: rf.matmul(x, weight, reduce=x.dims[0]).raw_tensor, {"backend": "eager"})
+    block = rf.Functional(lambda x, weight: rf.matmul(x, weight, reduce=x.dims[0]), attribs={"part": Block()})
+    compile_blocks(rf_module_to_pt_module(rf.ModuleList(block)), {"backend": (graphs := Graphs())})
     for dims, expected in ([other, inner], raw), ([inner.copy(match_priority=1), inner], raw.T):
-        torch.testing.assert_close(fast(x, rf.convert_to_tensor(raw, dims=dims)), expected @ x.raw_tensor)
+        with execution_mode(compiled=True):
+            found = block(x, rf.convert_to_tensor(raw, dims=dims))
+        torch.testing.assert_close(found.raw_tensor, expected @ x.raw_tensor)
+    assert len(graphs) == 2
 
 
-def test_an_lstm_gives_the_same_on_a_padded_batch():
-    lstm = rf.LSTM(WIDTH, WIDTH)
-    signal, _ = speech_batch([5, 3, 4], [1, 1, 1])
+def test_a_target_that_cannot_be_aligned_within_a_compiled_block_is_counted(caplog):
+    def ctc(x, labels):
+        axes = {"input_spatial_dim": SAMPLES, "targets_spatial_dim": POSITIONS}
+        return rf.ctc_loss(logits=block.output(x), targets=labels, blank_index=7, **axes)
 
-    def step(x):
-        return lstm(x, spatial_dim=SAMPLES, state=lstm.default_initial_state(batch_dims=[batch_dim]))[0].raw_tensor
+    block = rf.Functional(ctc, attribs={"output": rf.Linear(WIDTH, WORDS + 1)})
+    compile_blocks(rf_module_to_pt_module(block), {"backend": "eager", "fullgraph": False})
+    signal, labels = speech_batch([9, 2, 3], [2, 4, 5])
+    rf.init_train_step_run_ctx()
+    with execution_mode(compiled=True):
+        loss = block(signal * rf.ones([WIDTH]), labels)
+    assert loss.dims == (batch_dim,)
+    assert [flags.tolist() for flags in rf.get_run_ctx().alignable] == [[True, False, False]]
 
-    features = signal * rf.ones([WIDTH])
-    torch.testing.assert_close(compiled(step, {"backend": "eager"})(features), step(features))
+
+def test_a_torch_model_without_blocks_is_compiled_whole(project, cli):
+    project.configure(TORCH_MODEL.replace("0.1", "0.0"))
+    cli("config.py")
+    plain = project.result()
+    project.clear()
+    assert "Compiled Sequential" in cli("config.py", "++torch_compile", {"backend": "eager"})
+    assert project.result() == plain
 
 
-def test_a_failing_compiler_is_reported_once_and_the_training_goes_on(project, cli):
-    project.configure(SMALL + BROKEN)
-    assert cli("config.py").count("which runs as it is: OSError: no g++") == 1
-    assert project.history()[1].has_scores("dev")
+def test_a_model_that_has_nothing_to_compile_is_reported(project, cli):
+    project.configure(COMMON + TRAININGS["transducer"] + "num_epochs, torch_compile = 1, True")
+    assert "torch_compile has no effect" in cli("config.py")
 
 
 def test_an_unknown_argument_is_refused(project, cli):

@@ -58,7 +58,7 @@ class StepContext:
     float_dtype: str = "float32"
     amp_policy: Any = None
     run_ctx: Any = None
-    block_extents: tuple[tuple[Any, Any], ...] = ()
+    block_extents: tuple[tuple[Any, Any], ...] | None = None
     """Within a compiled block: each dynamic dim of its inputs, with an Extent that is made of the block's arguments."""
 
 

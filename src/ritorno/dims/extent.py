@@ -15,7 +15,7 @@ import numpy as np
 from ritorno.dims import algebra
 from ritorno.dims.algebra import Leaf, Node
 from ritorno.dims.axes import align, union
-from ritorno.dims.context import current_mode
+from ritorno.dims.context import current_context, current_mode
 from ritorno.dims.late_ops import ops
 
 if TYPE_CHECKING:
@@ -106,6 +106,8 @@ class Extent:
 
 def extent_of(node: Node) -> Extent:
     """The current Extent of a dynamic leaf or expression."""
+    if ops.is_compiling() and (argument := _block_argument(node)) is not None:
+        return argument
     if isinstance(node, Leaf):
         extent = Extent() if node.extent is None else node.extent.refreshed()
         if extent is not node.extent:
@@ -151,6 +153,18 @@ def bind(node: Node, extent: Extent) -> None:
         [(source.lengths, source.version) for source in sources.values()],
         extent,
     )
+
+
+def _block_argument(node: Node) -> Extent | None:
+    """Return the Extent that the block being compiled was given for `node`, if any."""
+    arguments = current_context().block_extents or ()
+    for known, extent in arguments:  # Comparing two expressions is slow to trace, and seldom needed.
+        if known is node:
+            return extent
+    for known, extent in arguments:
+        if type(known) is type(node) and known == node:
+            return extent
+    return None
 
 
 def _sources(node: Node) -> dict[Leaf, Extent]:

@@ -1,6 +1,7 @@
 """Functions that run after a method of one object, such as a module's call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ritorno.frontend.nn.intercept import intercept, intercepted, release
@@ -11,9 +12,17 @@ Hook = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], Any]
 
 
 class _Hooks(list[Hook]):
-    """The interceptor of a method."""
+    """The interceptor of a method. Each of its `wrappers` is called with the method and that method's arguments."""
+
+    wrappers: tuple[Callable[..., Any], ...] = ()
+
+    def __getstate__(self) -> None:
+        """A copy of the owner gets the hooks alone, since wrappers belong to one model's training."""
 
     def get(self, owner: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+        for wrapper in self.wrappers:
+            plain = partial(wrapper, plain)
+
         def call(*args: Any, **kwargs: Any) -> Any:
             result = plain(*args, **kwargs)
             for hook in list(self):
@@ -32,14 +41,23 @@ class RemovableHandle:
         if self._place is not None:
             (owner, name, hook), self._place = self._place, None
             intercepted(owner)[name].remove(hook)
-            if not intercepted(owner)[name]:
+            if not (intercepted(owner)[name] or intercepted(owner)[name].wrappers):
                 release(owner, name)
 
 
 def setup_post_hook_on_method(obj: Any, attr: str, hook: Hook, *, prepend: bool = False) -> RemovableHandle:
     """Call `hook(obj, args, kwargs, result)` after each call. What it returns, unless None, replaces the result."""
-    if attr not in intercepted(obj):
-        intercept(obj, attr, _Hooks())
-    hooks = intercepted(obj)[attr]
+    hooks = _hooks_of(obj, attr)
     hooks.insert(0 if prepend else len(hooks), hook)
     return RemovableHandle(obj, attr, hook)
+
+
+def wrap_method(obj: Any, attr: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, call `wrapper(method, *args, **kwargs)` in place of the method. Hooks run after it."""
+    _hooks_of(obj, attr).wrappers += (wrapper,)
+
+
+def _hooks_of(obj: Any, attr: str) -> _Hooks:
+    if attr not in intercepted(obj):
+        intercept(obj, attr, _Hooks())
+    return intercepted(obj)[attr]

@@ -86,6 +86,10 @@ class PackedTensor(LazyTensor):
         """Return the result of an op on `values`. It has the same layout, and by default the same dims."""
         return PackedTensor(values, self.dims if dims is None else tuple(dims), self.packed_dims, self.layout)
 
+    def with_rows(self, rows: torch.Tensor) -> "PackedTensor":
+        """`with_values` for a raw tensor that has the axes of `stored`."""
+        return self.with_values(wrap(rows, (ROWS, *self.inner_dims), self.feature_dim, self.sparse_dim))
+
     def unpacked(self, *, zeros: bool = False) -> Tensor:
         """Return a padded copy, as [batch, time, other dims]. With `zeros`, its padding is 0."""
         values = self.values

@@ -14,7 +14,7 @@ _LEVELS, _LARGE = 1 << 16, 1 << 14
 
 def dropout(x: torch.Tensor, rate: float, shape: Sequence[int] | None = None) -> torch.Tensor:
     """`F.dropout`. With a `shape`, the mask has that one and is broadcast."""
-    if x.is_cpu and is_eager():
+    if x.is_cpu:
         factors = _factors(x.shape if shape is None else shape, rate)
         return x * (factors if factors.dtype == x.dtype or not x.is_floating_point() else factors.to(x.dtype))
     return F.dropout(x, rate) if shape is None else x * x.new_empty(shape).bernoulli_(1 - rate).div_(1 - rate)
@@ -25,8 +25,8 @@ def _factors(shape: Sequence[int], rate: float) -> torch.Tensor:
 
     The rate is then rounded to a multiple of 1/65,536, and the scale fits the rounded rate.
     """
-    count, dropped = math.prod(shape), round(rate * _LEVELS)
-    if count < _LARGE or not 0 < dropped < _LEVELS:
+    count, dropped = math.prod(list(shape)), round(rate * _LEVELS)
+    if not is_eager() or count < _LARGE or not 0 < dropped < _LEVELS:
         return torch.rand(shape, dtype=torch.float32, device="cpu").ge_(rate).mul_(1 / (1 - rate))
     bits = np.random.SFC64(int(torch.randint(2**62, (), device="cpu"))).random_raw(-(-count // 4))
     levels = torch.from_numpy(bits.view(np.int16)[:count].reshape(shape)).float()  # Comparing floats is far faster.

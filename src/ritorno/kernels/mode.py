@@ -2,7 +2,7 @@
 
 import torch
 
-from ritorno.dims.context import current_mode
+from ritorno.dims.context import current_context, current_mode
 from ritorno.kernels.torch_private import is_under_functorch
 
 
@@ -16,6 +16,7 @@ def is_eager() -> bool:
 
     Besides the mode, this covers a user's own call of `torch.compile`, `torch.jit.trace` or `torch.func`.
     """
-    if torch.compiler.is_compiling() or current_mode().static_shapes:
+    context = current_context()
+    if torch.compiler.is_compiling() or context.mode.static_shapes or context.block_extents is not None:
         return False
     return not (torch.jit.is_tracing() or is_under_functorch())

@@ -1,63 +1,164 @@
-"""`torch_compile`. What cannot be compiled runs as it is, and is reported."""
+"""`torch_compile`: compiles a model's blocks, with one graph for all blocks of a class and for all shapes.
 
-import logging
+The front end and the losses stay eager. Each new graph is compared with eager code before it is used. A class whose
+blocks cannot be compiled, or give other results, is reported once and runs eagerly.
+"""
+
 import time
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+import ritorno.frontend as rf
+from ritorno.dims.context import context_field, current_context, current_mode
+from ritorno.frontend.blocks import BlockCall, find_blocks, map_tensors, tensors_in, torch_tensor_of, wrap_block
+from ritorno.kernels.dispatch import find_difference
+from ritorno.kernels.torch_private import is_under_dispatch_mode
+from ritorno.runtime.block_inputs import BlockExtents, declare_dynamic_sizes, with_packed_inputs
+from ritorno.runtime.recompute import without_side_effects
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
+from ritorno.system.memory import is_out_of_memory
 
-MOST_VERSIONS = 8  # of one function, for shapes or branches that those before do not cover
-_VARYING = r".*\.(_width|step|epoch)$"  # Dims and the run context are globals, whose ints would count as constants.
+_RECURRENT = rf.LSTM, torch.nn.RNNBase
 
 
-def compiled(step: Callable[..., Any], arguments: Mapping[str, Any] | bool) -> Callable[..., Any]:
-    settings = {"dynamic": True, **(arguments if isinstance(arguments, Mapping) else {})}
-    name, mode, options = settings.pop("backend", "inductor"), settings.pop("mode", None), settings.pop("options", None)
-    try:  # torch.compile keeps the backend that it makes of these to itself, so this makes the same.
-        make = torch._TorchCompileInductorWrapper if name == "inductor" else partial(torch._TorchCompileWrapper, name)
-        step = torch.compile(step, backend=_falling_back(make(mode, options, settings["dynamic"])), **settings)
+def compile_blocks(model: torch.nn.Module, arguments: Mapping[str, Any] | bool) -> None:
+    """Wrap the blocks of `model`. They run compiled while `ExecutionMode.compiled` is on and gradients are enabled.
+
+    `arguments` are those of `torch.compile`. Raise `ConfigError` if it refuses them.
+    """
+    settings = {"fullgraph": True, **(arguments if isinstance(arguments, Mapping) else {})}
+    _compile_entry("check", settings)
+    compilers: dict[type, _BlockCompiler] = {}
+    for block in _choose_blocks(model):
+        kind = type(getattr(block, "rf_module", block))
+        if kind not in compilers:
+            compilers[kind] = _BlockCompiler(kind.__name__, settings)
+        wrap_block(block, partial(compilers[kind].run, block))
+    if not compilers:
+        warn_once("torch_compile has no effect: the model has no block without an LSTM. Blocks are modules in a list.")
+
+
+def _choose_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """A single layer has nothing to fuse. A model without a list of blocks is one itself, and so are its parts."""
+    blocks = [block for block in find_blocks(model) if any(True for _ in block.children())]
+    blocks = blocks or [module for module in (model, *model.children()) if any(True for _ in module.children())]
+    return [block for block in blocks if not _is_recurrent(block)]
+
+
+def _is_recurrent(block: torch.nn.Module) -> bool:
+    """The compiler would unroll the frames, and so make a graph for each length."""
+    return any(isinstance(getattr(module, "rf_module", module), _RECURRENT) for module in block.modules())
+
+
+class _BlockCompiler:
+    """Runs the blocks of one class."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        self._name, self._compiled, self._has_failed = name, _compile_entry(name, settings), False
+
+    def run(self, block: torch.nn.Module, call: BlockCall) -> Any:
+        if torch.compiler.is_compiling() or current_context().block_extents is not None:  # within another block
+            return call.run()
+        if self._has_failed or not (current_mode().compiled and torch.is_grad_enabled()) or is_under_dispatch_mode():
+            return call.run()
+        prepared = with_packed_inputs(call)
+        extents = declare_dynamic_sizes(prepared)
+        if extents is None:
+            return call.run()
+        with torch.compiler.set_stance("eager_on_recompile"):
+            results = self._run_compiled(prepared, extents)
+        if not (results or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())):
+            results = self._compile_and_run(block, prepared, extents)
+        return results[0] if results else call.run()
+
+    def _run_compiled(self, call: BlockCall, extents: BlockExtents) -> tuple[Any, ...]:
+        with context_field("block_extents", ()):
+            return self._compiled(call, extents)
+
+    def _compile_and_run(self, block: torch.nn.Module, call: BlockCall, extents: BlockExtents) -> tuple[Any, ...]:
+        """Return the result in a tuple, or nothing unless the new graph gives the eager results and gradients."""
+        began = time.monotonic()
+        with _allowing_waits():
+            expected = _try_out(_run_eagerly, block, call)  # An error here is the user's.
+            try:
+                problem = find_difference(_try_out(self._run_compiled, block, call), expected)
+                if problem is None:
+                    log.info("Compiled %s in %.0f s", self._name, time.monotonic() - began)
+                    return self._run_compiled(call, extents)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                log.debug("Compiling %s has failed.", self._name, exc_info=True)
+                problem = _first_line(getattr(error, "inner_exception", error))
+        self._has_failed = True
+        warn_once(f"torch_compile has failed on {self._name}, which runs eagerly: {problem}")
+        return ()
+
+
+def _run_if_compiled(call: BlockCall, extents: BlockExtents) -> tuple[Any, ...]:
+    """Return the block's result in a tuple. If no graph fits the call, return an empty one and run nothing."""
+    if not torch.compiler.is_compiling():
+        return ()
+    current_context().block_extents = extents  # here, so that the compiler reaches them through an argument
+    return (call.function(*call.args, **call.kwargs),)
+
+
+def _run_eagerly(call: BlockCall, extents: BlockExtents) -> tuple[Any, ...]:
+    """Ops take the paths that they take in compiled code, and so draw the same random numbers."""
+    with context_field("block_extents", extents):
+        return (call.run(),)
+
+
+def _compile_entry(name: str, settings: Mapping[str, Any]) -> Callable[..., tuple[Any, ...]]:
+    """torch keeps graphs, and counts recompilations, by code object. So each class gets a copy of the function."""
+    entry = types.FunctionType(_run_if_compiled.__code__.replace(co_name=f"run_{name}"), globals())
+    settings = dict(settings)
+    try:
+        if settings.get("backend", "inductor") == "inductor":
+            options = settings.get("options") or torch._inductor.list_mode_options(settings.pop("mode", "default"))
+            settings["options"] = {"fallback_random": True, **options}  # so that it draws what eager code draws
+        return torch.compile(entry, **settings)
     except (TypeError, RuntimeError) as error:
         raise ConfigError(f"torch_compile: {_first_line(error)}") from None
-    if settings["dynamic"] is not False and _VARYING not in (named := torch.compiler.config.dynamic_sources):
-        torch.compiler.config.dynamic_sources = f"{named},{_VARYING}"
-    if torch.__version__ >= "2.13":  # Or else a function of rf Tensors in which a graph ends is compiled op by op.
-        torch._dynamo.config.nested_graph_breaks = True
-    torch._dynamo.config.recompile_limit = MOST_VERSIONS
-    torch._dynamo.config.suppress_errors = not settings.get("fullgraph")
-    logging.getLogger("torch._dynamo.convert_frame").addFilter(_in_short)
-    return step
 
 
-def _falling_back(backend: Callable[..., Any]) -> Callable[..., Any]:
-    def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        began = time.monotonic()
-        try:
-            result = backend(graph, inputs)
-        except torch._dynamo.exc.RestartAnalysis:  # no failure: the compiler asks to be called again
-            raise
-        except Exception as error:
-            warn_once(f"torch_compile has failed on a part of the step, which runs as it is: {_first_line(error)}")
-            return graph.forward
-        log.info("Compiled %d operations in %.0f s", len(graph.graph.nodes), time.monotonic() - began)
-        return result
+def _try_out(run: Callable[..., tuple[Any, ...]], block: torch.nn.Module, call: BlockCall) -> list[torch.Tensor]:
+    """Run the block on detached inputs. Return its float outputs, and all gradients of a sum of them as one vector.
 
-    return compile_graph
+    In one vector, a gradient that is 0 but for rounding, such as that of the keys' bias, cannot pass for a difference.
+    """
+    args, kwargs = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), (call.args, call.kwargs))
+    call = BlockCall(call.function, args, kwargs)
+    sources = [x for x in (*map(torch_tensor_of, tensors_in((args, kwargs))), *block.parameters()) if x.requires_grad]
+    # Plain hooks keep this pass out of any activation checkpoint around it, whose recomputation would lack it.
+    with without_side_effects(block), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        outputs = [torch_tensor_of(x) for x in tensors_in(run(call, declare_dynamic_sizes(call)))]
+        differentiable = [x for x in outputs if x.requires_grad]
+        if not (differentiable and sources):
+            return outputs
+        weights = [torch.arange(x.numel(), device=x.device).view(x.shape).cos().to(x.dtype) for x in differentiable]
+        gradients = torch.autograd.grad(differentiable, sources, weights, allow_unused=True, materialize_grads=True)
+    return [*(x.detach() for x in outputs), torch.cat([x.to_dense().flatten().float() for x in gradients])]
 
 
-def _in_short(record: logging.LogRecord) -> bool:
-    """torch gives up on a function with pages of traceback."""
-    if record.levelno != logging.WARNING:
-        return True
-    message = record.getMessage()
-    cause = f"it needs over {MOST_VERSIONS} versions" if "recompile_limit" in message else "it is not supported"
-    warn_once(f"torch_compile leaves a part of the step as it is, since {cause}. log_verbosity = 5 shows more.")
-    log.debug("%s", message)
-    return False
+@contextmanager
+def _allowing_waits() -> Iterator[None]:
+    """The warm-up of a CUDA graph turns each wait for the device into an error."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("default")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
 
 
 def _first_line(error: Exception) -> str:

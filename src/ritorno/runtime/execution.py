@@ -33,9 +33,10 @@ class ExecutionPolicy:
         self.packed_tensors = _read_packed_tensors(packed_tensors)
         self._has_fast_paths, self._is_compiled, self._packs_by_batch = bool(self.packed_tensors), False, False
 
-    def enable_fast_paths(self, *, compiled: bool) -> None:
+    def enable_fast_paths(self, *, compiled: bool = False) -> None:
         """Call it for `torch_compile` and `torch_cuda_graph`. Only training passes are compiled."""
-        self._has_fast_paths, self._is_compiled = True, compiled
+        self._has_fast_paths = True
+        self._is_compiled |= compiled
 
     def begin_pass(self, *, training: bool) -> None:
         """Set the mode of the current context."""

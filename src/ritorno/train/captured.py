@@ -9,7 +9,6 @@ from ritorno.data.capacity_plan import CapacityPlan, plan_capacities
 from ritorno.data.forecast import first_similar_epoch
 from ritorno.data.loader import Loader
 from ritorno.dims.context import current_mode
-from ritorno.runtime.compile import compiled
 from ritorno.runtime.cuda_graph.capturer import GraphCapturer
 from ritorno.runtime.cuda_graph.model_state import snapshot_attributes
 from ritorno.runtime.cuda_graph.options import GraphOptions
@@ -51,11 +50,8 @@ def make_executor(
         elif strategy.communicates_in_step:
             warn_once("torch_cuda_graph is ignored: FSDP communicates during the step, which is not captured.")
         else:
-            if options.torch_compile is not False:
-                warn_once("torch_compile has no effect beside torch_cuda_graph.")
+            model.execution.enable_fast_paths()
             return CapturedExecutor(model, train_step, inputs, updater, strategy, options=graph_options, loader=loader)
-    if options.torch_compile is not False:
-        train_step = compiled(train_step, options.torch_compile)
     return Executor(model, train_step, inputs, updater, strategy)
 
 

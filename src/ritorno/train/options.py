@@ -120,7 +120,11 @@ class TrainOptions:
     )
     epoch_end: Function | None = option("Called after each pass, with the same keywords, and before saving.", None)
     torch_compile: bool | Mapping[str, Any] = option(
-        "[Compile](performance.md#compiling) `train_step` for training. A dict has arguments of `torch.compile`.", False
+        "[Compile the model's blocks](performance.md#compiling) for training. A dict has arguments of `torch.compile`.",
+        False,
+    )
+    torch_recompute_blocks: bool = option(
+        "Activation checkpointing: keep only each block's inputs, and run it again in the backward pass.", False
     )
     torch_cuda_graph: Mapping[str, Any] | bool | None = option(
         "With `True` or a dict, even an empty one, the training steps are [replayed](cuda-graphs.md).", None

@@ -29,6 +29,7 @@ from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped, deferring_stop
 from ritorno.train.evaluation import DevSearch, Evaluator, Hooks
+from ritorno.train.fast_paths import apply_fast_paths
 from ritorno.train.optim.epoch_lr import Rates
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import ResumeOptions, TrainOptions, UpdateOptions
@@ -78,6 +79,7 @@ class Trainer:
         self._hooks = Hooks(training.options, model)
         load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
         model.allow_present_nonfinite()
+        apply_fast_paths(model, training.options)
         self._strategy = make_strategy(model, training.parallel, is_captured=training.options.wants_cuda_graph)
         self.updater = Updater(training.update, training.rates.options, model)
         self._step = TrainStep(model, self.updater, self._inputs, training.options, self._strategy, training.data)

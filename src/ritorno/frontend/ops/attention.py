@@ -8,6 +8,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of, union
+from ritorno.dims.context import current_mode
 from ritorno.dims.dim import bound
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
@@ -60,10 +61,10 @@ def _with_finite_padding(x: Tensor, axis: Dim) -> Tensor:
     packed = as_packed_sequences(x)
     if packed is None:
         return x if _has_finite_norm(x.raw_tensor) else masked(x, 0, [axis])
-    values = packed.values
-    if packed.layout.has_one_filler_row and _has_finite_norm(values.raw_tensor[-1]):
+    rows = packed.values.raw_tensor
+    if packed.layout.has_one_filler_row and not current_mode().compiled and _has_finite_norm(rows[-1]):
         return x
-    return packed.with_values(values.with_raw(packed.layout.zero_filler(values.raw_tensor)))
+    return packed.with_rows(packed.layout.zero_filler(rows))
 
 
 def _has_finite_norm(raw: torch.Tensor) -> bool:

@@ -35,7 +35,7 @@ def gradient(y: Tensor, x: Tensor) -> Tensor:
     packed = as_packed(x)
     if packed is not None and packed.stored.requires_grad:  # Its padded copy may be younger than `y`.
         (rows,) = torch.autograd.grad(y.raw_tensor, packed.stored, create_graph=True)
-        return packed.with_values(packed.values.with_raw(rows))
+        return packed.with_rows(rows)
     return x.with_raw(torch.autograd.grad(y.raw_tensor, x.raw_tensor, create_graph=True)[0].to_dense())
 
 

@@ -1,7 +1,7 @@
 """A team that shards weights, gradients and optimizer state with FSDP2. A block is whole only while it runs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,18 +12,15 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import Partial
 
 import ritorno.frontend as rf
-from ritorno.dims import Tensor
-from ritorno.distributed.dtensor import is_dtensor, replaced
+from ritorno.distributed.dtensor import is_dtensor
+from ritorno.frontend.blocks import BlockCall, find_blocks, map_tensors, tensors_in, torch_tensor_of, wrap_block
 from ritorno.frontend.bridge import RFModuleAsPTModule, rf_module_to_pt_module
-from ritorno.frontend.nn.intercept import intercept, intercepted
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
 from ritorno.train.strategies.base import Objective
 from ritorno.train.strategies.ddp import AllReduceStrategy, WholeStep
 from ritorno.train.strategies.options import ParallelOptions
-
-_CONTAINERS = rf.ModuleList, torch.nn.ModuleList, torch.nn.Sequential
 
 
 class _Stage:
@@ -39,7 +36,7 @@ class FSDPStrategy(AllReduceStrategy):
         module, self._stage = model.torch_module, _Stage()
         for name in (name for name, parameter in module.named_parameters() if not parameter.ndim):
             raise ConfigError(f"fsdp cannot shard the parameter {name}, which has no axis. Give it one of size 1.")
-        blocks, mesh = _unshared(list(_blocks(module)), module), init_device_mesh(model.device.type, (self.count,))
+        blocks, mesh = _unshared(list(find_blocks(module)), module), init_device_mesh(model.device.type, (self.count,))
         _gather_on_demand(model, self._stage)
         self._root = WholeStep(module)
         self._hooks: list[tuple[dict[int, Any], int]] = []
@@ -54,7 +51,7 @@ class FSDPStrategy(AllReduceStrategy):
                 warn_once("With this torch, fsdp needs all ranks to use the same parameters in each step.")
             self._hooks += [(table, key) for table in tables for key in table if key not in earlier]
             if isinstance(unit, RFModuleAsPTModule):
-                _CallAsBlock(unit, self._stage)
+                self._enter_by_mirror(unit)
         log.info("Sharded the model as %d blocks and a rest.", len(blocks))
 
     @property
@@ -79,6 +76,24 @@ class FSDPStrategy(AllReduceStrategy):
             undo.callback(setattr, self._stage, "is_scoring", False)
             yield
 
+    def _enter_by_mirror(self, mirror: Any) -> None:
+        """FSDP gathers a block's weights around a method of its mirror, which rf code never calls."""
+        mirror.run_as_block = lambda work, *tensors: work(tensors)
+        register_fsdp_forward_method(mirror, "run_as_block")
+        wrap_block(mirror, partial(self._run_block, mirror))
+
+    def _run_block(self, mirror: Any, call: BlockCall) -> Any:
+        if self._stage.is_scoring:
+            return call.run()
+        results = []
+
+        def work(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+            results.append(_without_views(call.with_tensors(tensors).run()))
+            return [torch_tensor_of(x) for x in tensors_in(results[0])]
+
+        mirror.run_as_block(work, *call.tensors)
+        return results.pop()
+
     @property
     def _own(self) -> Iterator[Any]:
         return self.model.torch_module.parameters()
@@ -92,21 +107,6 @@ class FSDPStrategy(AllReduceStrategy):
 
     def _average(self, parameters: list[torch.nn.Parameter], loss_flag: Any) -> Any:
         return loss_flag  # FSDP has averaged the gradients, and the flag travels with their norm.
-
-
-def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The members of the outermost containers, such as an encoder's layers."""
-    for child in module.children():
-        if _is_container(module) and not _is_container(child) and any(True for _ in child.parameters()):
-            # The call of a torch module's child would reach FSDP twice: by the mirror, and by its rf module.
-            if isinstance(module, RFModuleAsPTModule) or not isinstance(child, RFModuleAsPTModule):
-                yield child
-        else:
-            yield from _blocks(child)
-
-
-def _is_container(module: torch.nn.Module) -> bool:
-    return isinstance(getattr(module, "rf_module", module), _CONTAINERS)
 
 
 def _unshared(blocks: list[torch.nn.Module], module: torch.nn.Module) -> list[torch.nn.Module]:
@@ -146,49 +146,6 @@ def _gather_on_demand(model: ModelRunner, stage: _Stage) -> None:
                 member.live_in(table, name)
 
 
-class _CallAsBlock:
-    """rf code calls a module and not its mirror, and with Tensors that FSDP cannot see into. This goes between."""
-
-    def __init__(self, mirror: Any, stage: _Stage) -> None:
-        self._mirror, self._stage = mirror, stage
-        self._inner = intercepted(mirror.rf_module).get("__call__")
-        mirror.run_as_block = lambda work, *inputs: work(inputs)
-        register_fsdp_forward_method(mirror, "run_as_block")
-        intercept(mirror.rf_module, "__call__", self)
-
-    def get(self, owner: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
-        call = self._inner.get(owner, plain) if self._inner else plain
-        return call if self._stage.is_scoring else partial(self._run, call)
-
-    def _run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        inputs, results = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)], []
-
-        def work(raws: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-            watched = {id(each): each.with_raw(raw) for each, raw in zip(inputs, raws, strict=True)}
-            keywords = {key: watched.get(id(each), each) for key, each in kwargs.items()}
-            results.append(_without_views(call(*(watched.get(id(each), each) for each in args), **keywords)))
-            return list(_raw_tensors(results[0]))
-
-        self._mirror.run_as_block(work, *(each.raw_tensor for each in inputs))
-        return results.pop()
-
-
 def _without_views(output: Any) -> Any:
     """FSDP hangs its backward hook on a block's output. An in-place op on a view would drop it."""
-
-    def is_view(value: Any) -> bool:
-        raw = value.raw_tensor if isinstance(value, Tensor) else value
-        return isinstance(raw, torch.Tensor) and raw.requires_grad and raw._base is not None
-
-    def copied(view: Any) -> Any:
-        return view.with_raw(view.raw_tensor.clone()) if isinstance(view, Tensor) else view.clone()
-
-    return replaced(output, is_view, copied)
-
-
-def _raw_tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, Tensor | torch.Tensor):
-        yield value.raw_tensor if isinstance(value, Tensor) else value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _raw_tensors(item)
+    return map_tensors(lambda x: x.clone() if x.requires_grad and x._base is not None else x, output)
