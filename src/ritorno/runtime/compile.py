@@ -83,19 +83,24 @@ class _BlockCompiler:
 
     def _compile_and_run(self, block: torch.nn.Module, call: BlockCall, extents: BlockExtents) -> tuple[Any, ...]:
         """Return the result in a tuple, or nothing unless the new graph gives the eager results and gradients."""
+        from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
         began = time.monotonic()
         with _allowing_waits():
             expected = _try_out(_run_eagerly, block, call)  # An error here is the user's.
             try:
                 problem = find_difference(_try_out(self._run_compiled, block, call), expected)
-                if problem is None:
-                    log.info("Compiled %s in %.0f s", self._name, time.monotonic() - began)
-                    return self._run_compiled(call, extents)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 log.debug("Compiling %s has failed.", self._name, exc_info=True)
                 problem = _first_line(getattr(error, "inner_exception", error))
+            if problem is None:
+                log.info("Compiled %s in %.0f s", self._name, time.monotonic() - began)
+                try:  # The check's inputs are detached, so the real ones may need one more graph.
+                    return self._run_compiled(call, extents)
+                except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                    problem = _first_line(error)
         self._has_failed = True
         warn_once(f"torch_compile has failed on {self._name}, which runs eagerly: {problem}")
         return ()

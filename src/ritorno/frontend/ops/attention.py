@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +14,14 @@ from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.dropout import dropout
 from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.packed import (
+    ROWS,
     as_packed,
     as_packed_sequences,
 )
 from ritorno.frontend.run_ctx import get_run_ctx
 from ritorno.kernels.attention import Mask, RelativePositionBias, attention
 from ritorno.kernels.mode import is_eager
+from ritorno.kernels.packed_attention import can_use_packed_attention, packed_attention
 
 __all__ = ["dot_attention"]
 
@@ -109,11 +111,19 @@ def attend(
     if isinstance(bias, Relative):  # With the heads first, all sequences share one product with the encodings.
         batch = union([dim for dim in batch if dim in bias.encodings.dims], batch)
 
+    if scale is None:
+        scale = query.get_dim(axis_of(query.dims, key_dim)) ** -0.5
     if not (dropout_rate and get_run_ctx().is_train_flag_enabled(func=dropout)):
         dropout_rate = 0.0
     elif attention_dropout_is_shared() if dropout_broadcast is None else dropout_broadcast:
         # To drop a position's weight for all queries is to drop its value.
         values, dropout_rate = dropout(values, dropout_rate, axis=axis), 0.0
+
+    if len(outer) == 2 and len(rows) == len(columns) == 1 and current_mode().custom_kernels:
+        options = {"scale": scale, "causal": causal_dim is not None, "dropout": dropout_rate}
+        packed = _attend_packed(query, keys, values, bias, (*outer, *rows, *columns), key_dim, axis, options)
+        if packed is not None:
+            return packed
 
     q = _padded_raw(query, [*batch, *rows, key_dim])
     k = _padded_raw(keys, [*batch, axis, key_dim])
@@ -151,7 +161,7 @@ def attend(
         q if len(rows) == 1 else by_row(q, (*batch, *rows)),
         k,
         v if len(columns) == 1 else v.reshape(*v.shape[: rank + 1], math.prod(column_shape)),
-        scale=q.shape[-1] ** -0.5 if scale is None else scale,
+        scale=scale,
         mask=mask,
         bias=term,
         causal=causal_dim is not None and mask is None,
@@ -161,6 +171,39 @@ def attend(
         result = result.reshape([*result.shape[:rank], *row_shape, *column_shape])
     heads = wrap(result, (*batch, *rows, *columns), values.feature_dim if values.feature_dim in columns else None)
     return heads if batch == outer else heads.copy_transpose((*outer, *rows, *columns))
+
+
+def _attend_packed(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor | Relative | None,
+    dims: tuple[Dim, ...],
+    key_dim: Dim,
+    axis: Dim,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """Return the packed result with `dims`, or None unless all inputs are packed by head and the kernel takes them."""
+    batch, heads, time, value_dim = dims
+    q, k, v = (as_packed_sequences(x) for x in (query, keys, values))
+    if q is None or k is None or v is None or isinstance(bias, Tensor):
+        return None
+    inputs = (q, time, key_dim), (k, axis, key_dim), (v, axis, value_dim)
+    if any(x.packed_dims != (batch, own) or x.inner_dims != (heads, features) for x, own, features in inputs):
+        return None
+    if bias is not None:
+        position_queries = as_packed(bias.queries)
+        if position_queries is None or position_queries.layout is not q.layout:
+            return None
+        encodings = bias.encodings.copy_compatible_to_dims_raw([heads, bias.distance, key_dim])
+        options["position_queries"] = position_queries.values.copy_compatible_to_dims_raw([ROWS, heads, key_dim])
+        options["position_encodings"] = encodings.expand(heads.dimension, -1, -1)
+    raws = [x.values.raw_tensor for x in (q, k, v)]
+    arguments: Any = *raws, q.layout.offsets, k.layout.offsets, q.layout.shape[1], k.layout.shape[1]
+    if not can_use_packed_attention(*arguments, **options):
+        return None
+    feature_dim = value_dim if values.feature_dim == value_dim else None
+    return q.with_values(wrap(packed_attention(*arguments, **options), (ROWS, heads, value_dim), feature_dim), dims)
 
 
 def _padded_raw(x: Tensor, dims: Sequence[Dim]) -> torch.Tensor:

@@ -6,15 +6,26 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ritorno.dims import Dim, Tensor
+from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.context import current_mode
 from ritorno.dims.dim import width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.ops.flat import FlatBatch
 from ritorno.frontend.ops.shape import chosen
-from ritorno.frontend.ops.windows import Ints, Padding, make_windows, mask_for_windows, on_any_length, per_axis, slide
+from ritorno.frontend.ops.windows import (
+    Ints,
+    Padding,
+    Window,
+    make_windows,
+    mask_for_windows,
+    on_any_length,
+    per_axis,
+    slide,
+)
+from ritorno.frontend.packed import ROWS, PackedTensor, as_packed_sequences
 from ritorno.kernels.conv import depthwise_conv1d
 from ritorno.kernels.conv2d import conv2d_for_tensor_cores
+from ritorno.kernels.packed_conv import can_use_packed_depthwise_conv, packed_depthwise_conv
 from ritorno.system.errors import UserError
 
 __all__ = ["calc_transposed_conv_out_length", "conv", "make_transposed_conv_out_spatial_dims", "transposed_conv"]
@@ -39,12 +50,20 @@ def conv(
     """The result is [other dims, out_dim, spatial dims]."""
     windows = make_windows(len(in_spatial_dims), filter_size, strides, dilation_rate, padding)
     batch = source.remaining_dims([in_dim, *in_spatial_dims])
-    source = mask_for_windows("conv", source, in_spatial_dims, 0, use_mask)
-    raw = source.copy_compatible_to_dims_raw([*batch, in_dim, *in_spatial_dims])
     filter_in_dim = in_dim // groups if groups else in_dim
     weight = filter.copy_compatible_to_dims_raw([out_dim, filter_in_dim, *filter_size])
+    is_depthwise = len(windows) == 1 and groups and groups == in_dim.dimension
+    packed = as_packed_sequences(source) if is_depthwise and current_mode().custom_kernels else None
+    if packed is not None and packed.inner_dims == (in_dim,) and packed.packed_dims == (*batch, *in_spatial_dims):
+        keeps_time = tuple(out_spatial_dims or in_spatial_dims) == tuple(in_spatial_dims)
+        if keeps_time and behavior.masks("conv", use_mask):
+            output = _packed_depthwise(packed, weight, bias, windows[0], out_dim)
+            if output is not None:
+                return output, list(in_spatial_dims)
+    source = mask_for_windows("conv", source, in_spatial_dims, 0, use_mask)
+    raw = source.copy_compatible_to_dims_raw([*batch, in_dim, *in_spatial_dims])
     function: Any = (F.conv1d, F.conv2d, F.conv3d)[len(windows) - 1]
-    if len(windows) == 1 and groups and groups == in_dim.dimension:
+    if is_depthwise:
         function = depthwise_conv1d
     elif len(windows) == 2 and raw.is_cuda and raw.stride(-3) == 1 and not current_mode().exporting:
         function = conv2d_for_tensor_cores
@@ -56,6 +75,20 @@ def conv(
 
     result, dims = slide(convolve, raw, windows, in_spatial_dims, out_spatial_dims, fill=0.0)
     return wrap(result, (*batch, out_dim, *dims), out_dim), dims
+
+
+def _packed_depthwise(
+    source: PackedTensor, weight: torch.Tensor, bias: Tensor | None, window: Window, out_dim: Dim
+) -> Tensor | None:
+    """Return the packed result, or None unless the window keeps each frame and the kernel takes it."""
+    if (window.padding, window.stride, window.dilation) != ("same", 1, 1):
+        return None
+    (batch, time), left = source.packed_dims, window.reach // 2
+    arguments = source.values.raw_tensor, weight[:, 0], None if bias is None else bias.raw_tensor, source.layout.offsets
+    if not can_use_packed_depthwise_conv(*arguments, left=left):
+        return None
+    rows = packed_depthwise_conv(*arguments, left=left)
+    return source.with_values(wrap(rows, (ROWS, out_dim), out_dim), (batch, out_dim, time))
 
 
 def transposed_conv(

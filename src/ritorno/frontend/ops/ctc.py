@@ -21,7 +21,9 @@ from ritorno.frontend.ops.reduce import reduce_argmax, reduce_sum
 from ritorno.frontend.ops.scatter import scatter
 from ritorno.frontend.ops.selection import masked_select
 from ritorno.frontend.ops.shape import chosen, feature_dim_of
+from ritorno.frontend.packed import PackedTensor, as_packed_sequences
 from ritorno.kernels import forward_backward, topologies
+from ritorno.kernels.ctc import ctc_log_likelihood
 from ritorno.kernels.full_sum import as_log_probs, viterbi
 from ritorno.kernels.mode import has_static_shapes
 from ritorno.system.errors import DimError
@@ -54,6 +56,11 @@ def ctc_loss(
     """
     if use_native_op:
         warn_once("use_native_op of rf.ctc_loss has no effect: no compiled code is needed.")
+    packed = None if max_approx else as_packed_sequences(logits)
+    if packed is not None and _suits_packed_kernel(packed, targets, input_spatial_dim, targets_spatial_dim):
+        check_classes(width_of(packed.inner_dims[0]), targets, blank_index)
+        options: Any = {"blank": blank_index, "normalized": logits_normalized, "label_loop": label_loop}
+        return _packed_ctc_loss(packed, targets, targets_spatial_dim, **options)
     batch, scores, labels = _inputs(logits, targets, input_spatial_dim, targets_spatial_dim, blank_index)
     frames, lengths = (batch.lengths(dim, logits.device) for dim in (input_spatial_dim, targets_spatial_dim))
     if max_approx:
@@ -132,6 +139,25 @@ def ctc_no_label_loop_blank_durations_from_path(
     seen, out_dim = _labels_so_far(path != blank_index, path_spatial_dim, 1, out_spatial_dim, **checks)
     blanks = where(path == blank_index, 1, 0)
     return scatter(blanks, indices=seen, indices_dim=path_spatial_dim, out_dim=out_dim, use_mask=True), out_dim
+
+
+def _suits_packed_kernel(logits: PackedTensor, targets: Tensor, frames: Dim, positions: Dim) -> bool:
+    batch, time = logits.packed_dims
+    has_plain_dims = (
+        time == frames and logits.inner_dims == (logits.feature_dim,) and targets.dims == (batch, positions)
+    )
+    return has_plain_dims and forward_backward.applies_to(logits.stored)
+
+
+def _packed_ctc_loss(logits: PackedTensor, targets: Tensor, positions: Dim, **options: Any) -> Tensor:
+    """The logits, which are the largest tensor of most CTC models, get no padded copy."""
+    batch, offsets = FlatBatch((targets, [positions])), logits.layout.offsets
+    labels, lengths = move(batch.raws[0], offsets.device), batch.lengths(positions, logits.device)
+    frames = offsets[:-1], offsets.diff()
+    total = ctc_log_likelihood(
+        logits.values.raw_tensor, *frames, labels, lengths, width=logits.layout.shape[1], **options
+    )
+    return wrap(counted_loss(total, "CTC"), batch.dims)
 
 
 def _inputs(
