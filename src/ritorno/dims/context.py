@@ -24,8 +24,6 @@ class ExecutionMode:
     """The blocks that `runtime.compile` has wrapped run as compiled code."""
     custom_kernels: bool = False
     """Ritorno's own GPU kernels are used where they apply."""
-    exporting: bool = False
-    """An export is tracing the step. Sizes are 0-d tensors, and what the host reads becomes a constant."""
 
 
 @dataclass(slots=True)

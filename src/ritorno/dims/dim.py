@@ -82,7 +82,7 @@ class Dim:
         sizes: Any = dyn_size_ext
         if dimension is None or isinstance(dimension, int):
             self.dimension = dimension
-        elif isinstance(dimension, numbers.Integral) or (hasattr(dimension, "is_cpu") and ops.is_tracing()):
+        elif isinstance(dimension, numbers.Integral) or (hasattr(dimension, "is_cpu") and ops.is_exporting()):
             self.dimension = int(cast(int, dimension))
         elif hasattr(dimension, "dims") and "int" in dimension.dtype:
             self.dimension, sizes = None, dimension

@@ -71,17 +71,12 @@ class Extent:
     def width(self) -> int:
         if self._width is None:
             longest = 0 if 0 in self.lengths.shape else self.lengths.max()
-            self._width = longest.long() if ops.is_tracing() and hasattr(longest, "long") else int(longest)
+            self._width = longest.long() if ops.is_exporting() and hasattr(longest, "long") else int(longest)
         return self._width
 
     def fills(self, width: int) -> bool:
         """Whether the host knows that no sequence is shorter than `width`, so that a mask can be skipped."""
-        if (
-            ops.is_compiling()
-            or ops.is_tracing()
-            or current_mode().static_shapes
-            or not getattr(self.lengths, "is_cpu", True)
-        ):
+        if not (ops.is_eager() and getattr(self.lengths, "is_cpu", True)):
             return False
         if self._shortest is None:
             self._shortest = width if 0 in self.lengths.shape else int(self.lengths.min())

@@ -13,12 +13,17 @@ class _LateOps:
         return False
 
     @staticmethod
+    def is_eager() -> bool:
+        """Whether the host may read lengths, and branch on them."""
+        return True
+
+    @staticmethod
     def is_inferring() -> bool:
         """Whether torch's inference mode is on, whose tensors no backward pass may use."""
         return False
 
     @staticmethod
-    def is_tracing() -> bool:
+    def is_exporting() -> bool:
         """Whether an export is recording. Sizes are then 0-d tensors, and what the host reads becomes a constant."""
         return False
 

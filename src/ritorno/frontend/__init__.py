@@ -64,6 +64,8 @@ from ritorno.frontend.ops.transducer import *
 from ritorno.frontend.ops.windows import *
 from ritorno.frontend.run_ctx import *
 from ritorno.frontend.tensor_array import *
+from ritorno.kernels.mode import is_eager as _is_eager
+from ritorno.kernels.mode import is_exporting as _is_exporting
 from ritorno.system.errors import unsupported_name as _unsupported_name
 
 _PRIVATE_MODULES = {"blocks", "defaults", "deferred_logits", "framewise", "modes", "nn", "ops", "packed", "run_ctx"}
@@ -75,7 +77,8 @@ vars(_late_ops).update(
     device_of_lengths=_masking.device_of_lengths,
     is_compiling=_torch.compiler.is_compiling,
     is_inferring=_torch.is_inference_mode_enabled,
-    is_tracing=_torch.jit.is_tracing,
+    is_eager=_is_eager,
+    is_exporting=_is_exporting,
     length_mask=_masking.mask_from_lengths,
     masked=_masking.masked,
     move=_masking.move,

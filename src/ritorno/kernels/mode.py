@@ -11,6 +11,11 @@ def has_static_shapes() -> bool:
     return current_mode().static_shapes
 
 
+def is_exporting() -> bool:
+    """Return whether the step is traced for ONNX. Sizes are then 0-d tensors, and what the host reads is a constant."""
+    return torch.jit.is_tracing()
+
+
 def is_eager() -> bool:
     """Return whether an op may read values and strides, and leave torch for NumPy.
 
@@ -19,4 +24,4 @@ def is_eager() -> bool:
     context = current_context()
     if torch.compiler.is_compiling() or context.mode.static_shapes or context.block_extents is not None:
         return False
-    return not (torch.jit.is_tracing() or is_under_functorch())
+    return not (is_exporting() or is_under_functorch())

@@ -25,6 +25,7 @@ from ritorno.frontend.ops.windows import (
 from ritorno.frontend.packed import ROWS, PackedTensor, as_packed_sequences
 from ritorno.kernels.conv import depthwise_conv1d
 from ritorno.kernels.conv2d import conv2d_for_tensor_cores
+from ritorno.kernels.mode import is_exporting
 from ritorno.kernels.packed_conv import can_use_packed_depthwise_conv, packed_depthwise_conv
 from ritorno.system.errors import UserError
 
@@ -65,7 +66,7 @@ def conv(
     function: Any = (F.conv1d, F.conv2d, F.conv3d)[len(windows) - 1]
     if is_depthwise:
         function = depthwise_conv1d
-    elif len(windows) == 2 and raw.is_cuda and raw.stride(-3) == 1 and not current_mode().exporting:
+    elif len(windows) == 2 and raw.is_cuda and raw.stride(-3) == 1 and not is_exporting():
         function = conv2d_for_tensor_cores
     elif len(windows) == 2 and source.dims[-1] == in_dim:  # channels that come innermost stay so, which is faster
         weight = weight.to(memory_format=torch.channels_last)

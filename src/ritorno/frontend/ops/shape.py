@@ -16,6 +16,7 @@ from ritorno.dims.origin import tell_origins
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.framewise import framewise
 from ritorno.frontend.ops.masking import masked, shape_of
+from ritorno.kernels.mode import is_exporting
 from ritorno.system.errors import DimError
 
 __all__ = [
@@ -169,7 +170,7 @@ def with_new_dim(source: Tensor, raw: torch.Tensor, axis: int, dim: Dim) -> Tens
 def resized(source: Tensor, in_dim: Dim, out_dim: Dim) -> Tensor:
     """The padded axis `in_dim`, cut or filled up with zeros to be `out_dim`."""
     axis, raw, width = axis_of(source.dims, in_dim), source.raw_tensor, width_of(out_dim)
-    if torch.jit.is_tracing() or width > raw.shape[axis]:
+    if is_exporting() or width > raw.shape[axis]:
         raw = F.pad(raw, [0, 0] * (raw.ndim - 1 - axis) + [0, width - raw.shape[axis]])
     return with_new_dim(source, raw.narrow(axis, 0, width), axis, out_dim)
 

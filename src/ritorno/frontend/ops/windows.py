@@ -11,6 +11,7 @@ from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.dim import width_of
 from ritorno.frontend.ops.masking import masked
 from ritorno.frontend.ops.shape import chosen
+from ritorno.kernels.mode import is_exporting
 from ritorno.system.errors import UserError
 
 __all__ = ["calc_conv_out_length", "make_conv_out_spatial_dims"]
@@ -118,7 +119,7 @@ def slide(
         raw = raw.reshape(math.prod(batch), *raw.shape[-count - 1 :])
     inner, out_widths = [], []
     outer: list[int] = []
-    is_traced = torch.jit.is_tracing()  # The amounts can depend on the width, and a graph's kernels take fixed ones.
+    is_traced = is_exporting()  # The amounts can depend on the width, and a graph's kernels take fixed ones.
     for window, width, dim in zip(windows, widths, in_dims, strict=True):
         before, after = window.amounts(width)
         if dim.dimension is not None and not is_traced and after > before:
