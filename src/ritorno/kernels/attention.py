@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from ritorno.kernels.dropout import dropout as drop
-from ritorno.kernels.mode import is_eager
-from ritorno.kernels.torch_private import has_cudnn_and_efficient_attention
 from ritorno.kernels.mode import is_eager, is_exporting
+from ritorno.kernels.torch_private import has_cudnn_and_efficient_attention
 
 SCORES_PER_BLOCK, FEWEST_QUERIES = 2**20, 64
 
@@ -171,8 +170,6 @@ def distances_to_positions(scores: torch.Tensor) -> torch.Tensor:
 
 def shared_matmul(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
     """`rows @ columns`. Where `columns` varies only along the first batch axis, the other axes are merged."""
-    if rows.ndim <= 3 or torch.jit.is_tracing() or any(size != 1 for size in columns.shape[1:-2]):
-    """`rows @ columns`. If the columns go by the first batch axis at most, it takes fewer and larger products."""
     if rows.ndim <= 3 or is_exporting() or any(size != 1 for size in columns.shape[1:-2]):
         return rows @ columns
     return (rows.flatten(1, -2) @ columns.flatten(1, -2)).view(*rows.shape[:-1], columns.shape[-1])
