@@ -82,16 +82,16 @@ def test_a_resumed_training_ends_with_the_same_weights(project, cli, device):
         torch.testing.assert_close(project.result()[1], whole[1], rtol=1e-4, atol=1e-4)
 
 
-def test_scores_do_not_depend_on_whether_steps_are_replayed(project, cli, tape):
+def test_weights_do_not_depend_on_which_steps_are_replayed(project, cli, tape):
     results = []
-    for capture in True, False:
-        project.configure(
-            GRAPHS + f"noise = 0.3\ntorch_cuda_graph |= {{'capture': {capture}, 'capture_optimizer': False}}"
-        )
-        cli("config.py")
+    for changes in {"capture": False}, {"max_graphs": 1, "capture_optimizer": False}:
+        project.configure(GRAPHS + f"noise, num_epochs = 0.3, 2\ntorch_cuda_graph |= {changes}")
+        output = cli("config.py")
         results.append(project.result())
         project.clear()
     assert results[0] == results[1]
+    assert tape.captures == 1
+    assert "the others run without a graph" in output
 
 
 @pytest.mark.parametrize(

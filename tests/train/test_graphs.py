@@ -123,18 +123,8 @@ def mark_embedding(model, _, labels):
     model(labels).mark_as_loss("main")
 
 
-@pytest.mark.parametrize(("device", "packed"), [("meta", True), ("cpu", False)], indirect=["device"])
+@pytest.mark.parametrize("packed", [pytest.param(False, marks=ON_GPU.marks), True])
 def test_replays_on_other_lengths_sum_up_the_eager_gradient(device, packed, caplog):
-    check_a_recogniser(packed, caplog)
-
-
-@pytest.mark.parametrize("device", [ON_GPU], indirect=True)
-@pytest.mark.parametrize("packed", [False, True])
-def test_replays_on_a_gpu_sum_up_the_eager_gradient(device, packed, caplog):
-    check_a_recogniser(packed, caplog)
-
-
-def check_a_recogniser(packed, caplog):
     def mark(model, audio, labels):
         with rf.get_run_ctx().train_flag_ctx(False, func=[rf.dropout, rf.audio.specaugment]):
             model.mark_losses(audio, labels)

@@ -138,7 +138,7 @@ class CapturedExecutor(Executor):
                 self._loader,
                 first,
                 self._step.inputs.time_keys,
-                count=min(options.num_capacities, options.max_graphs),
+                count=options.num_capacities,
                 is_packed=current_mode().packed,
                 dim_capacity=options.dim_capacity,
                 steps_per_octave=options.widths_per_octave,

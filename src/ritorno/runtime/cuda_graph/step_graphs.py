@@ -144,10 +144,7 @@ class StepGraphs:
         """Try the step, warm up and capture each planned capacity, and compare a replay with a pass."""
         step, planned = self._step, self.plan.capacities if self._step.inputs.masks_filler else ()
         first = own if own in planned or not planned else planned[-1]
-        spares = [each for each in self.plan.spares if each in (self._spares or ())] if planned else []
-        # The largest come first, so that the others find their memory in the blocks that those leave in the pool.
-        capacities = [*reversed(spares), *reversed(planned or [first])][-self._options.max_graphs :]
-        capacities = capacities if self._capturer else []
+        capacities = self._capture_order(first) if self._capturer else []
         trial = step.inputs.trial_batch(batch, first)
         self._try_unguarded(trial, first)
         self._inspect(batch, planned or (own,))
@@ -167,6 +164,18 @@ class StepGraphs:
         self.is_prepared = True
         if planned and capacities:
             log.info("Captured the training step at %d capacities.", len(capacities))
+
+    def _capture_order(self, first: Capacity) -> list[Capacity]:
+        """Return the capacities that are captured in advance, `first` among them.
+
+        The largest leads, so that the others find their memory in the blocks that it leaves in the pool.
+        """
+        if not (self._step.inputs.masks_filler and self.plan.capacities):
+            return [first]
+        spares = [each for each in self.plan.spares if each in (self._spares or ())]
+        ordered = [*reversed(spares), *reversed(self.plan.capacities)]
+        others = [each for each in ordered if each != first][: self._options.max_graphs - 1]
+        return [each for each in ordered if each == first or each in others]
 
     def _try_unguarded(self, batch: Batch, capacity: Capacity) -> None:
         """Compiled blocks and custom kernels check themselves on their first call, which reads the device."""
@@ -234,12 +243,12 @@ class StepGraphs:
         if not self._capturer or capacity not in self._warm:
             return False
         is_rare = self._counts["unplanned"] <= _FREQUENT_SHARE * max(self._counts["all"], _MIN_BATCHES)
-        if is_rare and self._step.inputs.masks_filler:
+        if is_rare and self._step.inputs.masks_filler and capacity not in self.plan.capacities:
             return False
         if len(self._graphs) == self._options.max_graphs:
             warn_once(
                 f"The batches have over {len(self._graphs)} shapes, and the others run without a graph. "
-                "In torch_cuda_graph, raise max_graphs or lower widths_per_octave."
+                "In torch_cuda_graph, raise max_graphs, or lower num_capacities or widths_per_octave."
             )
         return len(self._graphs) < self._options.max_graphs
 
