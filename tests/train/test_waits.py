@@ -27,8 +27,9 @@ optimizer = {"class": "adamw", "weight_decay": 0.1}
 gradient_clip_global_norm, log_grad_norm, model_average_decay = 1.0, True, 0.9
 accum_grad_multiple_step, num_allowed_consec_invalid_gradient_steps = 2, 1
 """
+# Its kernels are launched but not run, which would take seconds. So their results may be anything.
 CTC = """
-packed_tensors, max_seq_length, max_seqs = True, 3, 1
+packed_tensors, stop_on_nonfinite_train_score, num_allowed_consec_invalid_gradient_steps = True, False, None
 def train_step(*, model, extern_data):
     labels = extern_data["data"]
     axes = {"input_spatial_dim": time, "targets_spatial_dim": time}
@@ -81,7 +82,7 @@ def steps(monkeypatch):
 @pytest.mark.parametrize("loss", ["cross entropy", "CTC"])
 def test_an_update_reads_nothing_but_the_results_of_the_update_before(project, cli, request, loss):
     if loss == "CTC":
-        request.getfixturevalue("triton_interpreter")
+        request.getfixturevalue("triton_interpreter").is_dry = True
     steps = request.getfixturevalue("steps")
     project.configure(EVERYTHING + CTC * (loss == "CTC"))
     output = cli("config.py")
@@ -91,6 +92,7 @@ def test_an_update_reads_nothing_but_the_results_of_the_update_before(project, c
     assert steps()[2:4] == [sent, [*sent, "start"]]
     assert steps()[4:8] == [sent, [*sent, "wait", "read", "start"]] * 2
     assert output.count("Epoch 1 train, step") == len(steps())
+    assert loss != "CTC" or request.getfixturevalue("triton_interpreter").launches
 
 
 def batch_of(value):
