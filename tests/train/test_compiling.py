@@ -90,6 +90,8 @@ def test_each_class_of_block_makes_one_graph_for_all_shapes_and_gives_the_eager_
 
 
 def noting(self, x):
+    x = rf.Tensor("rebuilt", x.dims, raw_tensor=x.raw_tensor)
+    x.raw_tensor = x.raw_tensor * 2
     self.seen.append(1)
     rf.reduce_mean(x, axis=WIDTH).mark_as_loss(f"inner {self.name}")
     return x

@@ -15,6 +15,7 @@ from ritorno.dims.context import current_mode
 from ritorno.dims.extent import Extent, bind, extent_of
 from ritorno.dims.late_ops import ops
 from ritorno.dims.origin import Origin, here
+from ritorno.dims.setters import with_traceable_setters
 from ritorno.system.errors import DimError, brief
 from ritorno.text import Vocabulary
 
@@ -52,6 +53,7 @@ class Formula(NamedTuple):
     attribs: dict[str, int] | None = None
 
 
+@with_traceable_setters
 class Dim:
     """An axis, told from others by identity and never by name or size.
 

@@ -10,9 +10,11 @@ from ritorno.dims.dim import Dim, batch_dim
 from ritorno.dims.late_ops import ops
 from ritorno.dims.marked import MarkedDim, OptionalDim
 from ritorno.dims.origin import tell_origins
+from ritorno.dims.setters import with_traceable_setters
 from ritorno.system.errors import DimError
 
 
+@with_traceable_setters
 class Shaped:
     """Axes are positions in `dims`. Only `shape` and `ndim` leave out the batch axis."""
 

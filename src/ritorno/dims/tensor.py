@@ -11,6 +11,7 @@ from ritorno.dims.backends import Backend, dtype_name, get_backend_by_raw_tensor
 from ritorno.dims.copies import Copies
 from ritorno.dims.dim import Dim, batch_dim, bound
 from ritorno.dims.late_ops import ops
+from ritorno.dims.setters import with_traceable_setters
 from ritorno.dims.shorthand import default_feature_dim, dims_from_shape, sparse_dim_from
 from ritorno.system.errors import DimError, brief
 
@@ -28,6 +29,7 @@ def _arithmetic(kind: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[T
     return _operator(kind), _operator(kind, swapped=True)
 
 
+@with_traceable_setters
 class Tensor(Copies):
     """`raw_tensor` is a torch tensor, a NumPy array, or None in a template. Its axes are `dims`, in that order.
 

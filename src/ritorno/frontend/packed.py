@@ -16,6 +16,7 @@ from ritorno.dims.backends import dtype_name
 from ritorno.dims.context import current_mode
 from ritorno.dims.dim import bound
 from ritorno.dims.extent import Extent
+from ritorno.dims.setters import with_traceable_setters
 from ritorno.dims.tensor import wrap
 from ritorno.kernels.mode import is_eager
 from ritorno.kernels.packing import PackedLayout
@@ -44,6 +45,7 @@ class LazyTensor(Tensor):
         return wrap, (self._raw, self.dims, self.feature_dim, self.sparse_dim)
 
 
+@with_traceable_setters
 class PackedTensor(LazyTensor):
     """`packed_dims` are the batch and the time, which may stand anywhere in `dims`. All other dims are static.
 
@@ -210,10 +212,11 @@ def _build_layout(sizes: Tensor, extent: Extent, shape: Sequence[int], device: t
 
 def _batch_and_time(dims: tuple[Dim, ...]) -> tuple[Dim, Dim] | None:
     for time in dims:
-        if time.dimension is None and time.need_masking() and len(over := bound(time)[0].dims) == 1:
-            others = [dim for dim in dims if dim != time and dim != over[0]]
+        sizes = None if time.is_batch_dim() else time.dyn_size_ext
+        if sizes is not None and len(sizes.dims) == 1 and sizes.raw_tensor is not None:
+            others = [dim for dim in dims if dim != time and dim != sizes.dims[0]]
             if len(others) == len(dims) - 2 and all(dim.is_static() for dim in others):
-                return dims[dims.index(over[0])], time
+                return dims[dims.index(sizes.dims[0])], time
     return None
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ritorno.dims import Dim, Tensor
+from ritorno.dims.setters import with_traceable_setters
 from ritorno.frontend.defaults import Setting, get_default_float_dtype, get_default_int_dtype, torch_dtype
 from ritorno.frontend.init import ParamInit
 from ritorno.frontend.ops.create import convert_to_tensor, zeros
@@ -27,6 +28,7 @@ def set_parameter_copy_behavior_ctx(mode: str) -> AbstractContextManager[Any]:
     return _copy_behavior.set_to(mode)
 
 
+@with_traceable_setters
 class Parameter(Tensor):
     """Made from dims, or from a Tensor that gives dims and first values. Without `initial` it starts at zero.
 

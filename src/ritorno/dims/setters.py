@@ -1,0 +1,23 @@
+"""Makes property setters visible to `torch.compile`, which in torch 2.11 skips them without a word."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound=type)
+
+
+def with_traceable_setters(cls: T) -> T:
+    """Give each of the class's own properties a `__set__` that is written in Python. The compiler traces those."""
+    for name, member in list(vars(cls).items()):
+        if type(member) is property and member.fset is not None:
+            setattr(cls, name, _traceable(member))
+    return cls
+
+
+def _traceable(plain: Any) -> property:
+    setter = plain.fset
+
+    class TraceableProperty(property):
+        def __set__(self, owner: Any, value: Any) -> None:
+            setter(owner, value)
+
+    return TraceableProperty(plain.fget, setter, plain.fdel)
