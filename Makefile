@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 DEMO := examples/cmudict/config.py examples/cmudict/demo.py ++folder runs/demo
 
-.PHONY: demo test parity benchmark docs format
+.PHONY: demo test parity benchmark gpu docs format
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/cmudict/prepare.py runs/demo
@@ -30,6 +30,17 @@ benchmark: $(VENV)/has-dev .returnn/has-$(RETURNN)
 	$(BIN)/python -m benchmarks.tiny_ops
 	$(BIN)/python -m benchmarks.against_returnn
 	$(BIN)/python -m benchmarks.ranks
+
+# `make gpu GPU_PYTHON=python3` takes a Python that has torch for CUDA, pytest-xdist and hypothesis already.
+# With RETURNN in .returnn, that needs no network. The benchmark runs even if a test fails.
+GPU_PYTHON ?= $(BIN)/python
+GPU_NEEDS := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/has-dev)
+GPU_NEEDS += $(if $(wildcard .returnn/has-$(RETURNN)),,.returnn/has-$(RETURNN))
+
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu: $(GPU_NEEDS)
+	OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -m gpu --numprocesses auto --maxprocesses 8 --dist worksteal; \
+	tests=$$?; $(GPU_PYTHON) -m benchmarks.gpu $(GPU_OPTIONS) && exit $$tests
 
 docs: $(VENV)/has-dev
 	$(BIN)/python -m ritorno.config.reference > docs/options.md

@@ -30,9 +30,14 @@ HEADER = """| Workload | Steps | Seconds | Plain torch | In products | Start | M
 |---|---|---|---|---|---|---|"""
 
 
+def environment_for(module):
+    """Return the environment in which `python -m module` finds this checkout, and RETURNN if it is the module."""
+    paths = [ROOT / ".returnn"] * (module == "returnn") + [ROOT, ROOT / "src", os.environ.get("PYTHONPATH", ROOT)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
 def run(module, *arguments):
-    paths = [ROOT / ".returnn"] * (module == "returnn") + [ROOT, os.environ.get("PYTHONPATH", ROOT)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    environment = environment_for(module)
     command = [sys.executable, "-m", module, ROOT / "benchmarks/workloads.py", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         launch = time.time()

@@ -47,10 +47,15 @@ def write_spellings(folder, random, count):
     """Pairs of short label sequences, in two HDF files."""
     longer = random.integers(4, 13, count)
     for name, lengths in ("long", longer), ("short", longer // 2):
-        with h5py.File(folder / f"{name}.hdf", "w") as file:
-            file["inputs"] = random.integers(0, LETTERS, lengths.sum(), dtype="int32")
-            file["seqLengths"] = np.stack([lengths, 0 * lengths], 1).astype("int32")
-            file["seqTags"] = np.array([f"seq-{index}" for index in range(count)], dtype=h5py.string_dtype())
-            file["labels"] = np.array([], dtype="S1")
-            sizes = {"inputPattSize": LETTERS, "numLabels": LETTERS, "numSeqs": count, "numTimesteps": lengths.sum()}
-            file.attrs.update(sizes, numDims=1)
+        write_hdf(folder / f"{name}.hdf", random.integers(0, LETTERS, lengths.sum(), dtype="int32"), lengths, LETTERS)
+
+
+def write_hdf(path, values, lengths, size):
+    """`values` has the frames of all sequences in turn: labels below `size`, or vectors of that size."""
+    with h5py.File(path, "w") as file:
+        file["inputs"] = values
+        file["seqLengths"] = np.stack([lengths, 0 * lengths], 1).astype("int32")
+        file["seqTags"] = np.array([f"seq-{index}" for index in range(len(lengths))], dtype=h5py.string_dtype())
+        file["labels"] = np.array([], dtype="S1")
+        sizes = {"inputPattSize": size, "numLabels": size, "numSeqs": len(lengths), "numTimesteps": lengths.sum()}
+        file.attrs.update(sizes, numDims=values.ndim)

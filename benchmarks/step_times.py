@@ -1,4 +1,4 @@
-"""A table of the milliseconds that a step takes in the last epoch, when all is captured or compiled."""
+"""A table of the milliseconds that a step takes in the last epoch, when all is compiled."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ from benchmarks.corpus import write_corpus
 
 def milliseconds(module, *arguments):
     try:
-        report = run(module, ROOT / "benchmarks/graphs_config.py", *arguments)
+        report = run(module, ROOT / "benchmarks/step_times_config.py", *arguments)
     except SystemExit as failure:
         print(failure, file=sys.stderr)
         return "failed"

@@ -1,4 +1,4 @@
-"""Goes on top of workloads.py. A replayed step runs none of its Python, so the rate's schedule keeps the time."""
+"""Goes on top of workloads.py. The learning-rate schedule keeps the time, since it runs outside of compiled code."""
 
 import atexit
 import json
@@ -8,12 +8,6 @@ from types import SimpleNamespace
 
 config, times = globals()["config"], {}
 stopwatch, epoch_end, num_epochs = SimpleNamespace(step=lambda *_: None), None, config.int("epochs", 8)
-speech = config.value("workload", None) == "speech"
-max_seqs = globals().get("max_seqs", 32 if speech else 128)
-
-if config.int("graphs", 0):  # RETURNN needs the bounds, which are as tight as the corpus allows.
-    longest = {"data": 80_000, "classes": 40} if speech else {"data": 16, "classes": 19}
-    torch_cuda_graph = {"batch_size_bound": max_seqs, "dim_capacity": longest}
 
 
 def dynamic_learning_rate(*, epoch, learning_rate, **_):
@@ -23,7 +17,7 @@ def dynamic_learning_rate(*, epoch, learning_rate, **_):
 
 @atexit.register
 def report():
-    """Of the last epoch, since Ritorno captures each shape when it comes for the second time."""
+    """Of the last epoch, since the first ones compile."""
     if last := times.get(num_epochs):
         Path("steps.json").write_text(
             json.dumps({"first": last[0], "began": last[1], "end": last[-1], "count": len(last) - 2})
