@@ -8,32 +8,32 @@ from benchmarks.gpu.scheduler import report, wait_for_turn
 
 TIMED_EPOCH = 3  # By then all is compiled and captured.
 START_STEPS = 4  # Both frameworks compile and capture within their first steps.
-FIRST_TIMED, LAST_TIMED = 3, -2  # This leaves out the loader's start, and the epoch's last, smaller batch.
+UNTIMED_FIRST, UNTIMED_LAST = 3, 2  # steps, for the loader's start and for the epoch's last, smaller batch
 
 
 class StepClock:
     """A learning-rate schedule that keeps the time. A replayed step runs no other Python of the config."""
 
     def __init__(self, *, only_start):
-        self._only_start, self._num_steps, self._marks, self._figures = only_start, 0, [], {}
+        self._only_start, self._marks, self._figures = only_start, {}, {}
 
-    def tick(self, epoch):
-        """Call it before each step. The first step after the timed epoch reports."""
-        if self._num_steps == START_STEPS:
+    def tick(self, epoch, step):
+        """Note that `step` is next. The frameworks ask for a rate more than once at an epoch's start and end."""
+        if step >= START_STEPS and "started" not in self._figures:
             self._figures["started"] = time.time()
             if self._only_start:
                 report(self._figures)
-        self._num_steps += 1
-        if epoch == TIMED_EPOCH:
+        if epoch == TIMED_EPOCH and step not in self._marks:
             if not self._marks:
                 wait_for_turn()
-            self._marks.append(mark())
+            self._marks[step] = mark()
         elif epoch > TIMED_EPOCH and "ms" not in self._figures:
-            timed = self._marks[FIRST_TIMED : LAST_TIMED + 1]
-            if len(timed) < 2:
-                raise RuntimeError(f"An epoch of {len(self._marks)} steps is too short to be timed.")
-            self._figures["ms"] = milliseconds_between(timed[0], timed[-1]) / (len(timed) - 1)
-            report(self._figures | {"steps": len(self._marks)} | memory_figures())
+            steps = range(min(self._marks), step)
+            if len(steps) <= UNTIMED_FIRST + UNTIMED_LAST:
+                raise RuntimeError(f"An epoch of {len(steps)} steps is too short to be timed.")
+            first, last = steps[UNTIMED_FIRST], steps[-UNTIMED_LAST]
+            self._figures["ms"] = milliseconds_between(self._marks[first], self._marks[last]) / (last - first)
+            report(self._figures | {"steps": len(steps)} | memory_figures())
 
 
 def mark():

@@ -16,6 +16,7 @@ from pathlib import Path
 
 READY, GO, FIGURES, LOG = "ready", "go", "figures.json", "log"  # files in a run's folder
 POLL_SECONDS = 0.02
+_ERROR = re.compile(r"[\w.]*(Error|Exception)\b")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -76,11 +77,13 @@ class Run:
             self.figures, self.failure = json.loads((self.folder / FIGURES).read_text()), None
         else:
             lines = _COLOUR.sub("", (self.folder / LOG).read_text(errors="replace")).strip().splitlines()
-            errors = [line for line in lines if "Error" in line] or lines or ["no output"]
+            errors = [line for line in lines if _ERROR.match(line)] or lines or ["no output"]
             self.failure = f"exit code {self.process.returncode}: {errors[-1].strip()[:200]}"
 
     def lacked_memory(self):
-        return self.figures.get("lacked_memory", False) if self.figures else "out of memory" in self.failure
+        if self.figures:
+            return self.figures.get("lacked_memory", False)
+        return "out of memory" in (self.folder / LOG).read_text(errors="replace")
 
     def seconds_until(self, moment):
         """Return the time from the launch to `moment`, without the suspensions."""

@@ -172,7 +172,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    if gradients[0] is None:
+        return (None,) * len(ctx.needs_input_grad)
     logits, starts, frames, final_weights, *saved = ctx.saved_tensors
     grad_totals, inputs = gradients[0], [logits, starts, frames]
     needs_logits, *_, needs_weights, needs_final_weights = ctx.needs_input_grad[:8]
