@@ -18,7 +18,7 @@ import torch
 from benchmarks.against_returnn import ROOT, environment_for
 from benchmarks.gpu.corpus import write_corpus
 from benchmarks.gpu.scheduler import LOG, Run, run_all
-from benchmarks.gpu.tables import print_losses, print_training
+from benchmarks.gpu.tables import print_losses, print_training, print_warnings
 
 WORKLOADS = "ctc", "aed", "translation", "lm"
 UTTERANCES, SENTENCES = 1000, 14_000  # about 30 full batches each
@@ -103,6 +103,7 @@ def main():
         for run in runs.values():
             if run.folder:
                 shutil.copy(run.folder / LOG, arguments.logs / f"{run.name}.log")
+                print_warnings(run)
     print(f"\nThe output of each run is in {arguments.logs}.")
     failures = [f"{run.name}: {run.failure}" for run in runs.values() if run.failure]
     sys.exit("\n".join(failures) or None)

@@ -2,6 +2,8 @@
 
 import re
 
+from benchmarks.gpu.scheduler import LOG
+
 MISSING = "-"
 MODES = "ritorno-default", "ritorno-fast", "returnn-default", "returnn-best"
 HEADINGS = "Ritorno default", "Ritorno fast", "RETURNN default", "RETURNN best"
@@ -57,8 +59,13 @@ def print_losses(figures):
         rows.append([label, peer, ms, _ratio(pair[1].get("ms"), pair[0]["ms"]), gib, value])
     headings = ["Loss", "Peer", "Milliseconds", "Speed-up", "Peak memory, GiB", "Sum of the losses"]
     _print_table("Sequence losses, forward and backward, as Ritorno / peer", headings, rows)
-    for name in figures["failed_kernels"]:
-        print(f"\nThe {name} kernel has failed its check, so these are the times of plain torch.")
+
+
+def print_warnings(run):
+    """A kernel that has failed its check, or a block that was not compiled, changes what the figures mean."""
+    lines = (run.folder / LOG).read_text(errors="replace").splitlines()
+    for line in dict.fromkeys(line for line in lines if line.startswith("Warning: ")):
+        print(f"\n{run.name}: {line}")
 
 
 def _last_losses(run):
