@@ -75,6 +75,16 @@ def test_generated_code_at_static_shapes_gives_the_stored_scores(project, cli, d
     assert (output.count("Compiled "), output.count("Warning")) == (1, 0), output
 
 
+def test_generated_code_with_a_convolution_serves_all_shapes(caplog):
+    block = rf.Functional(lambda x: block.conv(x, in_spatial_dim=SAMPLES)[0])
+    block.conv = rf.Conv1d(WIDTH, WIDTH, 3, padding="same", groups=WIDTH.dimension)
+    compile_blocks(rf_module_to_pt_module(block), True)
+    with caplog.at_level("INFO", "ritorno"), execution_mode(compiled=True):
+        for samples in [9, 4], [7, 11, 3]:
+            block(speech_batch(samples, samples)[0] * rf.ones([WIDTH]))
+    assert (caplog.text.count("Compiled Functional"), "has failed" in caplog.text) == (1, False)
+
+
 def test_each_class_of_block_makes_one_graph_for_all_shapes_and_gives_the_eager_gradients(caplog):
     model, graphs = Recogniser(), Graphs()
     model.encoder.layers.append(copy.deepcopy(model.encoder.layers[0]))

@@ -126,8 +126,9 @@ def _compile_entry(name: str, settings: Mapping[str, Any]) -> Callable[..., tupl
     settings = dict(settings)
     try:
         if settings.get("backend", "inductor") == "inductor":
-            options = settings.get("options") or torch._inductor.list_mode_options(settings.pop("mode", "default"))
-            settings["options"] = {"fallback_random": True, **options}  # so that it draws what eager code draws
+            from ritorno.runtime.inductor import inductor_options
+
+            settings["options"] = inductor_options(settings.pop("mode", None), settings.get("options"))
         return torch.compile(entry, **settings)
     except (TypeError, RuntimeError) as error:
         raise ConfigError(f"torch_compile: {_first_line(error)}") from None
