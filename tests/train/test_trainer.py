@@ -174,3 +174,19 @@ def test_a_run_moves_between_gpu_and_cpu(project, cli, precision):
     cli("forward", "config.py", "++num_epochs", 4)
     assert scores()[-1] < 0.5 * scores()[0]
     assert len(project.outputs()) == 9
+
+
+def test_a_tiny_step_gets_one_thread_and_the_process_keeps_its_own(project, cli):
+    project.configure("""
+plain_step = train_step
+def train_step(**arguments):
+    print("threads", rf.get_run_ctx().train_flag, torch.get_num_threads())
+    plain_step(**arguments)
+""")
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        lines = {line for line in cli("config.py").splitlines() if line.startswith("threads")}
+    finally:
+        torch.set_num_threads(before)
+    assert lines == {"threads True 1", "threads False 2"}

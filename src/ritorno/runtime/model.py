@@ -4,7 +4,7 @@ import copy
 import hashlib
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ from ritorno.runtime.execution import ExecutionPolicy
 from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.options import ModelOptions
+from ritorno.runtime.threads import threads_by_batch
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, UserError, brief
 from ritorno.system.log import log
@@ -54,8 +55,9 @@ class ModelRunner:
         mirror = rf_module_to_pt_module(self.module) if isinstance(self.module, rf.Module) else self.module
         self.torch_module = (mirror.to(self._float_dtype) if self._float_dtype else mirror).to(self.device)
         self._unbounded = set(self._nonfinite_weights())
-        size = sum(parameter.numel() for parameter in mirror.parameters())
+        self._size = size = sum(parameter.numel() for parameter in mirror.parameters())
         self.execution = ExecutionPolicy(self.module, self.device, size, options.packed_tensors)
+        self._fit_threads: Callable[[Batch], None] | None = None
         log.info("Model: %s, %s parameters", type(self.module).__name__, f"{size:,}")
         log.debug("%s", mirror)
 
@@ -88,8 +90,11 @@ class ModelRunner:
         self.torch_module.train(training)
         if self.options.reset_dev_memory_caches:
             garbage_collect()
-        with self._new_context(), torch.set_grad_enabled(training):
+        with self._new_context(), torch.set_grad_enabled(training), ExitStack() as stack:
             self.execution.begin_pass(training=training)
+            if training and self.device.type == "cpu":
+                self._fit_threads = stack.enter_context(threads_by_batch(self._size))
+                stack.callback(setattr, self, "_fit_threads", None)
             yield
 
     def begin_step(
@@ -124,6 +129,8 @@ class ModelRunner:
         """
         set_run_ctx(run_ctx or self.begin_step(**settings))
         self.execution.begin_step(batch)
+        if self._fit_threads:
+            self._fit_threads(batch)
         extern_data = inputs(batch)
         for tensor in extern_data.data.values() if self._float_dtype else ():
             if isinstance(tensor.raw_tensor, torch.Tensor) and tensor.raw_tensor.is_floating_point():
