@@ -1,4 +1,4 @@
-"""A team that shards weights, gradients and optimizer state with FSDP2. A block is whole only while it runs."""
+"""A strategy that shards weights, gradients and optimizer state with FSDP2. A block is whole only while it runs."""
 
 from collections import Counter
 from collections.abc import Iterator
