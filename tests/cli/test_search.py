@@ -245,7 +245,7 @@ def test_short_empty_and_damaged_audio_gets_an_output(cli):
     assert "WER 50.00% (0 substituted, 2 deleted" in cli("search", "config.py")
     Path("long.wav").write_bytes(b"no sound at all")
     configure(SPEECH + "dev['skip_damaged_audio'] = True")
-    assert "skipped" in cli("search", "config.py", "--output", "out")
+    assert "skipped" in cli("search", "config.py", "--output", "out", "--force")
     assert lines_of("out") == ["", "", "", "b"]
 
 
@@ -265,7 +265,7 @@ def test_short_empty_and_damaged_audio_gets_an_output(cli):
         ("search_references = 'nothing'", [], "Cannot read nothing"),
         ("search_references, search_step = {'line-0': 'a'}, print", [], "no reference for 4 ids"),
         ("", ["--input", "nothing"], "The input nothing is not there"),
-        ("", ["--input", "dev.txt", "--output", "dev.txt"], "a file that the search reads"),
+        ("", ["--input", "dev.txt", "--output", "dev.txt"], "also an input"),
         ("", ["--output", "run/model.003.pt"], "would replace a checkpoint"),
         ("", ["--output", "run"], "no plain file"),
         ("dev = {'class': 'HDFDataset'}", ["--input", "dev.txt"], "HDFDataset does not tell"),

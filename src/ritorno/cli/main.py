@@ -26,6 +26,7 @@ TASKS = {
     "search": "decode search_data or --input with a trained model, and score the hypotheses",
 }
 TOOLS = [module.name.replace("_", "-") for module in pkgutil.iter_modules(tools.__path__)]
+_SEARCH_FLAGS = {"input": "search_input", "output": "search_output_file", "force": "search_replace_output"}
 Command = tuple[Callable[[], int | None], argparse.Namespace]  # its work, and its arguments
 
 
@@ -82,7 +83,7 @@ def _read_job(argv: Sequence[str]) -> Command:
             parser.error(f"the command needs a config file{', before --input' if arguments.input else ''}")
     elif not Path(files[0]).exists() and (close := closest(files[0], [*TASKS, *TOOLS], 0.75)):
         parser.error(f"{files[0]!r} is neither a command nor a file. Did you mean {close!r}?")
-    for flag, name in ("input", "search_input"), ("output", "search_output_file"):
+    for flag, name in _SEARCH_FLAGS.items():
         if value := getattr(arguments, flag):
             if overrides.setdefault("task", "search") != "search":
                 parser.error(f"--{flag} is for the command search")
@@ -124,6 +125,7 @@ def job_parser(*, lists_tools: bool = False) -> argparse.ArgumentParser:
     parser.add_argument("config", nargs="+", metavar="CONFIG", help="a Python file of any name; several run in turn")
     parser.add_argument("--input", nargs="+", metavar="FILE", help="search: audio files or a text file to decode")
     parser.add_argument("--output", metavar="FILE", help="search: where the hypotheses go")
+    parser.add_argument("--force", action="store_true", help="search: replace a file that this search did not write")
     parser.add_argument("--ranks", type=int, default=1, metavar="N", help="run as N processes, one for each GPU")
     parser.add_argument("-V", "--version", action="version", version=f"ritorno {__version__}")
     return _with_traceback_flag(parser)

@@ -1,7 +1,7 @@
 """RETURNN's scripts, as Ritorno's commands. The folder that `ritorno returnn-root` writes calls `run_script`.
 
 Each function below takes a script's arguments under their old names, and yields the commands that do its work.
-Those replace their outputs, as the scripts do: a workflow manager runs an interrupted job again.
+Those get --backup: a workflow manager runs an interrupted job again, and must not be stopped by what that has left.
 """
 
 import argparse
@@ -76,7 +76,7 @@ def _average(
 ) -> Commands:
     """`ritorno average`."""
     names = [name for word in checkpoints for name in (word.split(separator) if separator else [word])]
-    yield ["average", *(f"{prefix}{name}{postfix}" for name in names), *_flags(output=output_path, force=True)]
+    yield ["average", *(f"{prefix}{name}{postfix}" for name in names), *_flags(output=output_path, backup=True)]
 
 
 def _inspect_checkpoint(
@@ -128,13 +128,13 @@ def _export(
 ) -> Commands:
     """`ritorno export`."""
     _idle(device=device != "cpu", verbosity=verbosity)
-    flags = _flags(output=out_onnx_filename, force=True, input_names=input_names, output_names=output_names)
+    flags = _flags(output=out_onnx_filename, backup=True, input_names=input_names, output_names=output_names)
     yield ["export", config, *_overrides(load=checkpoint), *flags]
 
 
 def _hdf_dump(source: str, hdf_filename: str, *, start_seq: str = "", end_seq: str = "", epoch: str = "") -> Commands:
     """`ritorno dump --format hdf`."""
-    flags = _flags(format="hdf", output=hdf_filename, force=True, first=start_seq, last=end_seq, epoch=epoch)
+    flags = _flags(format="hdf", output=hdf_filename, backup=True, first=start_seq, last=end_seq, epoch=epoch)
     yield ["dump", source, *flags]
 
 
@@ -167,10 +167,10 @@ def _dump_dataset(
         return
     if type != "null":
         kind, file = _DUMP_FILES.get(type, (_DUMP_TYPES.get(type, type), "" if type == "numpy" else None))
-        flags = _flags(format=kind, output=file is not None and dump_prefix + file, force=True, limit=stdout_limit)
+        flags = _flags(format=kind, output=file is not None and dump_prefix + file, backup=True, limit=stdout_limit)
         yield ["dump", *data, *limits, *flags, *_flags(key=kind != "tags" and key, postfix=dump_postfix)]
     if stats or dump_stats:
-        yield ["dump", *data, *limits, *_flags(format="stats", key=key, output=dump_stats)]
+        yield ["dump", *data, *limits, *_flags(format="stats", key=key, output=dump_stats, backup=True)]
 
 
 def _dump_strings(
@@ -185,7 +185,7 @@ def _dump_strings(
 ) -> Commands:
     """`ritorno dump --format texts`."""
     _idle(verbosity=verbosity)
-    flags = _flags(format="texts", output=out, force=True, first=startseq, last=_last(endseq), key=key)
+    flags = _flags(format="texts", output=out, backup=True, first=startseq, last=_last(endseq), key=key)
     yield ["dump", *([dataset] if dataset else [config, "--dataset=eval"]), *flags]
 
 
@@ -217,7 +217,7 @@ def _bliss_to_ogg_zip(
     """`ritorno ogg-zip`."""
     _idle(no_cleanup=no_cleanup, ffmpeg_loglevel=ffmpeg_loglevel, raw_sample_rate=raw_sample_rate)
     audio = "none" if no_ogg else "copy" if no_conversion else "encode"
-    flags = _flags(output=output, force=True, segments=subset_segment_file, audio=audio, codec=ffmpeg_acodec)
+    flags = _flags(output=output, backup=True, segments=subset_segment_file, audio=audio, codec=ffmpeg_acodec)
     flags += _flags(sample_rate=ffmpeg_resample.lstrip("0"), channels=number_of_channels.lstrip("0"))
     yield ["ogg-zip", bliss_filename, *flags, *_flags(features=sprint_cache, frame_rate=feat_sample_rate)]
 
@@ -239,7 +239,7 @@ def _word_error_rate(
         if not refs:
             refs = f"{folder}/references.py"
             yield from _dump_strings(out=refs, config=config, dataset=dataset, key=key)
-        yield ["score", refs, hyps, *_flags(output=out, spare_hypotheses=not expect_full)]
+        yield ["score", refs, hyps, *_flags(output=out, backup=True, spare_hypotheses=not expect_full)]
 
 
 SCRIPTS: dict[str, Callable[..., Commands]] = {

@@ -1,14 +1,11 @@
 """How the tools' arguments name a config or a dataset. Importing this is quick, as `ritorno --help` needs."""
 
 import argparse
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ritorno.cli.overrides import split_overrides
-from ritorno.system.atomic import require_writable
 from ritorno.system.errors import ConfigError, did_you_mean
 
 if TYPE_CHECKING:
@@ -29,24 +26,6 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a number from 1 up, not {text!r}")
     return int(text)
-
-
-def add_force(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace the output if it is there")
-
-
-def check_output(output: Path, inputs: Sequence[str | Path], *, force: bool) -> None:
-    """Any file with content may be someone's data, even one that the config reads."""
-    require_writable(output)
-    if not output.exists():
-        return
-    if not output.is_file():
-        raise ConfigError(f"The output {output} is no plain file. Name one.")
-    # A word can be a dataset dict, and so too long for `Path.exists`.
-    if any(os.path.exists(name) and output.samefile(name) for name in inputs):  # noqa: PTH110
-        raise ConfigError(f"The output {output} is also an input. Choose another.")
-    if output.stat().st_size and not force:
-        raise ConfigError(f"{output} is there already. Choose another output, or replace it with --force.")
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from ritorno.system.log import warn_once
 _SAME_RESULTS = {
     *("batch_size", "batch_size_dev", "max_seqs", "torch_dataloader_opts", "device", "task", "log", "log_verbosity"),
     *("search_each_epoch", "search_metric", "search_references", "search_output_file", "search_output_file_format"),
+    "search_replace_output",
 }
 
 

@@ -38,6 +38,9 @@ class JobOptions:
     PYTORCH_CUDA_ALLOC_CONF: str | None = option(
         "Configures torch's GPU allocator, as the environment variable of that name does.", None
     )
+    search_replace_output: bool = option(
+        "Let a search replace a file that it [did not write](tools.md#outputs), as `--force` does.", False
+    )
     use_lovely_tensors: bool = option("Print tensors with the package `lovely-tensors`, if it is installed.", False)
 
 

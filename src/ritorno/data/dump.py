@@ -39,6 +39,10 @@ class Moments:
         return {"mean": self.mean, "std_dev": np.sqrt(self._squares / self.count), "min": self.min, "max": self.max}
 
 
+def statistics_files(prefix: str) -> dict[str, Path]:
+    return {name: Path(f"{prefix}.{name}.txt") for name in ("mean", "std_dev", "min", "max", "info")}
+
+
 def statistics(records: Iterable[Record], key: str, prefix: str | None) -> dict[str, np.ndarray]:
     """With a prefix, each also goes to a file such as `PREFIX.mean.txt`, one number a line."""
     moments, count = Moments(), 0
@@ -50,22 +54,23 @@ def statistics(records: Iterable[Record], key: str, prefix: str | None) -> dict[
     if not moments.count:
         raise DataError(f"There are no frames of {key!r} to take the mean of.")
     if prefix:
+        files = statistics_files(prefix)
         for name, values in moments.by_name().items():
-            write_lines(Path(f"{prefix}.{name}.txt"), (f"{value:.18e}" for value in np.ravel(values)))
-        write_lines(
-            Path(f"{prefix}.info.txt"), dict_lines({"num_seqs": count, "total_data_len": moments.count}.items())
-        )
+            write_lines(files[name], (f"{value:.18e}" for value in np.ravel(values)))
+        write_lines(files["info"], dict_lines({"num_seqs": count, "total_data_len": moments.count}.items()))
     return moments.by_name()
 
 
-def write_arrays(records: Iterable[tuple[int, Record]], names: Mapping[str, str], prefix: str, postfix: str) -> None:
-    """A file of text for each sequence and key: the prefix, the sequence's number, the key's name and the postfix."""
+def array_files(
+    records: Iterable[tuple[int, Record]], names: Mapping[str, str], prefix: str, postfix: str
+) -> Iterator[tuple[Path, list[str]]]:
+    """Yield the path and the lines of a text file for each numbered sequence and each key of `names`."""
     for number, record in records:
         for key, name in names.items():
             array = np.atleast_1d(record.data[key])
             style = "{:.18e}" if array.dtype.kind == "f" else "{}"
-            rows = (" ".join(map(style.format, np.ravel(row).tolist())) for row in array)
-            write_lines(Path(f"{prefix}{number}.{name}{postfix}"), rows)
+            rows = [" ".join(map(style.format, np.ravel(row).tolist())) for row in array]
+            yield Path(f"{prefix}{number}.{name}{postfix}"), rows
 
 
 def lines_of(

@@ -1,9 +1,12 @@
 """Writers of the files that HDFDataset reads, here and in RETURNN. A file appears whole at `close`, or not at all."""
 
+import io
 import math
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +16,7 @@ import numpy as np
 
 from ritorno.data.piece import Record
 from ritorno.data.protocol import read_records
+from ritorno.system.atomic import commit_draft, draft_of, unwritable
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.text.files import FilePath
 
@@ -20,19 +24,57 @@ _INPUTS = "inputs"
 _BUFFERED_BYTES = 2**24
 
 
+class _Draft(io.FileIO):
+    """A file that keeps its first write error in `error`. HDF5 must not see one: it then crashes the process."""
+
+    error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content).cast("B")
+        size = len(rest)
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
+            return size or 0
+
+
+def _discard(file: h5py.File, draft: _Draft, path: Path) -> None:
+    """Close both, and delete the draft unless it has been committed."""
+    with suppress(OSError, RuntimeError):
+        file.close()
+    with suppress(OSError):
+        draft.close()
+    path.unlink(missing_ok=True)
+
+
 class _Writer:
     """Sequences are gathered and written many at a time, which is far quicker than growing the arrays for each."""
 
     def __init__(self, filename: FilePath, *, extend: bool) -> None:
         self.filename = os.fspath(filename)
-        path = Path(filename)
-        self._draft = path.with_name(f".{path.name}.part")
+        self._path = Path(filename).absolute()
+        draft = draft_of(self._path)
         try:
             if extend:
-                shutil.copyfile(path, self._draft)
+                shutil.copyfile(self._path, draft)
+            self._draft = _Draft(draft, "r+" if extend else "w+")
             self._file = h5py.File(self._draft, "r+" if extend else "w")
         except OSError as error:
-            raise self._unwritable(error) from error
+            with suppress(OSError):
+                draft.unlink()
+            raise unwritable(Path(filename), error) from error
+        # This also runs if the writer is dropped, or the process exits, without `close`.
+        self._discard = weakref.finalize(self, _discard, self._file, self._draft, draft)
+        self._is_committed = False
         self._arrays = {key: self._file["targets/data"][key] for key in self._file.get("targets/data", ())}
         if _INPUTS in self._file:
             self._arrays[_INPUTS] = self._file[_INPUTS]
@@ -83,28 +125,45 @@ class _Writer:
         tags, sequences = [tag for tag, _ in self._pending], [arrays for _, arrays in self._pending]
         table = self._growing("seqLengths", (2 if keys in ([], [_INPUTS]) else len(keys),), np.int32)
         lengths = np.zeros((len(tags), table.shape[1]), np.int32)
-        try:
+        with self._writing():
             for column, key in enumerate(keys):
                 lengths[:, column] = [len(arrays.get(key, ())) for arrays in sequences]
                 if parts := [arrays[key] for arrays in sequences if key in arrays]:
                     _extend(self._arrays[key], np.concatenate(parts))
             _extend(table, lengths)
             _extend(self._growing("seqTags", (), h5py.string_dtype()), np.array(tags, object))
-        except OSError as error:
-            raise self._unwritable(error) from error
         self._pending, self._pending_bytes = [], 0
 
-    def _unwritable(self, error: OSError) -> DataError:
-        return DataError(f"Cannot write {self.filename}: {os.strerror(error.errno) if error.errno else error}.")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """If a write in the block fails, delete the draft and raise a DataError."""
+        try:
+            try:
+                yield
+            finally:
+                if self._draft.error:  # It is the cause of whatever HDF5 has raised since.
+                    raise self._draft.error
+        except OSError as error:
+            self._discard()
+            raise unwritable(Path(self.filename), error) from error
 
     def close(self) -> None:
-        if self._file:
+        """Make the file appear. Raise a DataError if this or an earlier write has failed."""
+        if self._is_committed:
+            return
+        if not self._file:
+            raise DataError(f"{self.filename} is not written, since its writer has failed or been dropped before.")
+        try:
             self._flush()
-            self._file.attrs.update(numSeqs=self._count, numTimesteps=len(self._arrays.get(_INPUTS, ())))
-            self._file.close()
-            with self._draft.open("rb") as file:
-                os.fsync(file.fileno())
-            self._draft.replace(self.filename)
+            with self._writing():
+                self._file.attrs.update(numSeqs=self._count, numTimesteps=len(self._arrays.get(_INPUTS, ())))
+                self._file.close()
+            with self._writing():
+                self._draft.close()
+                commit_draft(self._path)
+            self._is_committed = True
+        finally:
+            self._discard()
 
     def __enter__(self) -> Self:
         return self
@@ -113,8 +172,7 @@ class _Writer:
         if failure is None:
             self.close()
         else:  # A file with some of the sequences would pass for one with all.
-            self._file.close()
-            self._draft.unlink(missing_ok=True)
+            self._discard()
 
 
 def _names(labels: Sequence[str]) -> np.ndarray:

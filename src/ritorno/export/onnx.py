@@ -9,11 +9,13 @@ import torch
 
 from ritorno.export.onnx_step import Raws, Step
 from ritorno.export.onnx_substitutes import quiet_exporter, trace_to_onnx
+from ritorno.system.atomic import atomic_path
 from ritorno.system.errors import ConfigError, UserError
 from ritorno.system.extras import import_extra
 from ritorno.system.log import log, warn_once
 
 TOLERANCE = 1e-3  # of an output's largest magnitude, or of 1
+_MAX_FILE_BYTES = 2**31
 # The number of sequences, and the longest one's share of the full length. The first is traced, and the others checked.
 _BATCHES = (3, 0.61), (1, 1.0), (2, 0.86), (5, 0.47), (4, 0.72)
 
@@ -51,9 +53,8 @@ def export_onnx(
     if both := [name for name in outputs if name in inputs]:
         raise ConfigError(f"{both[0]!r} is the name of an input and of an output. ONNX needs another for the output.")
     options = {"input_names": inputs, "output_names": outputs, "dynamic_axes": step.dynamic_axes(), "verbose": False}
-    draft = path.with_name(f".{path.name}.part")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    _require_room_for_weights(step, path)
+    with atomic_path(path) as draft:
         try:
             with quiet_exporter():
                 arguments: tuple[Raws, Raws] = {name: traced[name] for name in inputs}, {}
@@ -66,13 +67,20 @@ def export_onnx(
             refusal = ExportError(f"The model cannot be exported: {_gist(error)}")
             raise refusal.with_traceback(error.__traceback__) from error  # which has the user's line
         worst = max(_difference(step, session, batch) for batch in others)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
     for title, values in ("Input", session.get_inputs()), ("Output", session.get_outputs()):
         for value in values:
             log.info("%s %s: %s [%s]", title, value.name, value.type[7:-1], ", ".join(map(str, value.shape)))
     log.info("Wrote %s. On %d batches of other shapes, onnxruntime differs by %.1e at most.", path, len(others), worst)
+
+
+def _require_room_for_weights(step: Step, path: Path) -> None:
+    """Beyond ONNX's limit, torch writes each weight to a file of its name, and replaces any file that is there."""
+    size = sum(tensor.nbytes for tensor in (*step.parameters(), *step.buffers()))
+    if size >= _MAX_FILE_BYTES and any(path.parent.glob("*")):
+        raise ExportError(
+            f"The weights exceed ONNX's 2 GB for one file, so each gets its own file in {path.parent}, "
+            "where it could replace another model's. Name an output in a new folder."
+        )
 
 
 def _run(step: Step, batch: Raws) -> Raws:

@@ -23,23 +23,35 @@ from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.output import formatted, in_corpus_order, write_lines
 from ritorno.inference.search.run import Decoded, decode, given_references, score_of
 from ritorno.inference.search.select import chosen_model
+from ritorno.jobs.search_output import SearchOutput, search_output
 from ritorno.report.metrics import metrics_path
 from ritorno.report.searches import keep_search
 from ritorno.runtime.inputs import declare
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.passes import PassCallback
-from ritorno.system.atomic import require_writable
-from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
 from ritorno.system.ranks import own_rank
 from ritorno.text.scoring import Score
 
 
 def search(config: Config, watch: PassCallback, *, prints: bool = True) -> tuple[Sequence[Decoded], Score | None]:
-    """Without an output file, the hypotheses go to the terminal if it `prints`."""
-    model_options, options = read_options(config, ModelOptions), read_options(config, SearchOptions)
+    """Return the hypotheses and their score. Without an output file, they go to the terminal if it `prints`."""
+    options = read_options(config, SearchOptions)
     inputs = [Path(name) for name in read_paths("search_input", options.search_input)] if options.search_input else []
-    output = _output(config, options, inputs)
+    with search_output(config, options, inputs) as output:
+        return _search(config, options, inputs, output, watch, prints=prints)
+
+
+def _search(
+    config: Config,
+    options: SearchOptions,
+    inputs: Sequence[Path],
+    destination: SearchOutput | None,
+    watch: PassCallback,
+    *,
+    prints: bool,
+) -> tuple[Sequence[Decoded], Score | None]:
+    model_options, output = read_options(config, ModelOptions), destination.path if destination else None
     if inputs:
         options = _for_input(config, options, inputs)
     options = replace(options, search_references=given_references(options))
@@ -47,6 +59,8 @@ def search(config: Config, watch: PassCallback, *, prints: bool = True) -> tuple
     if blanks := in_corpus_order({}, data.dataset):  # A tag that has no reference, or cannot be written, shows now.
         score_of(blanks, options)
         formatted(blanks, options.search_output_file_format)
+    if destination:
+        destination.check(blanks)
     allow_random = config.bool("allow_random_model_init", False)
     store = build_store(config)
     model = chosen_model(model_options, store, options, allow_random=allow_random)
@@ -86,23 +100,6 @@ def _for_input(config: Config, options: SearchOptions, inputs: Sequence[Path]) -
         search_vocab=options.search_vocab or target_vocabulary(like, labels),
         search_references=options.search_references if "search_references" in config.command_line else None,
     )
-
-
-def _output(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> Path | None:
-    """With `--input`, only an output on the command line counts: the config's is for the results on its own data."""
-    is_for_other_data = "search_input" in config.command_line and "search_output_file" not in config.command_line
-    if options.search_output_file in (None, "", "-") or is_for_other_data:
-        return None
-    path, references = Path(str(options.search_output_file)).expanduser(), options.search_references
-    kept = [*inputs, *config.files, *([references] if isinstance(references, str | Path) else [])]
-    if path.exists() and not path.is_file():
-        raise ConfigError(f"The output {path} is no plain file. Name one, or none for the terminal.")
-    if path.suffix == ".pt" or path.resolve() in [Path(file).resolve() for file in kept]:
-        raise ConfigError(
-            f"The output {path} would replace a checkpoint, or a file that the search reads. Choose another."
-        )
-    require_writable(path)
-    return path
 
 
 def _show(text: str) -> None:

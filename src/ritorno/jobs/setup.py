@@ -9,6 +9,7 @@ from typing import Any
 from ritorno import compat
 from ritorno.compat.dialects import runnable
 from ritorno.config.build import apply_behavior, read_options
+from ritorno.config.job_files import refuse_inputs_as_outputs
 from ritorno.config.load import load_config, new_config
 from ritorno.config.table import JobOptions
 from ritorno.config.values import Config, global_config_ctx
@@ -27,6 +28,7 @@ def loaded_config(files: Sequence[str], overrides: Mapping[str, Any]) -> Iterato
     config = new_config()
     with global_config_ctx(config):
         load_config(config, files, overrides)
+        refuse_inputs_as_outputs(config)
         yield runnable(config)
 
 

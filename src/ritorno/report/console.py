@@ -1,6 +1,8 @@
 """Where the log goes: progress to standard output, warnings and errors to standard error, and all to the log files."""
 
 import logging
+import os
+import re
 import string
 import sys
 import time
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import forget_warnings, log, warn_once
+from ritorno.system.outputs import head_of, read_mark, write_mark
 
 if TYPE_CHECKING:  # the table imports torch, which `ritorno --help` must not
     from ritorno.config.table import ReportOptions
@@ -19,6 +22,12 @@ if TYPE_CHECKING:  # the table imports torch, which `ritorno --help` must not
 EACH_STEP = logging.DEBUG - 1
 _LEVELS = logging.ERROR, logging.WARNING, logging.INFO, logging.INFO, logging.DEBUG, EACH_STEP
 _FORMATS = {"default": "", "raw": "", "timed": "%Y-%m-%d %H:%M:%S ", "verbose": "%Y-%m-%d %H:%M:%S "}
+_LOG_MARK = "log"
+_LOG_NAME = re.compile(r"(?<![a-z])log(?![a-z])", re.IGNORECASE)
+_LOG_CONTENT = re.compile(
+    rb"Ritorno \d\S*: (train|eval|forward|search|config:)|RETURNN starting up|Device: (cpu|cuda)"
+    rb"|\A[-\d :]*(Warning|Error): "  # all that a low verbosity leaves
+)
 
 
 class _Labelled(logging.Formatter):
@@ -83,14 +92,33 @@ def configure_log(options: "ReportOptions") -> None:
             raise ConfigError(f"log is {name!r}, but Ritorno logs to files only. Pipe its output in the shell.")
         if name != "stdout":
             path = Path(string.Template(name).safe_substitute(date=time.strftime("%Y-%m-%d-%H-%M-%S", time.gmtime())))
-            try:
-                path.expanduser().parent.mkdir(parents=True, exist_ok=True)
-                _add(_LogFile(path.expanduser(), encoding="utf-8", errors="backslashreplace"))
-            except OSError as error:
-                raise ConfigError(f"Cannot write the log {path}: {error.strerror}.") from None
+            _add_file(path.expanduser())
     for handler in log.handlers:
         if isinstance(handler.formatter, _Labelled):
             handler.formatter.datefmt = max(map(_FORMATS.__getitem__, formats), default="")
+
+
+def _add_file(path: Path) -> None:
+    if not _may_append_to(path):
+        raise ConfigError(f"log is {str(path)!r}, but that file holds something else. Choose another, such as job.log.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _add(_LogFile(path, encoding="utf-8", errors="backslashreplace"))
+    except OSError as error:
+        raise ConfigError(f"Cannot write the log {path}: {error.strerror}.") from None
+    write_mark(path, _LOG_MARK)
+
+
+def _may_append_to(path: Path) -> bool:
+    """Return whether a file is empty or a log. Schedulers and users' scripts may have written its first lines."""
+    head = head_of(path, 2**16)
+    if not head or read_mark(path) == _LOG_MARK or _LOG_NAME.search(path.name) or _LOG_CONTENT.search(head):
+        return True
+    for descriptor in 1, 2:  # as with `sbatch --output`
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return True
+    return False
 
 
 def _add(handler: logging.Handler) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ritorno.runtime.passes import BatchCallback, PassInfo
+from ritorno.system.atomic import atomic_path
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log, warn_once
+from ritorno.system.outputs import Existing, guard_output
 
-_TRACE = "torch_profile.json"
+_TRACE = Path("torch_profile.json")
 _DEFAULTS = {"profile_memory": True, "record_shapes": True, "with_stack": True, "with_flops": True}
 _SCHEDULE = {"skip_first": 10, "wait": 5, "warmup": 3, "active": 3, "repeat": 1}
 
@@ -56,7 +59,8 @@ class Profiler:
         if self._hand_on:  # a trace can be exported only once
             self._hand_on(profile)
             return
-        profile.export_chrome_trace(_TRACE)
+        with guard_output(_TRACE, "profile", Existing.SET_ASIDE), atomic_path(_TRACE) as draft:
+            profile.export_chrome_trace(str(draft))
         log.info("Saved %s. Perfetto and chrome://tracing show it.", _TRACE)
 
     def _exit_if_done(self) -> None:

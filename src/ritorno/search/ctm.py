@@ -1,20 +1,24 @@
 """Word times in NIST's CTM format: lines of `recording channel start duration word confidence`."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ritorno.dims import TensorDict
 from ritorno.dims.dim import as_vocabulary
-from ritorno.system.atomic import atomic_write, require_writable
+from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.log import log
+from ritorno.system.outputs import Existing, guard_output, head_of
 from ritorno.text import Vocabulary
 from ritorno.text.files import FilePath
 from ritorno.text.spelling import words_of
 
 _OUTPUTS = "labels", "starts", "ends", "confidences", "scores"
+_FIRST_LINE = re.compile(rb"\S+ 1 \d+\.\d{3} \d+\.\d{3} \S+ \d\.\d{3}\n|;; \S+ has no alignment\n")
 
 
 class CtmWriter:
@@ -26,12 +30,16 @@ class CtmWriter:
         self._path, self._vocab_spec, self._seconds = Path(path).expanduser(), vocab, seconds_per_frame
 
     def init(self) -> None:
-        require_writable(self._path)
-        self._vocab = as_vocabulary(self._vocab_spec)
+        with self._guard():  # A file that is in the way is refused before the work.
+            self._vocab = as_vocabulary(self._vocab_spec)
         if not isinstance(self._vocab, Vocabulary):
             raise ConfigError(f"CtmWriter needs a vocabulary or the dict of one, not {brief(self._vocab)}.")
         self._entries: dict[str, str] = {}
         self._unaligned: list[str] = []
+
+    def _guard(self) -> AbstractContextManager[None]:
+        is_alike = _FIRST_LINE.match(head_of(self._path))
+        return guard_output(self._path, "ctm", Existing.SET_ASIDE if is_alike else Existing.REFUSE)
 
     def process_seq(self, *, seq_tag: str, outputs: TensorDict) -> None:
         if not outputs.data.keys() >= set(_OUTPUTS):
@@ -47,7 +55,7 @@ class CtmWriter:
             self._unaligned.append(seq_tag)
 
     def finish(self) -> None:
-        with atomic_write(self._path) as file:
+        with self._guard(), atomic_write(self._path) as file:
             file.writelines(entry.encode() for _, entry in sorted(self._entries.items()))  # as sclite wants them
         log.info("Wrote %s, the word times of %d sequences", self._path, len(self._entries) - len(self._unaligned))
         if self._unaligned:

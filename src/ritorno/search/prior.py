@@ -1,6 +1,7 @@
 """A model's prior over its labels: estimating it, and subtracting it."""
 
 import os
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -12,9 +13,10 @@ from ritorno.dims import Tensor, TensorDict
 from ritorno.dims.tensor import wrap
 from ritorno.search.frames import batch_time_rest
 from ritorno.search.scorer import Scorer, Scores
-from ritorno.system.atomic import atomic_write, require_writable
+from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError, DataError, DimError, brief
 from ritorno.system.log import log
+from ritorno.system.outputs import Existing, guard_output, head_of
 from ritorno.text.files import FilePath, numbered_lines, read_text
 
 FORMAT = 1
@@ -80,8 +82,12 @@ class PriorEstimator:
         self._path, self._output = Path(path).expanduser(), output
 
     def init(self) -> None:
-        require_writable(self._path)
-        self._total, self._frames = np.zeros(()), 0
+        with self._guard():  # A file that is in the way is refused before the work.
+            self._total, self._frames = np.zeros(()), 0
+
+    def _guard(self) -> AbstractContextManager[None]:
+        is_prior = head_of(self._path).startswith(_MARK.encode())
+        return guard_output(self._path, "prior", Existing.SET_ASIDE if is_prior else Existing.REFUSE)
 
     def process_seq(self, *, seq_tag: str, outputs: TensorDict) -> None:
         if self._output not in outputs.data:
@@ -98,6 +104,6 @@ class PriorEstimator:
         if not self._frames:
             raise DataError("There was no frame to estimate a prior from.")
         header = f"{_MARK[2:]} {FORMAT}"
-        with atomic_write(self._path) as file:
+        with self._guard(), atomic_write(self._path) as file:
             np.savetxt(file, np.log(np.maximum(self._total / self._total.sum(), _LEAST)), "%.8f", header=header)
         log.info("Wrote %s, the prior of %d frames", self._path, self._frames)

@@ -3,7 +3,7 @@
 import errno
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -19,33 +19,56 @@ class DiskFullError(DataError):
     """A write failed for want of space or quota, so it may succeed later."""
 
 
+# By absolute path, what is called with the finished draft before that replaces it. `OutputGuard` enters its check here.
+replace_hooks: dict[Path, Callable[[Path], None]] = {}
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once the block has ended and the bytes are on disk.
 
-    On any failure the old file stays as it was.
+    On any failure the old file stays as it was, and the draft is deleted. An OSError becomes a DataError.
     """
-    draft = _draft_of(path)
+    with atomic_path(path) as draft, draft.open("wb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Like `atomic_write`, for a library that opens the file itself."""
+    draft = draft_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            yield draft
+            commit_draft(path)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else DataError
-        raise kind(f"Cannot write {path}: {error.strerror or error}. Earlier files are intact.") from error
+        raise unwritable(path, error) from error
+
+
+def commit_draft(path: Path) -> None:
+    """Sync the closed draft of `path` to the disk, and rename it to `path`."""
+    draft = draft_of(path)
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    if replace_hooks and (hook := replace_hooks.get(path.absolute())):
+        hook(draft)
+    draft.replace(path)
     _sync_folder(path.parent)
+
+
+def unwritable(path: Path, error: OSError) -> DataError:
+    """Return the error for a write to `path` that has failed."""
+    kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else DataError
+    return kind(f"Cannot write {path}: {error.strerror or error}. Earlier files are intact.")
 
 
 def discard(path: Path) -> None:
     """Delete a file if it is there, and what a killed write of it has left."""
     path.unlink(missing_ok=True)
-    _draft_of(path).unlink(missing_ok=True)
+    draft_of(path).unlink(missing_ok=True)
 
 
 def set_aside(path: Path) -> Path:
@@ -63,8 +86,8 @@ def require_writable(path: Path) -> None:
         raise DataError(f"Cannot write {path}: the folder {nearest} is not writable. Choose another path.")
 
 
-def _draft_of(path: Path) -> Path:
-    """A fixed name, so that the next write reuses what a killed process left behind."""
+def draft_of(path: Path) -> Path:
+    """Return where `path` is written first. The name is fixed, so that the next write reuses what a kill left."""
     return path.with_name(f".{path.name}.part")
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, TypeGuard, cast
 
 from ritorno.system.errors import DataError
+from ritorno.system.outputs import refuse_output_as_input
 
 FilePath = str | os.PathLike
 
@@ -28,6 +29,7 @@ _WIDE_ENCODINGS = {
 @contextmanager
 def open_bytes(path: FilePath) -> Iterator[IO[bytes]]:
     """The file's content, unpacked if it is gzipped. A failure to open or read it becomes a DataError."""
+    refuse_output_as_input(path)
     try:
         with Path(path).open("rb") as file:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from ritorno.cli.sources import add_force, check_output
+from ritorno.cli.outputs import add_output_flags, guard_tool_output
 from ritorno.system.log import log
 
 SUMMARY = "write the mean of several checkpoints' weights"
@@ -13,7 +13,7 @@ SUMMARY = "write the mean of several checkpoints' weights"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="of one model; .pt may be left out")
     parser.add_argument("--output", required=True, type=Path, metavar="FILE", help="a checkpoint that `load` takes")
-    add_force(parser)
+    add_output_flags(parser)
     parser.add_argument("--allow-pickle", action="store_true", help="load files that can run code; only if trusted")
 
 
@@ -21,8 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ritorno.checkpoint import format as checkpoint
 
     paths = [checkpoint.named_file("A checkpoint", name) for name in arguments.checkpoints]
-    check_output(arguments.output, paths, force=arguments.force)
-    mean = checkpoint.mean_of(paths, partial(checkpoint.read, allow_pickle=arguments.allow_pickle)).content
-    epoch = max(filter(None, mean["merged_epochs"]), default=None)
-    checkpoint.write(arguments.output, {**mean, "epoch": epoch, "step": max(mean["merged_steps"])})
+    with guard_tool_output(arguments.output, arguments, [*arguments.checkpoints, *paths]):
+        mean = checkpoint.mean_of(paths, partial(checkpoint.read, allow_pickle=arguments.allow_pickle)).content
+        epoch = max(filter(None, mean["merged_epochs"]), default=None)
+        checkpoint.write(arguments.output, {**mean, "epoch": epoch, "step": max(mean["merged_steps"])})
     log.info("Wrote the mean of %d checkpoints to %s", len(paths), arguments.output)

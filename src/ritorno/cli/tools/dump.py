@@ -4,12 +4,15 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ritorno.cli.sources import SOURCE_HELP, add_dataset_arguments, add_force, check_output, count, dataset_of
+from ritorno.cli.outputs import add_output_flags, guard_tool_output
+from ritorno.cli.sources import SOURCE_HELP, add_dataset_arguments, count, dataset_of
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import log
+from ritorno.system.outputs import Existing
 
 if TYPE_CHECKING:
     from ritorno.config.values import Config
@@ -25,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="+", metavar="SOURCE", help=SOURCE_HELP)
     add("--output", metavar="FILE", help="the terminal by default; for stats and arrays, how the files' names start")
-    add_force(parser)
+    add_output_flags(parser)
     add("--format", choices=_FORMATS, help="hdf for an output that is named so, and else values")
     add("--key", help="for lengths, stats and arrays (data by default), texts (raw), and values and shapes (all)")
     add_dataset_arguments(parser)
@@ -49,9 +52,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"The format {kind} needs --output.")
     if kind in ("hdf", "tags") and arguments.key:
         raise ConfigError(f"The format {kind} takes no --key.")
-    if output and kind not in ("stats", "arrays"):
-        check_output(Path(output), arguments.source, force=arguments.force)
-    with dataset_of(arguments.source, arguments.dataset) as (config, spec):
+    with ExitStack() as stack:
+        if output and kind == "stats":
+            for path in dump.statistics_files(output).values():
+                stack.enter_context(guard_tool_output(path, arguments, arguments.source, Existing.REFUSE_UNLESS_EQUAL))
+        elif output and kind != "arrays":
+            stack.enter_context(guard_tool_output(Path(output), arguments, arguments.source))
+        config, spec = stack.enter_context(dataset_of(arguments.source, arguments.dataset))
         ordering = config.typed_value("batching") if arguments.dataset in (None, "train") else None
         dataset = init_dataset(spec, default_kwargs={"seq_ordering": ordering} if ordering else None)
         dataset.init_seq_order(arguments.epoch or 1, **({"seq_list": arguments.tags} if arguments.tags else {}))
@@ -66,7 +73,9 @@ def run(arguments: argparse.Namespace) -> None:
             write_hdf(output, dataset, records)
         elif kind == "arrays":
             targets = {target: f"targets.{target}" for target in dataset.get_target_list() if target != key}
-            dump.write_arrays(numbered, {key: "data", **targets}, output, arguments.postfix)
+            for path, rows in dump.array_files(numbered, {key: "data", **targets}, output, arguments.postfix):
+                with guard_tool_output(path, arguments, arguments.source, Existing.REFUSE_UNLESS_EQUAL):
+                    dump.write_lines(path, rows)
         elif kind == "stats":
             found = dump.statistics(records, key, output)
             _print(f"{name}: {dump.shown(values, arguments.limit)}" for name, values in found.items())
@@ -98,10 +107,11 @@ def _chosen(dataset: Any, config: "Config", arguments: argparse.Namespace) -> It
             yield number, record
         else:
             dropped += 1
+    if not taken:
+        cause = f"The length limits drop all {dropped}." if dropped else "--first and --last count from 0."
+        raise ConfigError(f"No sequence is chosen, so there is no output. {cause}")
     if dropped:
         log.warning("The length limits have dropped %d sequences.", dropped)
-    elif not taken:
-        log.warning("No sequence is chosen. --first and --last count from 0.")
 
 
 def _vocabularies(dataset: Any) -> dict[str, "Vocabulary"]:

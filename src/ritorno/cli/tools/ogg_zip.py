@@ -5,7 +5,8 @@ import glob
 from collections import Counter
 from pathlib import Path
 
-from ritorno.cli.sources import add_force, check_output, positive
+from ritorno.cli.outputs import add_output_flags, guard_tool_output
+from ritorno.cli.sources import positive
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.log import log
 from ritorno.text.files import numbered_lines, read_text
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("corpus", type=Path, metavar="CORPUS", help="Bliss XML, gzipped or not")
     add("--output", required=True, type=Path, metavar="ZIP", help="its name must end in .zip")
-    add_force(parser)
+    add_output_flags(parser)
     add("--segments", metavar="FILE", help="the full names of the segments to take, one a line")
     add("--audio", choices=["encode", "copy", "none"], default="encode", help="copy takes whole Ogg files as they are")
     add("--sample-rate", type=positive, metavar="HZ", help="resample to this")
@@ -28,15 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.output.suffix != ".zip":
+        raise ConfigError(f"The output is {arguments.output}, but its name must end in .zip.")
+    with guard_tool_output(arguments.output, arguments, [arguments.corpus]):
+        _convert(arguments)
+
+
+def _convert(arguments: argparse.Namespace) -> None:
     from ritorno.data.bliss import read_bliss
     from ritorno.data.ogg_zip_writer import Conversion, FeatureTimes, write_ogg_zip
 
     options = {name: vars(arguments)[name] for name in ("sample_rate", "channels", "codec", "features")}
-    if arguments.output.suffix != ".zip":
-        raise ConfigError(f"The output is {arguments.output}, but its name must end in .zip.")
     if arguments.audio != "encode" and (given := [name for name, value in options.items() if value]):
         raise ConfigError(f"--{given[0].replace('_', '-')} needs the audio to be encoded.")
-    check_output(arguments.output, [arguments.corpus], force=arguments.force)
     segments = read_bliss(arguments.corpus)
     if arguments.segments:
         wanted = {line.strip() for _, line in numbered_lines(read_text(arguments.segments))}

@@ -7,6 +7,7 @@ from pathlib import Path
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
+from ritorno.system.outputs import Existing, guard_output, head_of
 
 SUMMARY = "write a folder that stands in for a RETURNN checkout, for Sisyphus and old scripts"
 
@@ -65,13 +66,17 @@ def run(arguments: argparse.Namespace) -> None:
     }
     # Recipes also link the checkout itself into their path, under the name `returnn`.
     files = {**scripts, "returnn/__init__.py": package, "__init__.py": package}
-    is_ours = (root / "rnn.py").is_file() and _MARK.encode() in (root / "rnn.py").read_bytes()
-    if root.exists() and not is_ours and (not root.is_dir() or any(root.iterdir())):
+    if root.exists() and not _is_ours(root / "rnn.py") and (not root.is_dir() or any(root.iterdir())):
         raise ConfigError(f"{root} holds other files, and is left as it is. Name a new folder.")
     for name, text in (files if (root / DEFAULTS).exists() else {**files, DEFAULTS: _DEFAULTS}).items():
-        with atomic_write(root / name) as file:
+        existing = Existing.REPLACE if _is_ours(root / name) else Existing.REFUSE
+        with guard_output(root / name, "returnn-root", existing), atomic_write(root / name) as file:
             file.write(text.encode())
         if name in scripts:
             mode = (root / name).stat().st_mode
             (root / name).chmod(mode | (mode & 0o444) >> 2)
     log.info("In Sisyphus, set\n  returnn_root: %s\n  returnn_python_exe: %s", root.resolve(), sys.executable)
+
+
+def _is_ours(path: Path) -> bool:
+    return _MARK.encode() in head_of(path)

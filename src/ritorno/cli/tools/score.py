@@ -8,9 +8,11 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from ritorno.cli.sources import check_output, positive
+from ritorno.cli.outputs import add_output_flags, guard_tool_output
+from ritorno.cli.sources import positive
 from ritorno.system.atomic import atomic_write
 from ritorno.system.log import log
+from ritorno.system.outputs import Existing
 from ritorno.text.edits import Pair, confusions
 from ritorno.text.scoring import METRICS, TOKENIZERS, score
 from ritorno.text.transcripts import MismatchError, read_parallel, read_transcripts
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--alignments", action="store_true", help="show each utterance's errors")
     add("--json", action="store_true", help="print JSON")
     add("--output", type=Path, metavar="FILE", help="also write the bare score there, with two decimals")
+    add_output_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -50,8 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
         advice = "If the lines do not start with ids, use --no-ids. To score a part of a corpus, see --missing."
         raise MismatchError(f"{error} {advice}") from None
     if arguments.output:
-        check_output(arguments.output, paths, force=True)
-        with atomic_write(arguments.output) as file:
+        guard = guard_tool_output(arguments.output, arguments, paths, Existing.REFUSE_UNLESS_EQUAL)
+        with guard, atomic_write(arguments.output) as file:
             file.write(f"{result.score:.2f}\n".encode())
     report = result.as_dict()
     if arguments.interval:

@@ -6,6 +6,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from ritorno.system.atomic import atomic_write
+
 
 class Stats:
     """`collect` takes one sequence at a time, with the frames on its first axis."""
@@ -52,9 +54,11 @@ class Stats:
             if not self.num_seqs:
                 raise ValueError(f"There are no statistics for {output_file_prefix}: no frame was collected.")
             for name, value in self._figures().items():
-                np.savetxt(f"{output_file_prefix}.{name}.txt", np.atleast_1d(value))
+                with atomic_write(Path(f"{output_file_prefix}.{name}.txt")) as file:
+                    np.savetxt(file, np.atleast_1d(value))
             counts = {"num_seqs": self.num_seqs, "total_data_len": self.total_data_len}
-            Path(f"{output_file_prefix}.info.txt").write_text(f"{counts}\n")
+            with atomic_write(Path(f"{output_file_prefix}.info.txt")) as file:
+                file.write(f"{counts}\n".encode())
 
     def _figures(self) -> dict[str, Any]:
         figures = {"mean": self.mean, "std_dev": self.get_std_dev(), "min": self.min, "max": self.max}

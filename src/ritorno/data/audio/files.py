@@ -16,6 +16,7 @@ import numpy as np
 from ritorno.data.audio.decode import DamagedAudioError
 from ritorno.data.block import Ragged
 from ritorno.system.errors import DataError, brief
+from ritorno.system.outputs import refuse_output_as_input
 from ritorno.text.files import MAX_BYTES, unreadable
 
 _ZIP_ERRORS = (OSError, EOFError, RuntimeError, struct.error, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -38,6 +39,7 @@ class Zip(Folder):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
+        refuse_output_as_input(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 self.members = {_name_of(member): member for member in archive.infolist()}

@@ -19,6 +19,7 @@ from ritorno.data.source import Field, OpenFiles, Source, block_size_for
 from ritorno.data.tags import ListedTags, Tags
 from ritorno.system.errors import DataError
 from ritorno.system.log import warn_once
+from ritorno.system.outputs import refuse_output_as_input
 from ritorno.text import Vocabulary
 from ritorno.text.files import unreadable
 
@@ -156,6 +157,7 @@ class HdfSource(Source):
 def _open(path: str) -> Any:
     import h5py
 
+    refuse_output_as_input(path)
     return h5py.File(path, "r")
 
 

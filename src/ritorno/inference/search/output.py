@@ -3,6 +3,7 @@
 import gzip
 import math
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
 
 _LINE_BREAK = re.compile(r"\r\n?|\n")
+_MAX_BYTES = 2**28  # of an existing output that is looked at
 _IMPOSSIBLE = -1e30  # in place of -inf, which is no Python literal
 
 
@@ -42,6 +44,22 @@ def formatted(results: Sequence[Decoded], kind: OutputFormat) -> list[str]:
         )
         lines += [f"{each.tag!r}: [", *entries, "],"]
     return [*lines, "}"]
+
+
+def has_layout(path: Path, blanks: Sequence[Decoded], kind: OutputFormat) -> bool:
+    """Return whether a file has an entry for each of `blanks`, in this format. Without `blanks`, any text has."""
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+            lines = file.read(_MAX_BYTES).decode().split("\n")[:-1]
+    except (OSError, EOFError, zlib.error, UnicodeDecodeError):
+        return False
+    if kind == "txt":
+        return not blanks or len(lines) == len(blanks)
+    if kind == "ids":
+        return not blanks or [line.partition(" ")[0] for line in lines] == [each.tag for each in blanks]
+    entries = [line for line in lines[1:-1] if not line.startswith(("  (", "],"))]
+    has_tags = len(entries) == len(blanks) and all(map(str.startswith, entries, (f"{e.tag!r}: " for e in blanks)))
+    return lines[:1] == ["{"] and (has_tags or not blanks)
 
 
 def write_lines(path: Path, lines: Sequence[str]) -> None:

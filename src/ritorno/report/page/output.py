@@ -1,5 +1,6 @@
 """Writes the report to its file. Until it is called, nothing heavy is imported."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,9 +8,12 @@ from typing import TYPE_CHECKING
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError, DataError
 from ritorno.system.options import File
+from ritorno.system.outputs import Existing, guard_output, head_of
 
 if TYPE_CHECKING:
     from ritorno.report.page.runs import Results
+
+_TITLE = re.compile("<title>.* · Ritorno</title>".encode())  # of every release's page
 
 
 def write_page(results: Mapping[str, "Results"], output: File) -> Path:
@@ -23,7 +27,7 @@ def write_page(results: Mapping[str, "Results"], output: File) -> Path:
             "There is nothing to report yet. If there should be, run this in the folder and with the ++options of "
             "the training, or name its learning-rate file."
         )
-    page = render(results)
-    with atomic_write(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+    existing = Existing.REPLACE if _TITLE.search(head_of(path, 2**16)) else Existing.REFUSE
+    with guard_output(path, "report", existing), atomic_write(path) as file:
+        file.write(render(results).encode(errors="backslashreplace"))
     return path
