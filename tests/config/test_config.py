@@ -80,15 +80,13 @@ def test_warnings(load, caplog, source, message):
     assert message in caplog.text
 
 
-def test_overrides_that_come_too_late_are_reported(load, caplog):
-    load(
-        "a = 1\nb = config.int('b', 1)\nc = 1\nlearning_rates = [a, b]\nf = lambda: c",
-        a="2",
-        b="2",
-        c="2",
-        learning_rate="3",
-    )
-    assert [message.split(",")[0] for message in caplog.messages] == [
+def test_overrides_that_come_too_late_are_refused(load, caplog):
+    source = "a = num_epochs = 1\nb = config.int('b', 1)\nc = 1\nlearning_rates = [a, b] * num_epochs\nf = lambda: c"
+    assert load(source, b="2", c="2", num_epochs="3").typed_value("learning_rates") == [1, 2]
+    assert "++num_epochs has no effect on line 4" in caplog.text
+    with pytest.raises(ConfigError) as refusal:
+        load(source, a="2", b="2", c="2", learning_rate="3")
+    assert [message.split(",")[0] for message in str(refusal.value).splitlines()] == [
         "++a has no effect on line 4 of the config",
         "++learning_rate has no effect",
     ]

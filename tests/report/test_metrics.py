@@ -120,7 +120,7 @@ def test_a_new_training_sets_the_old_metrics_aside(project, cli):
 @pytest.mark.parametrize("content", ["my notes\n", '{"ritorno_metrics": 2}\n', '{"text": "a manifest"}', "[" * 10**5])
 def test_another_file_is_left_alone(project, cli, content):
     Path("other").write_text(content)
-    assert "Warning: This training writes no metrics. other " in cli("config.py", "++metrics_file", "other")
+    assert "Set another metrics_file. other " in cli("config.py", "++metrics_file", "other", code=1)
     assert Path("other").read_text() == content
     with pytest.raises(DataError, match=r"no metrics file|newer Ritorno"):
         metrics.read(Path("other"))

@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import shutil
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -310,3 +311,16 @@ def test_try_lock_never_waits_and_a_stale_file_is_no_lock(tmp_path):
     assert [second.is_locked(), first.try_lock(), second.try_lock(), second.is_locked()] == [False, True, False, True]
     first.unlock()
     assert not second.is_locked() and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("of_folder", "of_file"), [(0o700, 0o644), (0o750, 0o644), (0o755, 0o640)])
+def test_the_copy_of_a_file_that_not_all_may_read_is_private(cache, of_folder, of_file):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:  # pytest's own folders are private
+        folder, source = Path(name), Path(name, "corpus")
+        source.write_text("text")
+        folder.chmod(0o755), source.chmod(0o644)
+        entry = Path(cache.get_file(source)).parents[1]
+        assert entry.stat().st_mode == entry.parent.stat().st_mode
+        folder.chmod(of_folder), source.chmod(of_file)
+        assert Path(cache.get_file(source)).parents[1] == entry
+        assert entry.stat().st_mode & 0o777 == 0o700

@@ -5,7 +5,6 @@ torch.distributed.checkpoint, and the file has a marker for each.
 """
 
 import shutil
-import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -75,7 +74,9 @@ def with_parts(saved: Checkpoint) -> Checkpoint:
                 raise DamagedError(f"{file} is missing or damaged.")
     content, own = dict(saved.content), dict(checkpoint.read(own_file).content)
     if parts["checksums"]:
-        shards = _read_shards(folder)
+        from ritorno.checkpoint.shard_reader import read_shards
+
+        shards = read_shards(folder)
         content = replaced(
             content, lambda item: isinstance(item, dict) and _MARKER in item, lambda m: shards[m[_MARKER]]
         )
@@ -86,16 +87,6 @@ def with_parts(saved: Checkpoint) -> Checkpoint:
 def discard_parts(resume: Path, keep: Path | None = None) -> None:
     for folder in set(_folders(resume)) - {keep}:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _read_shards(folder: Path) -> dict[str, torch.Tensor]:
-    import torch.distributed.checkpoint as dcp
-
-    stored: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    tensors = {key: torch.empty(each.size, dtype=each.properties.dtype, device="cpu") for key, each in stored.items()}
-    with warnings.catch_warnings(action="ignore"):  # that it loads in one process, as it is told to
-        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    return tensors
 
 
 def _folders(resume: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ritorno.cli.overrides import split_overrides
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 SOURCE_HELP = "a config with any ++key value, an HDF file, an OggZip, a manifest of audio, or a dataset dict"
 
-_MANIFESTS = ".csv", ".tsv", ".jsonl"
+_MANIFESTS = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", "wav.scp"
 
 
 def count(text: str) -> int:
@@ -31,9 +32,12 @@ def positive(text: str) -> int:
 @contextmanager
 def config_of(words: Sequence[str], **settings: Any) -> Iterator["Config"]:
     """The scope of the config that the words give, as files and ++key value. Its own log files are left alone."""
+    from ritorno.config.source import require_config
     from ritorno.jobs.setup import loaded_config, set_up_process
 
     files, overrides = split_overrides(words)
+    for file in files:
+        require_config(file)
     with loaded_config(files, overrides | settings) as config:
         set_up_process(config)
         yield config
@@ -50,12 +54,13 @@ def dataset_of(words: Sequence[str], name: str | None) -> Iterator[tuple["Config
     from ritorno.text.literals import parse_literal
 
     first, spec = words[0], None
+    lower = first.lower()
     if first.lstrip().startswith("{"):
         spec = parse_literal(first, "The dataset dict")
-    elif first.endswith((".hdf", ".h5", ".hdf5")):
+    elif lower.endswith((".hdf", ".h5", ".hdf5")):
         spec = {"class": "HDFDataset", "files": [first]}
-    elif first.removesuffix(".gz").endswith((".zip", *_MANIFESTS)):
-        kind = "OggZipDataset" if first.endswith(".zip") else "ManifestDataset"
+    elif lower.removesuffix(".gz").endswith((".zip", *_MANIFESTS)) or Path(first, "wav.scp").is_file():
+        kind = "OggZipDataset" if lower.endswith(".zip") else "ManifestDataset"
         spec = {"class": kind, "path": first, "audio": {"features": "raw"}, "targets": None}
     if spec is not None and name:
         raise ConfigError("--dataset chooses among a config's datasets, but no config is given.")

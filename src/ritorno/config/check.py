@@ -53,7 +53,7 @@ def find_mistakes(config: Config) -> Iterator[Mistake]:
         else:
             warn_once(f"++{name} is no option. It has no effect, unless your code reads it from the global config.")
 
-    _report_idle_overrides(config, trees)
+    yield from _late_overrides(config, trees)
     for why in dict.fromkeys(NO_EFFECT.values()):
         if names := [name for name in NO_EFFECT if NO_EFFECT[name] == why and _asks(name, values, used)]:
             warn_once(f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {why}.")
@@ -73,21 +73,29 @@ def _misspelt(name: str, values: dict[str, Any]) -> Iterator[Mistake]:
         yield Mistake(name, message, fatal=is_useless)
 
 
-def _report_idle_overrides(config: Config, trees: Sequence[ast.Module]) -> None:
-    """An override comes too late for what the config computes from its own value of that name."""
+def _late_overrides(config: Config, trees: Sequence[ast.Module]) -> Iterator[Mistake]:
+    """Yield the overrides that would not apply, so that a sweep over them would run one setting under many names.
+
+    An override comes too late for what the config computes from its own value. An option still takes effect itself.
+    """
     nodes = [node for tree in trees for node in _run_at_load(tree)]
     names = [node for node in nodes if isinstance(node, ast.Name)]
     assigned = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     asked_for = {node.value for node in nodes if isinstance(node, ast.Constant)}
     for name in sorted(config.command_line.keys() & assigned - asked_for):
         if lines := [node.lineno for node in names if node.id == name and isinstance(node.ctx, ast.Load)]:
-            warn_once(
+            message = (
                 f"++{name} has no effect on line {min(lines)} of the config, which uses the config's own value. "
                 f'Have it ask for the override: {name} = config.typed_value("{name}", ...).'
             )
+            if name in OPTIONS:
+                warn_once(message)
+            else:
+                yield Mistake(name, message)
     rates = config.typed_value("learning_rates")
     if "learning_rate" in config.command_line and rates and (not isinstance(rates, dict) or 1 in rates):
-        warn_once("++learning_rate has no effect, since learning_rates gives each epoch's rate.")
+        message = "++learning_rate has no effect, since learning_rates gives each epoch's rate. Override that instead."
+        yield Mistake("learning_rate", message, fatal=config.value("task", "train") == "train")
 
 
 def _run_at_load(tree: ast.AST) -> Iterator[ast.AST]:

@@ -19,6 +19,7 @@ from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.extras import import_extra
 from ritorno.system.file_cache import get_instance
+from ritorno.system.secrets import redact
 from ritorno.text.files import FilePath, unreadable
 
 
@@ -105,8 +106,9 @@ def _load_table(library: Any, origin: Any) -> Any:
             return library.load_dataset(**origin)
         if isinstance(origin, FilePath) and Path(origin).is_dir():
             return library.load_from_disk(os.fspath(origin))
-    except (OSError, ValueError) as error:
-        raise DataError(f"Cannot load dataset_opts, {brief(origin)}: {error}") from None
+    except Exception as error:  # The library and its back ends raise many kinds, and may quote the token.
+        cause = redact(str(error) or type(error).__name__, origin)
+        raise DataError(f"Cannot load dataset_opts, {brief(origin)}: {cause}") from None
     if isinstance(origin, FilePath | list | tuple):
         return library.concatenate_datasets([_load_file(library, path) for path in read_paths("dataset_opts", origin)])
     return origin

@@ -9,12 +9,18 @@ from typing import Any
 from ritorno.dims import Dim, Tensor, TensorDict
 from ritorno.system.errors import UserError
 from ritorno.system.frames import is_users_file
+from ritorno.system.secrets import redact
 
 _MAX_FRAMES, _MAX_LINES, _MAX_VALUES = 12, 8, 8
 _REFERENCE = re.compile(r"""(?<![\w.])[A-Za-z_]\w*(?:\.\w+|\[["'][\w:-]+["']\])*""")
 
 
 def describe_failure(error: BaseException) -> str:
+    """Return the account of a failure for the log. It hides secrets, which the config's own lines can hold."""
+    return redact(_describe(error))
+
+
+def _describe(error: BaseException) -> str:
     """With no user's frame and no known cause, it is Ritorno's own bug, and the whole traceback is shown."""
     summaries = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -29,7 +35,7 @@ def describe_failure(error: BaseException) -> str:
     lines = []
     if error.__cause__ is not None and not isinstance(error, UserError):
         lines += [
-            describe_failure(error.__cause__) if error.__cause__.__traceback__ else repr(error.__cause__),
+            _describe(error.__cause__) if error.__cause__.__traceback__ else repr(error.__cause__),
             "That led to:",
         ]
     if len(own) > _MAX_FRAMES:

@@ -15,7 +15,7 @@ from ritorno.report.metrics import MetricsFile, metrics_path
 from ritorno.report.searches import forget_searches, keep_search
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.passes import BatchCallback, PassCallback, PassInfo
-from ritorno.system.errors import UserError
+from ritorno.system.errors import ConfigError, UserError
 from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped
@@ -66,6 +66,8 @@ def _opened(run: Run, options: ReportOptions) -> Iterator["_Records | _Boards"]:
                 forget_searches(path)  # They are of another training's weights.
             yield _Records(run, file)
         except (UserError, OSError) as error:
+            if options.metrics_file is not True:
+                raise ConfigError(f"Set another metrics_file. {error}") from None
             warn_once(f"This training writes no metrics. {error}")
 
 

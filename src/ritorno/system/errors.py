@@ -3,6 +3,9 @@
 import difflib
 import reprlib
 from collections.abc import Iterable
+from typing import Any
+
+from ritorno.system.secrets import HIDDEN, is_secret_name, redact
 
 
 class UserError(Exception):
@@ -41,12 +44,26 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices[:20])}{more}." if choices else "There are none."
 
 
-_brief = reprlib.Repr()
+class _Brief(reprlib.Repr):
+    """Secrets are hidden before a value is shortened, since a part of one could not be recognised afterwards."""
+
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        shown = {key: HIDDEN if is_secret_name(key) and isinstance(value, str) else value for key, value in x.items()}
+        return super().repr_dict(shown, level)
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(redact(x) if len(x) < 10_000 else x, level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        return self.repr_dict(dict(x), level) if isinstance(x, dict) else super().repr_instance(x, level)
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 80
 
 
 def brief(value: object) -> str:
-    """A repr that fits into a message, however large the value is."""
+    """A repr that fits into a message, however large the value is, and that shows no secret."""
     return _brief.repr(value)
 
 

@@ -1,6 +1,7 @@
 """`ritorno dump`"""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -52,6 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"The format {kind} needs --output.")
     if kind in ("hdf", "tags") and arguments.key:
         raise ConfigError(f"The format {kind} takes no --key.")
+    if not output:
+        log.setLevel(logging.WARNING)  # Progress lines would mix with the data on standard output.
     with ExitStack() as stack:
         if output and kind == "stats":
             for path in dump.statistics_files(output).values():

@@ -9,6 +9,7 @@ from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError, DataError
 from ritorno.system.options import File
 from ritorno.system.outputs import Existing, guard_output, head_of
+from ritorno.system.secrets import redact
 
 if TYPE_CHECKING:
     from ritorno.report.page.runs import Results
@@ -27,7 +28,8 @@ def write_page(results: Mapping[str, "Results"], output: File) -> Path:
             "There is nothing to report yet. If there should be, run this in the folder and with the ++options of "
             "the training, or name its learning-rate file."
         )
+    named = {redact(name): own for name, own in results.items()}  # A Job's name has its overrides.
     existing = Existing.REPLACE if _TITLE.search(head_of(path, 2**16)) else Existing.REFUSE
     with guard_output(path, "report", existing), atomic_write(path) as file:
-        file.write(render(results).encode(errors="backslashreplace"))
+        file.write(render(named).encode(errors="backslashreplace"))
     return path

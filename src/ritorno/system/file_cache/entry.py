@@ -7,12 +7,14 @@
     ritorno-1/KEY/copy/NAME    the copy. The time of the folder KEY is that of the last use
 
 KEY is a digest of the source's path, size and time. So a copy never changes, and a changed source gets a new one.
+The folder KEY is its owner's alone, unless everybody may read the source.
 """
 
 import errno
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -84,8 +86,10 @@ class Entry:
         lock = take_lock(self._lock, shared=True)
         assert lock is not None
         try:
+            self.folder.mkdir(exist_ok=True)
+            if not _is_public(version.path):  # also for an entry that exists: the source's rights may have changed
+                self.folder.chmod(0o700)
             if not self._source.exists():
-                self.folder.mkdir(exist_ok=True)
                 self._source.write_bytes(os.fsencode(version.path))
             yield lock
             self.touch(version)
@@ -114,7 +118,6 @@ class Entry:
     def fill(self, version: Version) -> None:
         """Copy into the reserved room. The copy appears whole or not at all, even after a power cut."""
         with version.path.open("rb") as source, self._draft.open("r+b") as draft:
-            # Nobody is to read the copy who may not read the source.
             os.fchmod(draft.fileno(), os.fstat(draft.fileno()).st_mode & (os.fstat(source.fileno()).st_mode | 0o600))
             shutil.copyfileobj(source, draft, 2**22)
             if draft.tell() != version.size or Version.of(version.path) != version:
@@ -155,6 +158,16 @@ class Entry:
                         shutil.rmtree(self.folder)
                         return True
         return False
+
+
+def _is_public(source: Path) -> bool:
+    """Return whether every user may read the file and enter all folders above it.
+
+    Rights of a group do not count, since the copy can belong to another group.
+    """
+    source = source.resolve()
+    rights = [(source, stat.S_IROTH | stat.S_IRGRP), *((up, stat.S_IXOTH | stat.S_IXGRP) for up in source.parents)]
+    return all(path.stat().st_mode & wanted == wanted for path, wanted in rights)
 
 
 def list_entries(root: Path) -> list[Listing]:

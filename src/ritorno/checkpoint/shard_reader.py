@@ -1,0 +1,60 @@
+"""Reads a checkpoint of torch.distributed.checkpoint, and runs no code from it. Importing this is slow."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from ritorno.system.errors import DataError
+
+# All that the index of a checkpoint of tensors refers to. An entry of bytes is left out, since torch unpickles those.
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+}
+
+
+def read_shards(folder: Path) -> dict[str, torch.Tensor]:
+    """Return the whole tensors by key. Raise a DataError if the index refers to anything but torch's own records."""
+    with (folder / ".metadata").open("rb") as file:
+        metadata = _IndexUnpickler(file, folder).load()
+    stored = metadata.state_dict_metadata
+    tensors = {key: torch.empty(each.size, dtype=each.properties.dtype, device="cpu") for key, each in stored.items()}
+    with warnings.catch_warnings(action="ignore"):  # that it loads in one process, as it is told to
+        dcp.load(tensors, storage_reader=_Reader(folder, metadata), no_dist=True)
+    return tensors
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def __init__(self, file: Any, folder: Path) -> None:
+        super().__init__(file)
+        self._folder = folder
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
+            return lambda *_: None  # It only tells where the folder was written.
+        if name not in _ALLOWED.get(module, ()):
+            raise DataError(
+                f"{self._folder / '.metadata'} refers to {module}.{name}, which could run code, so it is not loaded. "
+                "To resume from the last finished epoch, delete the resume file."
+            )
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """Torch's own reader would unpickle the index without limits. It loads the tensors with `weights_only`."""
+
+    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
+        super().__init__(folder)
+        self._metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
