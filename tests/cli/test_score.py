@@ -27,6 +27,12 @@ def score(tmp_path, monkeypatch, cli):
     [
         HYPOTHESES,
         HYPOTHESES.encode("utf-16"),
+        "u3,\nu1,the bat sat down\nu2,übers Meer\n",
+        'u3\r\n;\r\n"u1";"the bat sat down"\r\nu2; "übers Meer"',
+        "u3||\nu1|the bat sat down|\nu2|übers Meer|",
+        "My results\n\nText,Speaker,ID\n,theo,u3\nthe bat sat down,theo,u1\nübers Meer,ada,u2",
+        "id\ttext\n" + HYPOTHESES.replace(" ", "\t", 1).replace("u2 ", "u2\t"),
+        "ID text\n" + HYPOTHESES,
         "\ufeffu3\t\r\n\r\nu1\tthe bat  sat down \r\n u2 u\u0308bers Meer",
         '{"u1": "the bat sat down", "u2": "\\u00fcbers Meer", "u3": ""}',
         gzip.compress("{\n'u1': 'the bat sat down',\n'u2': 'übers Meer',\n'u3': '',\n}\n".encode(), mtime=0),
@@ -35,6 +41,16 @@ def score(tmp_path, monkeypatch, cli):
 )
 def test_all_forms_of_a_file_score_alike(score, hypotheses):
     assert score("--json", hypotheses=hypotheses).items() >= EXPECTED.items()
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["u{},{}", "u{};{}", "u{}, {}", '"u{}","{}"', "u{};v1 {}", "spk,u{} {}", "{},a\t{}"],
+)
+def test_no_part_of_an_id_is_a_word_and_no_word_part_of_an_id(score, form):
+    texts = {"references": ["the cat sat", "on, the", "red mat"], "hypotheses": ["the bat sat", "on, the", "red mat"]}
+    files = {name: "\n".join(form.format(*row) for row in enumerate(own)) for name, own in texts.items()}
+    assert "WER 14.29%" in score(**files)
 
 
 @pytest.mark.parametrize("end", ["", "\n", "\n\n \n"])
@@ -65,6 +81,13 @@ def test_missing_hypotheses_can_count_as_empty_or_be_skipped(score):
     ("flags", "hypotheses", "message"),
     [
         ([], "u1 a\nu4 b", "no hypothesis for 2 ids ('u2', 'u3'), and no reference for the id 'u4'"),
+        ([], "u1,1 a\nu2,2 b", "unclear whether the id in 'u1,1 a' ends at ','"),
+        ([], "u1,w1 w2\nu2,w2", "unclear whether the id"),
+        ([], "u1,theo,a b\nu2,ada,b", "hyp has 3 columns, so it is unclear which is the text"),
+        ([], "u1\ttheo\ta b\nu2\tada\tb", "hyp has 3 columns"),
+        ([], "My results\nu1,a\nu2,b", "hyp, line 1: 'My results' lacks the ','"),
+        ([], "id,ref,hyp\nu1,a,b", "has the columns 'ref' and 'hyp'"),
+        ([], 'u1,a\nu2,"b" c', "hyp, line 2"),
         ([], "", "no hypothesis for 3 ids"),
         ([], "u1 a\nu2 b\nu1 c", "hyp repeats the id 'u1'"),
         ([], '{"u1": "a", "u1": "b"}', "hyp repeats the id 'u1'"),

@@ -4,6 +4,7 @@ import ast
 import gzip
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -163,6 +164,39 @@ def test_results_of_another_search_are_not_taken_over(cli, monkeypatch, change):
     assert Path("out.partial.set-aside").exists()
 
 
+def test_a_sequence_that_has_changed_is_searched_again(cli, monkeypatch):
+    assert interrupt(cli, monkeypatch) == ["line-1", "line-3"]
+    changed = [DEV[0], "d a b c a", *DEV[2:]]
+    Path("dev.txt").write_text("\n".join(changed))
+    Path("dev.ref").write_text("\n".join(changed))
+    assert "WER 0.00%" in cli("search", "config.py", "--output", "out")
+    assert lines_of("out") == changed
+    assert Path("seen").read_text().split() == ["line-1", "line-4", "line-0", "line-2"]
+
+
+def test_an_entry_without_a_checksum_is_compared_by_its_reference(cli, monkeypatch):
+    interrupt(cli, monkeypatch)
+    header, *entries = map(json.loads, lines_of("out.partial"))
+    del header["files"], entries[0]["checksum"], entries[1]["checksum"]
+    entries[0]["reference"] = "another"
+    Path("out.partial").write_text("".join(f"{json.dumps(line)}\n" for line in [header, *entries]))
+    assert WER in cli("search", "config.py", "--output", "out")
+    assert Path("seen").read_text().split() == ["line-1", "line-4", "line-0", "line-2"]
+
+
+@pytest.mark.parametrize("name", ["prior", "settings_of_search.py"])
+def test_a_changed_file_of_a_scorer_or_of_code_starts_the_search_anew(cli, monkeypatch, name):
+    Path("prior").write_text("0.5 0.5")
+    Path("settings_of_search.py").write_text("")
+    monkeypatch.syspath_prepend(Path.cwd())
+    configure("import settings_of_search\nsearch.Prior('prior').log_probs")
+    interrupt(cli, monkeypatch)
+    del sys.modules["settings_of_search"]
+    Path(name).write_text(Path(name).read_text() + "\n")
+    assert f"starts anew: {Path(name).absolute()} has changed" in cli("search", "config.py", "--output", "out")
+    del sys.modules["settings_of_search"]
+
+
 def test_a_journal_of_format_1_is_read_and_a_later_one_refused(cli, monkeypatch):
     interrupt(cli, monkeypatch)
     fingerprint = json.loads(lines_of("out.partial")[0])["fingerprint"]
@@ -221,6 +255,7 @@ def test_other_datasets_keep_their_order_and_tell_how_to_read_input(cli, kind):
 
 SPEECH = """
 dev = {"class": "ManifestDataset", "path": "dev.jsonl", "audio": {"features": "raw"}, "targets": vocab}
+dev["audio"]["sample_rate"] = 16000
 extern_data["data"] = {"dims": [batch_dim, time, Dim(1, name="samples")]}
 model, allow_random_model_init, max_seqs = None, True, 1
 

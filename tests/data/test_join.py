@@ -1,6 +1,7 @@
 import pytest
 
-from ritorno.system.errors import DataError
+from ritorno.config.datasets import build_dataset
+from ritorno.system.errors import ConfigError, DataError
 from tests.data.corpora import batches, sequences, write, write_hdf, write_lines
 
 
@@ -38,16 +39,46 @@ def test_a_missing_sequence_is_an_error_unless_it_is_filtered_out(tmp_path):
     assert list(sequences({**spec, "seq_list_filter_file": write_lines(tmp_path / "some", "ac")})) == ["a", "c"]
 
 
-def test_texts_that_are_not_parallel(tmp_path, caplog):
-    left = text(tmp_path / "left", "a\n\nb\n")
-    batches(joined(left, text(tmp_path / "same", "b\n \na\n\n")))
-    assert not caplog.text
-    batches(joined(left, text(tmp_path / "shifted", "b\na\n\n")))
-    assert "blank lines in other places" in caplog.text
-    batches(joined(left, text(tmp_path / "longer", "a\nb\na\n")))
-    assert "has 3 lines, but is joined with 2" in caplog.text
-    with pytest.raises(DataError, match=r"lacks 1 of the 2 sequences to join, such as 'line-1'\. It has 1"):
-        batches(joined(left, text(tmp_path / "shorter", "a\n")))
+@pytest.mark.parametrize(
+    ("left", "right", "message"),
+    [
+        ("a\n\nb\n", "b\n \na\n\n", None),
+        ("a\n\nb\n", "b\na\n", None),
+        ("a\n\nb\na\nb\n", "a\nb\nb\n\nb\n", "line 2 is blank in only one.* skip_empty_lines=False"),
+        ("a\n\nb\n", "b\na\n\n", "line 2 is blank in only one"),
+        ("a\n\nb\n", "a\nb\na\n", "line 2 is blank in only one"),
+        ("a\nb\n", "a\nb\na\n", "they have 2 and 3 lines"),
+        ("a\nb\n", "a\n", r"lacks 1 of the 2 sequences to join, such as 'line-1'\. It has 1"),
+    ],
+)
+def test_texts_are_joined_only_if_they_are_parallel(tmp_path, left, right, message):
+    spec = joined(text(tmp_path / "left", left), text(tmp_path / "right", right))
+    if message:
+        with pytest.raises(DataError, match=message):
+            build_dataset(spec, name="train")
+    else:
+        assert sequences(spec, "classes") == {"line-0": [1], "line-1": [0]}
+
+
+def test_a_list_of_tags_allows_a_longer_text_but_no_shifted_one(tmp_path):
+    left, listed = text(tmp_path / "left", "a\nb\n"), write_lines(tmp_path / "list", ["line-1"])
+    spec = joined(left, text(tmp_path / "longer", "b\na\na\n"), seq_list_file=listed)
+    assert sequences(spec, "classes") == {"line-1": [0]}
+    with pytest.raises(DataError, match="line 1 is blank in only one"):
+        batches(joined(left, text(tmp_path / "shifted", "\nb\na\na\n"), seq_list_file=listed))
+
+
+def test_parts_whose_vocabularies_disagree_are_not_mixed(tmp_path):
+    def mixed(labels):
+        vocabs = {"first": "ab", "second": labels}
+        files = [
+            {"vocab_file": write_lines(tmp_path / name, own), "unknown_label": None} for name, own in vocabs.items()
+        ]
+        return {"class": "ConcatDataset", "datasets": [text(tmp_path / "text", "a", orth_vocab=each) for each in files]}
+
+    assert batches(mixed("abc"))[0].arrays["data"].tolist() == [[0], [0]]
+    with pytest.raises(ConfigError, match=r"The id 0 of 'data' is 'a' in .*first, but 'b' in .*second"):
+        batches(mixed("ba"))
 
 
 def test_an_invalid_line_takes_its_partner_along(tmp_path):

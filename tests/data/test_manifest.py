@@ -14,6 +14,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ritorno.config.datasets import build_dataset
+from ritorno.config.loaders import DataOptions, training_loader
 from ritorno.data.sources.manifest import Schema, durations
 from ritorno.data.sources.manifest.table import table_records
 from ritorno.system.errors import UserError
@@ -312,3 +313,23 @@ def test_a_column_that_looks_like_a_time_is_reported_if_unused(caplog):
     assert not caplog.text
     assert read(path)[0][2] == A.tolist()
     assert "'start_frame' is not used" in caplog.text
+    with pytest.raises(UserError, match="several rows share a file, but the column 'start_frame' is not used"):
+        read(table("id,file,text,start_frame\na,a.wav,the,0\nb,a.wav,cat,125"))
+
+
+def test_a_training_does_not_learn_from_the_dev_rows():
+    path = table("file,text,split\na.wav,the,Training\nb.flac,cat,dev-clean")
+    spec = {"class": "ManifestDataset", "path": path, "audio": None, "targets": None}
+    with pytest.raises(UserError, match=r"split 'dev-clean'.* 'where': {'split': \['Training'\]}"):
+        training_loader(DataOptions(train=spec, max_seqs=2))
+    Path("ids").write_text("a.wav\nb.flac")
+    for choice in {"where": {"split": ["Training", "dev-clean"]}}, {"segment_file": "ids"}:
+        assert len(training_loader(DataOptions(train=spec | choice, max_seqs=2)).dataset.tags(1)) == 2
+
+
+def test_audio_is_found_by_name_and_rows_are_excluded():
+    path = table("id,text\na,the cat\nb,naïve\nc,lost")
+    Path("ids").write_text("b\nother")
+    assert read(path, find_audio_by_name=True, exclude_segment_file="ids", skip_damaged_audio=True) == BOTH[:1]
+    with pytest.raises(UserError, match=r"no audio file 'c' in or below .* Set skip_damaged_audio"):
+        read(path, find_audio_by_name=True)

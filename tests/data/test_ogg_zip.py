@@ -61,9 +61,12 @@ def test_another_rate_is_resampled_to_the_declared_one(tmp_path, caplog):
     assert "has 8000 Hz. Such files are resampled to 16000 Hz" in caplog.text
 
 
-def test_mixed_rates_are_reported(tmp_path, caplog):
-    batches(spec_of(tmp_path, sound(SIGNAL), sound(SIGNAL, 16_000), sound(SIGNAL)))
+def test_mixed_rates_are_refused_for_raw_audio_and_else_reported(tmp_path, caplog):
+    sounds = sound(SIGNAL), sound(SIGNAL, 16_000), sound(SIGNAL)
+    batches(spec_of(tmp_path, *sounds, pre_process=lambda audio, **_: audio))
     assert caplog.text.count("The sample rates differ") == 1
+    with pytest.raises(DataError, match=r"has 8000 Hz and .* has 16000 Hz. Set audio's option 'sample_rate'"):
+        batches(spec_of(tmp_path, *sounds))
 
 
 def test_damaged_audio_is_named(tmp_path, caplog):

@@ -82,7 +82,53 @@ def test_the_users_own_dev_set_is_used(cli):
     assert tags() == [[0, 1, 4, 5], [2, 6]]
     write_table("dev.csv", "file,text", "take {number}.wav,{text}", count=2)
     cli("new", "speech", "other", "list.csv", "--dev", "dev.csv")
-    assert tags("other/config.py") == [[0, 1, 4, 5], [0, 1]]
+    assert tags("other/config.py") == [[4, 5], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("column", "splits"),
+    [
+        ("split", ["training", "training", "dev", "test"]),
+        ("Split", ["Train-100", "TRAIN-360", "Development", ""]),
+        ("Set", ["train", "train", "validation", "eval"]),
+    ],
+)
+def test_only_training_rows_are_trained_on(cli, column, splits):
+    write_recordings(".", count=4)
+    rows = [f"take {number}.wav,yes,{split}" for number, split in enumerate(splits)]
+    Path("list.csv").write_text("\n".join([f"file,text,{column}", *rows]))
+    assert f"1 rows with {splits[3:]} as {column!r} are left out" in cli("new", "speech", "new", "list.csv")
+    assert tags() == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize("row", ["audio/take {number}.wav,=1+1", "take {number},=1+1"])
+def test_added_rows_are_trained_on_and_no_transcript_is_copied(cli, row):
+    write_recordings("audio")
+    write_table("list.csv", "file,text", row, count=5)
+    cli("new", "speech", "new", "list.csv")
+    dev = tags()[1]
+    write_table("list.csv", "file,text", row)
+    assert tags() == [sorted({*range(8)} - {*dev}), dev]
+    assert not any("=1+1" in file.read_text() for file in Path("new").iterdir())
+
+
+def test_a_recording_with_two_ids_is_in_one_set(cli):
+    write_recordings(".", count=2)
+    Path("list.csv").write_text("id,file,text\n" + "".join(f"{n}-{n % 2},take {n % 2}.wav,yes\n" for n in range(4)))
+    cli("new", "speech", "new", "list.csv")
+    assert sorted(tags()) == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("arguments", ["lm new text", "translation new text text", "lm new text --dev dev"])
+def test_no_line_of_the_dev_set_is_trained_on(cli, arguments):
+    Path("text").write_text("".join(f"line{' ' * (1 + number % 3)}{number % 20}\n" for number in range(100)))
+    Path("dev").write_text("line 7")
+    assert "95 lines to train on, 1 " in cli("new", *arguments.split())
+    train, dev = (
+        {word for file in Path("new").glob(f"{name}.*") for word in file.read_text().split()}
+        for name in ("train", "dev")
+    )
+    assert train & dev == {"line"}
 
 
 def test_a_speech_config_passes_the_check_despite_a_lost_file_and_leaves_no_cache(cli, tmp_path, monkeypatch):
@@ -91,7 +137,8 @@ def test_a_speech_config_passes_the_check_despite_a_lost_file_and_leaves_no_cach
     assert "the audio of 1 rows is missing or damaged, such as 'take 7.wav'" in cli("new", "speech", "new", "list.csv")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "unused"))
     output = cli("check", "new/config.py")
-    assert output.endswith("\n0 problems.\n")
+    assert output.endswith("\n0 problems, 1 warning.\n")
+    assert "take 7.wav: No such file" in output
     assert not re.search("train .* unknown", output)
     assert not Path("unused").exists()
 
@@ -101,13 +148,13 @@ def test_a_translation_config_trains_and_decodes(cli):
     for name, side in zip(["de", "en"], zip(*pairs, strict=True), strict=True):
         Path(name).write_text("\r\n".join([*side, "x"]), encoding="utf-16")
     output = cli("new", "translation", "new", "de", "en")
-    assert re.search(r"35 lines to train on, 2 held out.* 12 pairs with a blank side", output)
+    assert re.search(r"36 lines to train on, 1 held out.* 12 pairs with a blank side", output)
     job = ritorno.Job("new/config.py", num_epochs=1, max_seqs=20, search_metric="wer")
     assert not job.check().warnings
     job.train()
     Path("mine").write_text("drei\n")
     assert list(job.search("mine").hypotheses) == ["line-0"]
-    assert job.search().score.as_dict()["utterances"] == 2
+    assert job.search().score.as_dict()["utterances"] == 1
 
 
 def test_a_language_model_passes_the_check_and_has_prompts(cli):
@@ -124,6 +171,8 @@ def test_a_language_model_passes_the_check_and_has_prompts(cli):
         ("translation new two", "ritorno new translation DIR SOURCE TARGET"),
         ("translation new two one", "two has 2 and one has 1 lines"),
         ("lm new one", "one has 1 of the 2 or more"),
+        ("lm new two --dev two", "All of two is in the dev set too"),
+        ("speech new folds.csv", r"'split' has \['0', '1'\], so it is unclear which rows to train on"),
         ("lm new blank", "blank: there is no text"),
         ("lm new gone", "Cannot read gone"),
         ("lm new two --audio x", "are for speech"),
@@ -146,6 +195,7 @@ def test_bad_input_is_refused_and_nothing_is_written(cli, arguments, message):
     write_table("speakers.csv", "Clip,Speaker", "take {number}.wav,theo")
     Path("taken/memo.m4a").write_bytes(bytes(100))
     write_table("phone.csv", "id,text", "memo,{text}", count=1)
+    write_table("folds.csv", "file,text,split", "take {number}.wav,{text},{number}", count=2)
     write_table("three.csv", "Clip,Who,What", "take {number}.wav,theo,{text}")
     before = sorted(Path().rglob("*"))
     assert re.search(message, cli("new", *arguments.split(), code=1))

@@ -67,5 +67,5 @@ def test_an_interrupted_search_goes_on_with_other_ranks(project, cli, ranks):
     Path("calm").unlink()
     ranks("++at", "search", "--output", "together.txt", code=143)
     Path("calm").touch()
-    assert "Going on after the " in ranks("++at", "search", "--output", "together.txt", count=3)
+    assert "Resuming from together.txt.partial" in ranks("++at", "search", "--output", "together.txt", count=3)
     assert Path("together.txt").read_text() == Path("alone.txt").read_text()

@@ -15,7 +15,8 @@ from ritorno.data.loader import Loader
 from ritorno.inference.forward import forward
 from ritorno.inference.options import ForwardOptions
 from ritorno.inference.search.options import SearchOptions
-from ritorno.inference.search.run import decode, score_of
+from ritorno.inference.search.results import score_of
+from ritorno.inference.search.run import decode
 from ritorno.runtime.inputs import declare
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.passes import BatchCallback, PassInfo

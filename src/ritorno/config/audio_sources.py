@@ -15,9 +15,10 @@ from ritorno.data.encoding import TextEncoder
 from ritorno.data.source import Source
 from ritorno.data.sources.librispeech import LibriSpeechSource, find_parts, read_part
 from ritorno.data.sources.manifest import Schema, read_manifest
+from ritorno.data.sources.manifest.splits import splits_for
 from ritorno.data.sources.ogg_zip import Archive, read_ogg_zip
 from ritorno.data.sources.speech import SpeechSource, Utterance
-from ritorno.data.tags import ListedTags, select_listed
+from ritorno.data.tags import ListedTags, read_tags, select_listed
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError
 from ritorno.system.file_cache import cf
@@ -61,19 +62,28 @@ def manifest(
     targets: VocabularySpec,
     targets_post_process: Cleaners = None,
     audio_root: Files | None = None,
+    find_audio_by_name: bool = False,
     columns: Mapping[str, str | None] | None = None,
     where: Mapping[str, Any] | None = None,
     segment_file: FilePath | None = None,
+    exclude_segment_file: FilePath | None = None,
     fixed_random_subset: float | None = None,
     fixed_random_subset_seed: int = 42,
     skip_damaged_audio: bool = False,
 ) -> Source:
     features, encoder = read_features(audio), _encoder(targets, targets_post_process)
-    schema = Schema(columns or {}, where or {}, needs_audio=bool(features), needs_text=bool(encoder))
+    schema = Schema(
+        columns or {}, where or {}, needs_audio=bool(features), needs_text=bool(encoder), by_name=find_audio_by_name
+    )
     paths, roots = read_paths("path", path), read_paths("audio_root", audio_root) if audio_root else []
     utterances = [
         found for file in paths for found in read_manifest(file, schema, roots, skip_damaged=skip_damaged_audio)
     ]
+    if exclude_segment_file:
+        tags = ListedTags.of([utterance.tag for utterance in utterances], _title(paths))
+        utterances = [utterances[row] for row in np.flatnonzero(read_tags(exclude_segment_file).find(tags) < 0)]
+    if segment_file:  # The user has chosen the rows, whatever their splits.
+        utterances = [replace(utterance, split="") for utterance in utterances]
     utterances = _subset(_listed(utterances, segment_file, paths), fixed_random_subset, fixed_random_subset_seed)
     return SpeechSource(utterances, features, encoder, origin=_title(paths), skip_damaged=skip_damaged_audio)
 
@@ -114,6 +124,17 @@ def librispeech_vocabulary(targets: Any, chars: AudioSpec, bpe: AudioSpec) -> Vo
     if chars is None and bpe is None:
         return targets
     return {"class": "BytePairEncoding" if chars is None else "CharacterTargets", **(chars or bpe or {})}
+
+
+def require_training_rows(source: Source) -> None:
+    """Refuse a manifest whose training rows come with those that are meant for scoring."""
+    splits = source.splits if isinstance(source, SpeechSource) else ()
+    training, held_out = splits_for("train", splits), splits_for("dev", splits) + splits_for("test", splits)
+    if training and held_out:
+        raise ConfigError(
+            f"The training would also learn from the rows of the split {held_out[0]!r}. "
+            f"List the splits to train on, as in 'where': {{'split': {training}}}."
+        )
 
 
 def _archives(paths: list[str], given: str | Sequence[str] | None, resolve: bool, prefixed: bool) -> list[Archive]:

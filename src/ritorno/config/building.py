@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from ritorno.config.orders import Stage, plain_stage, read_order
 from ritorno.data.dataset import Dataset
@@ -16,6 +16,9 @@ from ritorno.system.log import warn_once
 from ritorno.system.ranks import ONLY_RANK, Rank
 
 _IDLE = {"seq_ordering": "default", "partition_epoch": 1, "repeat_epoch": 1}
+_OPTIONS_OF_PARTS = {name: name for name in _IDLE} | {"curricula": "epoch_wise_filter"}
+
+Purpose = Literal["train", "score"] | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Building:
     """If not, a dataset around it takes the sequences in an order of its own."""
     rank: Rank = ONLY_RANK
     """For which of the ranks that each draw data of their own."""
+    purpose: Purpose = None
+    """A dataset that is scored has all its sequences once in each epoch, so that scores can be compared."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -56,8 +61,24 @@ class Building:
 
     def order(self, tags: Tags | None, *own_orderings: str, stage: Stage = plain_stage) -> Order:
         if self.ordered:
-            return read_order(tags, own_orderings, stage, **self.options)
+            return self.for_purpose(read_order(tags, own_orderings, stage, **self.options))
         return self.seeds("the dataset around it decides the order")
+
+    def for_purpose(self, order: Order) -> Order:
+        """Return `order`, or if the dataset is scored, the same without the options that take a part of it."""
+        if self.purpose != "score":
+            return order
+        whole = order.whole()
+        for field_name, option in _OPTIONS_OF_PARTS.items():
+            if getattr(whole, field_name) != getattr(order, field_name):
+                self.report_whole(option)
+        return whole
+
+    def report_whole(self, option: str) -> None:
+        warn_once(
+            f"Dataset {self.name!r}: {option} has no effect on a score, which counts each sequence once. "
+            "To score fewer, list them in seq_list_filter_file."
+        )
 
     def seeds(self, reason: str, **others: Any) -> Order:
         """For a dataset that orders nothing itself, for `reason`. Options that ask it to are reported."""

@@ -53,7 +53,8 @@ def combined(
     for name, dataset in _with_data({name: building.part(datasets[name], name) for name in names}).items():
         keys = {key: require_key(dataset, own, "data_map") for (part, own), key in data_map.items() if part == name}
         parts.append(Part(dataset, keys, sizes[name]))
-    return Mixed(building.name, parts, order, interleave_gumbel_scale if order.seq_ordering == INTERLEAVE else None)
+    noise = interleave_gumbel_scale if order.seq_ordering == INTERLEAVE else None
+    return Mixed(building.name, parts, order, noise, is_fixed=bool(sampling_sizes) and building.purpose == "score")
 
 
 def _varies(spec: Any) -> bool:
@@ -122,6 +123,9 @@ def multi_epoch(building: Building, /, *, dataset: Any, multi_epoch: int) -> Dat
     if multi_epoch < 1:
         raise ConfigError(f"multi_epoch must be 1 or more, not {multi_epoch}.")
     building.seeds(_FOLLOWS)
+    if building.purpose == "score" and multi_epoch > 1:
+        building.report_whole("multi_epoch")
+        multi_epoch = 1
     return MultiEpoch(building.name, building.part(dataset), multi_epoch)
 
 

@@ -1,5 +1,6 @@
 """From a config's dataset dict to a Dataset. Each option is declared once, as a parameter of a function."""
 
+import copy
 import functools
 import inspect
 import os
@@ -15,9 +16,9 @@ from ritorno.config import (
     table_sources,
     text_sources,
 )
-from ritorno.config.building import Building
+from ritorno.config.building import Building, Purpose
 from ritorno.config.orders import plain_stage, read_order
-from ritorno.data.dataset import ENDLESS, Dataset, SourceDataset, naming_dataset, require_data
+from ritorno.data.dataset import ENDLESS, Dataset, OrderedDataset, SourceDataset, naming_dataset, require_data
 from ritorno.data.protocol import UsersDataset
 from ritorno.system.arguments import check_options, parameters
 from ritorno.system.callbacks import with_keywords
@@ -67,7 +68,13 @@ _NO_EFFECT = {
 
 
 def build_dataset(
-    spec: object, *, name: str, defaults: Mapping[str, Any] = {}, may_be_empty: bool = False, rank: Rank = ONLY_RANK
+    spec: object,
+    *,
+    name: str,
+    defaults: Mapping[str, Any] = {},
+    may_be_empty: bool = False,
+    rank: Rank = ONLY_RANK,
+    purpose: Purpose = None,
 ) -> Dataset:
     """The dataset that a config gives as a dict or an object, or by a function that returns one of those.
 
@@ -77,22 +84,29 @@ def build_dataset(
         if not offset.removeprefix("-").isdecimal():
             raise ConfigError(f"The variable RETURNN_RANDOM_SEED_OFFSET must be an integer, not {brief(offset)}.")
         defaults = {**defaults, "random_seed_offset": int(offset)}
-    dataset = _build(spec, Building(_build, name, defaults).for_rank(rank))
+    dataset = _build(spec, Building(_build, name, defaults, purpose=purpose).for_rank(rank))
     return dataset if may_be_empty else require_data(dataset)
 
 
 def _build(spec: Any, building: Building) -> Dataset:
     with naming_dataset(building.name):
         spec = resolved(spec, building.depth)
+        spec = getattr(spec, "native", None) or spec  # An object that `init_dataset` has made knows its Dataset.
+        if isinstance(spec, OrderedDataset) and building.purpose == "score":
+            spec = copy.copy(spec)
+            spec.order = building.for_purpose(spec.order)
         if isinstance(spec, Dataset):
             return spec
-        if hasattr(spec, "init_seq_order"):  # An object. One that `init_dataset` has made of a dict knows its Dataset.
-            return getattr(spec, "native", None) or UsersDataset(building.name, functools.partial(_ready, spec))
+        if hasattr(spec, "init_seq_order"):
+            return UsersDataset(building.name, functools.partial(_ready, spec))
         kind, given = read_class(spec)
     building = replace(building, name=str(given.pop("name", None) or building.name))
     with naming_dataset(building.name):
         if isinstance(kind, str):
             return _built_in(kind, given, building)
+        if building.purpose == "score" and given.get("partition_epoch") not in (None, 1):
+            building.report_whole("partition_epoch")
+            given["partition_epoch"] = 1
         return UsersDataset(building.name, functools.partial(instantiate, kind, given, building.defaults))
 
 
@@ -145,6 +159,8 @@ def _built_in(kind: str, given: Mapping[str, Any], building: Building) -> Datase
     source = _SOURCES[kind](**options)
     if copies:
         source.holds = (source.holds, cache)
+    if building.purpose == "train" and building.ordered and not building.options.get("seq_list_filter_file"):
+        audio_sources.require_training_rows(source)
     stage = getattr(source, "stage", plain_stage)
     order = building.seeds("it has no num_seqs") if len(source) == ENDLESS else building.order(source.tags, stage=stage)
     return SourceDataset(building.name, source, order)

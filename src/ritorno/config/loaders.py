@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ritorno.config.batch_options import greedy_pipe, read_batching, read_chunking, read_shuffling
+from ritorno.config.building import Purpose
 from ritorno.config.datasets import build_dataset
 from ritorno.config.shipping import job_shipping
 from ritorno.data.batching import BatchOptions, Limit, bound
@@ -66,18 +67,18 @@ class DataOptions:
 def training_loader(data: DataOptions, parallel: ParallelOptions | None = None) -> Loader:
     rank = ONLY_RANK if parallel is None or parallel.shard_data else own_rank()
     if parallel and parallel.dataset_distribution == "shard" and rank.count > 1:
-        return build_loader(data, Shard(_named_dataset(data, "train"), rank.index, rank.count), training=True)
-    return build_loader(data, _named_dataset(data, "train", rank), training=True)
+        return build_loader(data, Shard(_named_dataset(data, "train", "train"), rank.index, rank.count), training=True)
+    return build_loader(data, _named_dataset(data, "train", "train", rank), training=True)
 
 
 def evaluation_loaders(data: DataOptions) -> dict[str, Loader]:
-    evaluation = {name: _named_dataset(data, name) for name in ("dev", "eval") if getattr(data, name)}
+    evaluation = {name: _named_dataset(data, name, "score") for name in ("dev", "eval") if getattr(data, name)}
     for name, spec in (data.eval_datasets or {}).items():
         if name == "train":
             raise ConfigError(
                 'eval_datasets has a set called "train", whose scores would be mixed up. Call it "devtrain".'
             )
-        evaluation[name] = _build(data, spec, name)
+        evaluation[name] = _build(data, spec, name, "score")
     return {name: build_loader(data, dataset, training=False) for name, dataset in evaluation.items()}
 
 
@@ -87,11 +88,11 @@ def forward_loader(data: DataOptions) -> Loader:
         data = dataclasses.replace(data, max_seq_length=None, min_seq_length=None)
     spec = data.forward_data
     if not isinstance(spec, str):
-        dataset = _build(data, spec, "forward_data")
+        dataset = _build(data, spec, "forward_data", None)
     elif spec in ("train", "dev", "eval"):
         if not getattr(data, spec):
             raise ConfigError(f"There is nothing to forward: forward_data is {spec!r}, but the config has no `{spec}`.")
-        dataset = _named_dataset(data, spec)
+        dataset = _named_dataset(data, spec, None)
     else:
         raise ConfigError(f'forward_data is {spec!r}, but must be a dataset, or "train", "dev" or "eval".')
     dataset = dataset.longest_first() if data.sort_dataset else dataset
@@ -100,22 +101,31 @@ def forward_loader(data: DataOptions) -> Loader:
     return build_loader(data, dataset, training=False, skip_empty=False)
 
 
-def _named_dataset(data: DataOptions, name: str, rank: Rank = ONLY_RANK) -> Dataset:
+def _named_dataset(data: DataOptions, name: str, purpose: Purpose, rank: Rank = ONLY_RANK) -> Dataset:
     if not getattr(data, name):
         raise ConfigError(f'The config needs `{name}`: a dataset, such as {{"class": "HDFDataset", "files": [...]}}.')
     ordering = data.batching if name == "train" else "sorted"
     if name == "train" and ordering and callable(data.train):
         warn_once("batching has no effect where `train` is a function, as in RETURNN. Set seq_ordering in its dict.")
         ordering = None
-    return _build(data, getattr(data, name), name, ordering, rank)
+    return _build(data, getattr(data, name), name, purpose, ordering, rank)
 
 
 def _build(
-    data: DataOptions, spec: object, name: str, seq_ordering: str | None = None, rank: Rank = ONLY_RANK
+    data: DataOptions,
+    spec: object,
+    name: str,
+    purpose: Purpose,
+    seq_ordering: str | None = None,
+    rank: Rank = ONLY_RANK,
 ) -> Dataset:
     defaults = {"seq_ordering": seq_ordering, "random_seed_offset": data.dataset_random_seed_offset}
     return build_dataset(
-        spec, name=name, defaults={option: value for option, value in defaults.items() if value}, rank=rank
+        spec,
+        name=name,
+        defaults={option: value for option, value in defaults.items() if value},
+        rank=rank,
+        purpose=purpose,
     )
 
 

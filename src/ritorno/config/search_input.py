@@ -1,6 +1,7 @@
 """`--input`: a user's own files, read the way a dataset dict reads its corpus. That corpus need not be there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,32 +9,35 @@ from ritorno.config import audio_sources
 from ritorno.config.datasets import build_dataset, read_class, resolved
 from ritorno.config.orders import read_order
 from ritorno.config.source_options import read_vocabulary
+from ritorno.config.text_sources import translation_vocabulary
 from ritorno.data.audio.files import Folder
 from ritorno.data.combine.join import Joined
 from ritorno.data.dataset import Dataset, SourceDataset
 from ritorno.data.order import Order
 from ritorno.data.sources.speech import SpeechSource, Utterance
 from ritorno.system.arguments import parameters
-from ritorno.system.errors import ConfigError, DataError
-from ritorno.system.log import warn_once
+from ritorno.system.errors import ConfigError, DataError, UserError
 from ritorno.text import Vocabulary
 
 _NAME = "--input"
 _OF_THE_CORPUS = {*parameters(read_order), "seq_list_file", "tag_prefix", "use_cache_manager", "error_on_invalid_seq"}
 
 
-def input_dataset(spec: Any, key: str, paths: Sequence[Path]) -> Dataset:
-    """A dataset whose `key` holds each audio file, or each line of text."""
+def input_dataset(spec: Any, key: str, paths: Sequence[Path], train: Any) -> Dataset:
+    """Return a dataset whose `key` holds each audio file, or each line of text, read with the options of `spec`.
+
+    If those name no sample rate, audio gets that of the corpus of `spec`, or else of `train`.
+    """
     for path in paths:
         if not path.is_file():
             raise DataError(f"The input {path} is {'a folder. Name its files' if path.is_dir() else 'not there'}.")
     kind, options, own_key = _reader_of(spec, key)
     if kind in audio_sources.CLASSES and own_key == "data" and options.get("audio") is not None:
-        if not options["audio"].get("sample_rate"):
-            warn_once("The audio options have no sample_rate, so --input is not resampled to the training's rate.")
+        audio = {**options["audio"]}
+        audio["sample_rate"] = audio.get("sample_rate") or _sample_rate([spec, train], key)
         here = Folder(".")
         utterances = [Utterance(name, "", (here, name)) for name in dict.fromkeys(map(str, paths))]
-        source = SpeechSource(utterances, audio_sources.read_features(options["audio"]), None, origin=_NAME)
+        source = SpeechSource(utterances, audio_sources.read_features(audio), None, origin=_NAME)
         dataset: Dataset = SourceDataset(_NAME, source, Order())
     elif kind in ("LmDataset", "TranslationDataset"):
         reading = options if kind == "LmDataset" else _as_corpus(options, own_key)
@@ -76,9 +80,21 @@ def _reader_of(spec: Any, key: str) -> tuple[Any, dict[str, Any], str]:
 
 
 def _as_corpus(translation: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """One side of a TranslationDataset, as the options of an LmDataset."""
-    side, unknown = "source" if key == "data" else "target", translation.get("unknown_label")
-    unknown = unknown.get(key) if isinstance(unknown, Mapping) else unknown
-    postfix = translation.get(f"{side}_postfix", "")
-    vocab = Vocabulary(Path(translation["path"], f"{side}.vocab.pkl"), unknown_label=unknown)
+    """Return one side of a TranslationDataset as the options of an LmDataset."""
+    postfix = translation.get("source_postfix" if key == "data" else "target_postfix", "")
+    vocab = translation_vocabulary(translation["path"], key, translation.get("unknown_label"), postfix)
     return {"orth_vocab": vocab, "orth_post_process": lambda line: line + postfix, "dtype": "int32"}
+
+
+def _sample_rate(specs: Iterable[Any], key: str) -> int:
+    """Return the sample rate of the first of these audio datasets whose corpus can be read."""
+    for spec in specs:
+        with suppress(UserError):
+            kind, options, _ = _reader_of(spec, key)
+            source = getattr(build_dataset({**options, "class": kind}, name=key), "source", None)
+            if isinstance(source, SpeechSource) and "data" in source.spec:
+                return source.sample_rate()
+    raise ConfigError(
+        "--input must be resampled to the rate of the training's audio, but no corpus is there to tell it. "
+        "Set 'sample_rate' in the audio options of search_data."
+    )

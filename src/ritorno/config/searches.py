@@ -14,7 +14,6 @@ from ritorno.data.epoch import digest_of
 from ritorno.data.loader import Loader
 from ritorno.inference.search.order import EPOCH, longest_first
 from ritorno.system.errors import ConfigError, did_you_mean
-from ritorno.system.log import warn_once
 
 # A search that is killed for its memory goes on with smaller batches, or on another machine.
 _SAME_RESULTS = {
@@ -38,9 +37,7 @@ def named_spec(data: DataOptions, spec: Any) -> Any:
 def search_loader(data: DataOptions, spec: Any) -> Loader:
     """Whole sequences, whatever their length. `spec` is what `search_data` takes, or a Dataset."""
     name = spec if isinstance(spec, str) else "search_data"
-    dataset = spec if isinstance(spec, Dataset) else build_dataset(named_spec(data, spec), name=name)
-    if (parts := getattr(getattr(dataset, "order", None), "partition_epoch", 1)) > 1:
-        warn_once(f"The dataset {name!r} has partition_epoch={parts}, so only its first part is searched.")
+    dataset = build_dataset(named_spec(data, spec), name=name, purpose="score")
     dataset = longest_first(dataset) if data.sort_dataset else dataset
     whole = dataclasses.replace(data, max_seq_length=None, min_seq_length=None, chunking=None, min_chunk_size=None)
     if data.torch_batching is not None:  # Buckets would drop what is too long for them.
@@ -52,7 +49,7 @@ def search_loader(data: DataOptions, spec: Any) -> Loader:
 
 
 def search_fingerprint(config: Config, dataset: Dataset, weights: int, inputs: Iterable[Path]) -> str:
-    """Changes with the weights, the sequences, and the config's code and overrides."""
+    """Return a digest of the weights, the sequences' tags and order, and the config's code and overrides."""
     statements = [ast.dump(node) for tree in config.trees for node in tree.body if not _is_idle(node)]
     overrides = sorted(item for item in config.command_line.items() if item[0] not in _SAME_RESULTS)
     files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]

@@ -141,9 +141,7 @@ def translation(
         text = Path(path, f"{name}.{file_postfix}")
         text = packed if not text.exists() and (packed := Path(f"{text}.gz")).exists() else text
         [readable] = read_paths("path", text, use_cache_manager=use_cache_manager)
-        unknown = unknown_label.get(key) if isinstance(unknown_label, Mapping) else unknown_label
-        vocab = Vocabulary(Path(path, f"{name}.vocab.pkl"), unknown_label=unknown)
-        encoder = TextEncoder(vocab, cleaners=[lambda line: line + postfix])
+        encoder = TextEncoder(translation_vocabulary(path, key, unknown_label, postfix), postfix=postfix)
         return str(text), CorpusSource([LineIndex(readable, skip_blank=False)], encoder)
 
     source_file, source = side("source", "data", source_postfix)
@@ -159,6 +157,16 @@ def translation(
     return ParallelSource(
         corpora, _line_numbers(seq_list_file, min(map(len, corpora.values()))) if seq_list_file else None
     )
+
+
+def translation_vocabulary(
+    path: FilePath, key: str, unknown_label: str | Mapping[str, str | None] | None, postfix: str
+) -> Vocabulary:
+    """Return the vocabulary of a TranslationDataset's key, whose lines end in `postfix`."""
+    unknown = unknown_label.get(key) if isinstance(unknown_label, Mapping) else unknown_label
+    vocab = Vocabulary(Path(path, f"{'source' if key == 'data' else 'target'}.vocab.pkl"), unknown_label=unknown)
+    vocab.end_ids = vocab.get_seq(postfix)
+    return vocab
 
 
 def _line_numbers(path: FilePath, size: int) -> np.ndarray:

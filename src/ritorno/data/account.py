@@ -14,6 +14,11 @@ from ritorno.system.log import log
 OVERSIZED = "oversized"  # The one count of sequences that are used.
 
 
+def is_fault(reason: str) -> bool:
+    """Return whether sequences were dropped for what they hold, and not "by" an option that chooses the data."""
+    return not reason.startswith("by ")
+
+
 class Account:
     def __init__(self, start: Cursor) -> None:
         self.num_read = start.position

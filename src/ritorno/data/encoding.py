@@ -22,10 +22,16 @@ class TextEncoder:
     cleaners: Sequence[Callable[[str], str]] = ()
     """Applied to each text first, in turn."""
     skip_invalid: bool = False
+    postfix: str = ""
+    """Ends each text that is encoded."""
 
     @property
     def field(self) -> Field:
         return Field.of_labels(self.vocab, self.dtype)
+
+    def references(self, texts: Sequence[str]) -> list[str | None]:
+        """Return the texts as a score needs them: cleaned, but with the words that the vocabulary lacks."""
+        return [self.vocab.as_reference(clean(text, self.cleaners)) for text in texts]
 
     def encode(self, texts: Sequence[str], seeds: np.ndarray, place: Callable[[int], str]) -> tuple[Ragged, np.ndarray]:
         """The texts' ids, and which texts were skipped. `place(row)` says for an error where a text is from."""
@@ -35,7 +41,7 @@ class TextEncoder:
             for row, (text, seed) in enumerate(zip(texts, seeds.tolist(), strict=True)):
                 self.vocab.set_random_seed(seed)
                 try:
-                    sequences.append(self.vocab.get_seq(clean(text, self.cleaners)))
+                    sequences.append(self.vocab.get_seq(clean(text, self.cleaners) + self.postfix))
                 except UnknownLabelError as error:
                     if not self.skip_invalid:
                         raise UnknownLabelError(f"{place(row)}: {error}") from None

@@ -55,6 +55,10 @@ class Epoch(ABC):
         """The true length of each sequence by position, if that is known without reading."""
         return None
 
+    def references(self, key: str, positions: np.ndarray) -> list[str | None]:
+        """Return the text from which each sequence's `key` is made, or None where only its labels are known."""
+        return [None] * len(positions)
+
     def digest(self) -> str:
         """Changes with the sequences and their order, as far as those are known before reading."""
         return digest_of(self.size, *(part.digest() for part in self.parts))
@@ -109,6 +113,9 @@ class Selection(Epoch):
 
     def stored_lengths(self, key: str) -> np.ndarray | None:
         return self._by_position(self._source.stored_lengths(key))
+
+    def references(self, key: str, positions: np.ndarray) -> list[str | None]:
+        return self._source.references(key, self._plan.indices[positions] if self._plan else positions)
 
     def _by_position(self, values: np.ndarray | None) -> np.ndarray | None:
         return None if values is None or self._plan is None else values[self._plan.indices]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -144,6 +144,12 @@ class Order:
         while epoch > first and self.seq_ordering(epoch=epoch - 1) == ordering:
             epoch -= 1
         return range(epoch, epoch + 1)
+
+    def whole(self) -> "Order":
+        """Return the order whose every epoch holds each sequence once, as a score needs it."""
+        is_lossy = str(self.seq_ordering).startswith(("random_sample", "default_every_n"))
+        ordering = "default" if is_lossy else self.seq_ordering
+        return replace(self, seq_ordering=ordering, partition_epoch=1, repeat_epoch=1, curricula=())
 
     def share(self, indices: np.ndarray, part: int) -> np.ndarray:
         """One sub-epoch's part of a full epoch's indices."""

@@ -19,9 +19,9 @@ class Record(NamedTuple):
     dropped: str = ""
 
     @classmethod
-    def stand_in(cls, spec: Mapping[str, Field], reason: str, progress: float = math.nan) -> "Record":
+    def stand_in(cls, spec: Mapping[str, Field], reason: str, progress: float = math.nan, tag: str = "") -> "Record":
         """Takes the place of a sequence that is lost, so that the epoch's account hears of it."""
-        return cls("", {key: field.blank() for key, field in spec.items()}, progress, reason)
+        return cls(tag, {key: field.blank() for key, field in spec.items()}, progress, reason)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ritorno.data.block import Block, Ragged
+from ritorno.data.file_version import FileVersion
 from ritorno.data.tags import Tags
 from ritorno.text import Vocabulary
 
@@ -93,6 +94,10 @@ class Source(Resident, ABC):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         """The sequences at `indices`, which is not empty. All that is random in one follows from its seed."""
 
+    def references(self, key: str, indices: np.ndarray) -> list[str | None]:
+        """Return the text from which each sequence's `key` is made, or None where the source has only labels."""
+        return [None] * len(indices)
+
     def only(self, keys: Collection[str]) -> "Source":
         """The same sequences, of which `read` need give no other keys than these."""
         narrow = copy.copy(self)
@@ -137,15 +142,21 @@ class PerProcess(Resident, Generic[T]):
 
 
 class OpenFiles(Generic[T]):
-    """Opens files on first use, anew in each process, and keeps only the latest open. Use a file under `lock`."""
+    """Opens files on first use, anew in each process, and keeps only the latest open. Use a file under `lock`.
 
-    def __init__(self, open_file: Callable[[str], T]) -> None:
-        self._open_file = open_file
+    It raises DataError for a file that has changed since its first use, or since its entry in `versions` was made.
+    """
+
+    def __init__(self, open_file: Callable[[str], T], versions: Mapping[str, FileVersion] = {}) -> None:
+        self._open_file, self._versions = open_file, dict(versions)
         self._cached = lru_cache(_MAX_OPEN_FILES)(lambda path, _process: open_file(path))
         self.lock = threading.Lock()
 
     def __getitem__(self, path: str) -> T:
+        if path not in self._versions:
+            self._versions[path] = FileVersion(path)
+        self._versions[path].check()
         return self._cached(path, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenFiles, (self._open_file,)
+        return OpenFiles, (self._open_file, self._versions)

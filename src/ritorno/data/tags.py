@@ -104,11 +104,10 @@ class ListedTags(Tags):
 
 
 class NumberedTags(Tags):
-    """A prefix and the sequence's index. `gaps` holds the index that follows each line left out of the count."""
+    """A prefix and the sequence's index. For the lines of a text, `gaps` holds the index after each skipped one."""
 
     def __init__(self, prefix: str, count: int, gaps: np.ndarray | None = None) -> None:
-        self.prefix, self._count = prefix, count
-        self.gaps = np.empty(0, np.int64) if gaps is None else gaps
+        self.prefix, self._count, self.gaps = prefix, count, gaps
 
     def __len__(self) -> int:
         return self._count

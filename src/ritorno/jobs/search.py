@@ -21,7 +21,8 @@ from ritorno.inference.search.detokenize import label_key
 from ritorno.inference.search.journal import journal_of, weights_checksum
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.output import formatted, in_corpus_order, write_lines
-from ritorno.inference.search.run import Decoded, decode, given_references, score_of
+from ritorno.inference.search.results import Decoded, given_references, score_of
+from ritorno.inference.search.run import decode
 from ritorno.inference.search.select import chosen_model
 from ritorno.jobs.search_output import SearchOutput, search_output
 from ritorno.report.metrics import metrics_path
@@ -67,14 +68,14 @@ def _search(
 
     began = time.monotonic()
     if own_rank().index:  # Rank 0 keeps the journal, and reports.
-        return list(decode(model, data, options, watch, done=broadcast(None) if output else ())), None
+        return list(decode(model, data, options, watch, done=broadcast(None) if output else {})), None
     if output is None:
         results = in_corpus_order({each.position: each for each in decode(model, data, options, watch)}, data.dataset)
         if prints:
             _show("\n".join(formatted(results, options.search_output_file_format)))
     else:
         with journal_of(output, search_fingerprint(config, data.dataset, weights_checksum(model), inputs)) as journal:
-            journal.extend(decode(model, data, options, watch, done=broadcast(set(journal.results))))
+            journal.extend(decode(model, data, options, watch, done=broadcast(journal.earlier)))
             results = in_corpus_order(journal.results, data.dataset)
             write_lines(output, formatted(results, options.search_output_file_format))
     log.info("Searched %d sequences in %.1f s%s", len(results), time.monotonic() - began, f": {output}" * bool(output))
@@ -90,13 +91,14 @@ def _search(
 
 def _for_input(config: Config, options: SearchOptions, inputs: Sequence[Path]) -> SearchOptions:
     """The files take the place of `search_data`. The config's own references are not theirs."""
-    like = named_spec(read_options(config, DataOptions), options.search_data)
+    data = read_options(config, DataOptions)
+    like = named_spec(data, options.search_data)
     templates = declare("extern_data", read_options(config, ModelOptions).extern_data).data
     labels = label_key(options.search_target, templates)
     source = "data" if "data" in templates else next((key for key in templates if key != labels), labels)
     return replace(
         options,
-        search_data=input_dataset(like, source, inputs),
+        search_data=input_dataset(like, source, inputs, data.train),
         search_vocab=options.search_vocab or target_vocabulary(like, labels),
         search_references=options.search_references if "search_references" in config.command_line else None,
     )

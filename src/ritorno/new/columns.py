@@ -9,13 +9,12 @@ from typing import Any
 
 from ritorno.data.sources.manifest import Schema
 from ritorno.data.sources.manifest.json_lines import is_json
+from ritorno.data.sources.manifest.roots import AUDIO_SUFFIXES
 from ritorno.data.sources.manifest.table import table_records
 from ritorno.system.errors import DataError
 from ritorno.system.log import log
 from ritorno.text.files import read_text
 
-# The last ones cannot be decoded. They are looked for all the same, so that the error says so.
-AUDIO_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".m4a", ".aac", ".webm", ".wma"
 _NUM_PROBES = 20
 _NO_TEXT = re.compile("speaker|spk|client|gender|language|split", re.IGNORECASE)
 

@@ -2,13 +2,17 @@
 
 import math
 import random
+from collections.abc import Hashable, Iterable, Sized
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from string import Template
+from typing import TypeVar
 
 from ritorno.system.atomic import atomic_write, require_writable
 from ritorno.system.errors import DataError
+
+Item = TypeVar("Item", bound=Hashable)
 
 CONFIG = "config.py"
 _HELD_OUT, _MAX_HELD_OUT = 0.05, 1000
@@ -38,11 +42,19 @@ def require_vacant(path: Path) -> None:
         raise DataError(f"{path} is there already, and is left as it is. Name a new folder.")
 
 
-def held_out(count: int, origin: object) -> set[int]:
-    """Which of `count` items make the dev set: the same ones each time."""
-    if count < 2:
-        raise DataError(f"{origin} has {count} of the 2 or more entries that a training and a dev set need.")
-    return set(random.Random(0).sample(range(count), min(math.ceil(count * _HELD_OUT), _MAX_HELD_OUT)))
+def held_out(items: Iterable[Item], origin: object) -> set[Item]:
+    """Return the items of the dev set: the same ones each time. Equal items count as one, so none is in both sets."""
+    distinct = list(dict.fromkeys(items))
+    if len(distinct) < 2:
+        raise DataError(
+            f"{origin} has {len(distinct)} of the 2 or more different entries that a training and a dev set need."
+        )
+    return set(random.Random(0).sample(distinct, min(math.ceil(len(distinct) * _HELD_OUT), _MAX_HELD_OUT)))
+
+
+def require_rest(train: Sized, origin: object) -> None:
+    if not train:
+        raise DataError(f"All of {origin} is in the dev set too, so nothing is left to train on. Leave out --dev.")
 
 
 def num_epochs(batches_per_epoch: float, wanted_steps: int, least: int) -> int:

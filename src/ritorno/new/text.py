@@ -2,10 +2,11 @@
 
 import io
 import random
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from ritorno.new.project import Project, as_lines, held_out, num_epochs
+from ritorno.new.project import Project, as_lines, held_out, num_epochs, require_rest
 from ritorno.system.errors import DataError
 from ritorno.text.files import all_lines, read_text
 
@@ -30,26 +31,36 @@ def language_model(files: Sequence[Path], dev_files: Sequence[Path]) -> Project:
 def _project(sides: list[str], files: Sequence[Path], dev_files: Sequence[Path]) -> tuple[Project, Rows]:
     train, num_partial = _rows(files)
     if dev_files:
-        dev, _ = _rows(dev_files)
+        dev, num_partial_in_dev = _rows(dev_files)
+        num_partial, num_rows = num_partial + num_partial_in_dev, len(train) + len(dev)
     else:
-        chosen = held_out(len(train), files[0])
-        train, dev = [row for at, row in enumerate(train) if at not in chosen], [train[at] for at in sorted(chosen)]
+        chosen, num_rows = held_out(map(_first_side, train), files[0]), len(train)
+        dev = list({_first_side(row): row for row in train if _first_side(row) in chosen}.values())
+    in_dev = set(map(_first_side, dev))
+    require_rest(train := [row for row in train if _first_side(row) not in in_dev], files[0])
     project, sizes, longest = Project(), [], 0.0
     for index, side in enumerate(sides):
-        lines = [row[index] for row in train]
+        lines, dev_lines = [row[index] for row in train], [row[index] for row in dev]
         project.files[f"train.{side}"] = as_lines(lines)
-        project.files[f"dev.{side}"] = as_lines([row[index] for row in dev])
-        project.files[f"{side}.subwords"], size, num_labels = _subwords(lines, files[index])
+        project.files[f"dev.{side}"] = as_lines(dev_lines)
+        project.files[f"{side}.subwords"], size, num_labels = _subwords(lines, dev_lines, files[index])
         sizes.append(f"{size:,}")
         longest = max(longest, num_labels)
     project.values = {"batch_size": _BATCH_SIZE, "num_epochs": num_epochs(longest / _BATCH_SIZE, 1500, least=3)}
     project.summary = (
         f"{len(train):,} lines to train on, {len(dev):,} {'as the dev set' if dev_files else 'held out'}, "
         f"{' and '.join(sizes)} subwords."
-        + f" {num_partial:,} pairs with a blank side are left out."
-        * bool(num_partial)
     )
+    if num_partial:
+        project.summary += f" {num_partial:,} pairs with a blank side are left out."
+    if num_repeats := num_rows - len(train) - len(dev):
+        project.summary += f" {num_repeats:,} lines that repeat one of the dev set are left out."
     return project, dev
+
+
+def _first_side(row: tuple[str, ...]) -> str:
+    """Return the text by which rows count as the same: the source or the only side, with plain spaces and in NFC."""
+    return " ".join(unicodedata.normalize("NFC", row[0]).split())
 
 
 def _rows(files: Sequence[Path]) -> tuple[Rows, int]:
@@ -64,12 +75,16 @@ def _rows(files: Sequence[Path]) -> tuple[Rows, int]:
     return whole, len(rows) - len(whole)
 
 
-def _subwords(lines: list[str], origin: Path) -> tuple[bytes, int, float]:
-    """A SentencePiece model, its size, and about how many labels it makes of the lines."""
+def _subwords(lines: list[str], dev_lines: list[str], origin: Path) -> tuple[bytes, int, float]:
+    """Return a SentencePiece model, its size, and about how many labels it makes of `lines`.
+
+    Of `dev_lines` it gets only the characters, so that no unknown label makes their loss look lower.
+    """
     from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
     sample = random.Random(0).sample(lines, min(len(lines), _MAX_SENTENCES))
     parts = [line[at : at + _MAX_CHARACTERS] for line in sample for at in range(0, len(line), _MAX_CHARACTERS)]
+    parts += sorted(set().union(*dev_lines).difference(*parts))
     num_words, num_characters = sum(map(len, lines)) // 5, len(set().union(*parts))
     model = io.BytesIO()
     try:

@@ -101,7 +101,7 @@ def _lengths(lengths: np.ndarray, field: Field, frame_rate: float | None, datase
 def _likely_sample_rate(dataset: Dataset) -> int:
     if isinstance(dataset, SourceDataset) and isinstance(dataset.source, SpeechSource):
         with suppress(DataError):
-            return dataset.source.first_sample_rate()
+            return dataset.source.sample_rate()
     return _USUAL_SAMPLE_RATE
 
 

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ritorno.search.files import read_scorer_file
 from ritorno.search.trie import NOWHERE, ROOT, Trie
 from ritorno.system.errors import DataError, brief
-from ritorno.text.files import FilePath, numbered_lines, read_text
+from ritorno.text.files import FilePath, numbered_lines
 
 MAX_ORDER = 64
 _START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
@@ -85,7 +86,7 @@ class _Section:
 
 def read_arpa(path: FilePath) -> Arpa:
     name, words = os.fspath(path), dict[str, int]()
-    sections = _sections(name, numbered_lines(read_text(path)), words)
+    sections = _sections(name, numbered_lines(read_scorer_file(path)), words)
     for word in _START, _END:
         if word not in words:
             raise DataError(f"{name} has no 1-gram {word}. Estimate the model with sentence boundaries.")

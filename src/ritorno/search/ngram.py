@@ -24,12 +24,12 @@ class NGram(Scorer):
     """
 
     def __init__(self, path: FilePath, vocab: Vocabulary | dict | str) -> None:
-        self._path, self._vocab = os.fspath(path), require_vocabulary(vocab)
+        self._file, self._path, self._vocab = path, os.fspath(path), require_vocabulary(vocab)
 
     @cached_property
     def _model(self) -> tuple[Arpa, torch.Tensor]:
         """With the word of each label."""
-        arpa, labels = read_arpa(self._path), self._vocab.labels
+        arpa, labels = read_arpa(self._file), self._vocab.labels
         space = next((word for word in _SPACES if word in arpa.words and word not in labels), " ")
         words = [arpa.word_id(space if label == " " else label) for label in labels]
         unknown = [label for label, word in zip(labels, words, strict=True) if word == arpa.unknown]

@@ -11,13 +11,14 @@ import torch
 
 from ritorno.dims import Tensor, TensorDict
 from ritorno.dims.tensor import wrap
+from ritorno.search.files import read_scorer_file
 from ritorno.search.frames import batch_time_rest
 from ritorno.search.scorer import Scorer, Scores
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError, DataError, DimError, brief
 from ritorno.system.log import log
 from ritorno.system.outputs import Existing, guard_output, head_of
-from ritorno.text.files import FilePath, numbered_lines, read_text
+from ritorno.text.files import FilePath, numbered_lines
 
 FORMAT = 1
 _MARK = "# ritorno_prior_format"
@@ -32,13 +33,13 @@ class Prior(Scorer):
     knows_end = False
 
     def __init__(self, path: FilePath) -> None:
-        self._path = os.fspath(path)
+        self._file, self._path = path, os.fspath(path)
 
     @cached_property
     def log_probs(self) -> torch.Tensor:
         """[labels]. The file is read on first use."""
         values: list[float] = []
-        for number, line in numbered_lines(read_text(self._path)):
+        for number, line in numbered_lines(read_scorer_file(self._file)):
             if line.startswith(_MARK) and line.split()[2:3] != [str(FORMAT)]:
                 raise DataError(f"{self._path} was written by a newer Ritorno. Upgrade to read it.")
             try:

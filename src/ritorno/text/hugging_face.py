@@ -60,6 +60,9 @@ class HuggingFaceTokenizer(Vocabulary):
         words = groupby(zip(encoded.word_ids(), encoded["input_ids"], strict=True), key=lambda pair: pair[0])
         return [index for _, word in words for index in self._dropout.redraw(index for _, index in word)]
 
+    def as_reference(self, sentence: str) -> str | None:
+        return super().as_reference(self.text_preprocessing(sentence) if self.text_preprocessing else sentence)
+
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         return self.tokenizer.decode(list(map(int, seq)), skip_special_tokens=True)
 

@@ -57,7 +57,7 @@ class SentencePieces(Vocabulary):
             self._sampler.random.seed(int(seed))
 
     def joined(self, seq: list[int]) -> str:
-        return self.sp.decode(seq)
+        return self.sp.decode(seq[::-1] if self._reverse else seq)
 
     def get_seq(self, sentence: str) -> list[int]:
         ids = self._sampler.draw(sentence) if self._sampler else self.sp.encode(sentence)

@@ -2,13 +2,37 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import groupby
 
 from ritorno.text.vocabulary import Vocabulary
 
+UNKNOWN_MARK = "\ufffd"
+# An HDF file lists its labels, but does not say which is the unknown one.
+_USUAL_UNKNOWN_LABELS = "UNK", "<unk>", "<UNK>", "[UNK]", "[UNKNOWN]"
+
 
 def spell(vocab: Vocabulary, labels: list[int]) -> str:
-    """With subwords joined, and without the `seq_postfix`."""
+    """Return the labels' text, with subwords joined, and without the labels that end each sequence."""
     return vocab.joined(_without_postfix(vocab, labels))
+
+
+def spell_reference(vocab: Vocabulary, labels: list[int]) -> str:
+    """Like `spell`, but an unknown label becomes `UNKNOWN_MARK`, which a hypothesis's unknown label does not match."""
+    labels, unknown = _without_postfix(vocab, labels), vocab.unknown_label_id
+    if unknown is None:
+        usual = (vocab.label_to_id(label, None) for label in _USUAL_UNKNOWN_LABELS)
+        unknown = next((index for index in usual if index is not None), None)
+    text = vocab.joined(labels)
+    if unknown is None or unknown not in labels:
+        return text
+    spelled = vocab.joined([unknown]).strip()
+    if spelled and text.count(spelled) == labels.count(unknown):
+        return text.replace(spelled, UNKNOWN_MARK)
+    # The label is spelled as nothing, or like a part of a known word.
+    runs = groupby(labels, key=lambda label: label == unknown)
+    return " ".join(
+        " ".join(UNKNOWN_MARK for _ in run) if is_unknown else vocab.joined(list(run)) for is_unknown, run in runs
+    )
 
 
 def words_of(vocab: Vocabulary, labels: list[int]) -> Iterator[tuple[str, slice]]:
@@ -28,5 +52,7 @@ def words_of(vocab: Vocabulary, labels: list[int]) -> Iterator[tuple[str, slice]
 
 
 def _without_postfix(vocab: Vocabulary, labels: list[int]) -> list[int]:
-    size = len(vocab.seq_postfix)
-    return labels[:-size] if size and labels[-size:] == vocab.seq_postfix else labels
+    for end_id in reversed(vocab.end_ids):  # A decoder's hypothesis lacks the last of them.
+        if labels[-1:] == [end_id]:
+            labels = labels[:-1]
+    return labels

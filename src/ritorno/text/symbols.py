@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ritorno.system.errors import brief
@@ -81,12 +81,13 @@ class SymbolTable(Vocabulary, listed=False):
         self._numbering = numbering
         super().__init__(origin, unknown_label=None)
         self._spelling, self._replacements, self._space, self._stand_in = spelling, replacements, space, stand_in
+        self.end_ids = [self._ids[symbol] for symbol in spelling.postfix if symbol in self._ids]
 
     def _load(self, *, with_spaces: bool) -> Numbering:
         return self._numbering
 
     def _split(self, sentence: str) -> Sequence[str]:
-        symbols = [new for old in self._spelling.symbols(sentence) for new in self._replacements.get(old, (old,))]
+        symbols = self._replaced(self._spelling.symbols(sentence))
         if self._stand_in is not None and (unknown := [symbol for symbol in symbols if symbol not in self._ids]):
             if not self._has_warned:
                 self._has_warned = True
@@ -94,6 +95,9 @@ class SymbolTable(Vocabulary, listed=False):
                 warn_once(f"Replacing the symbols that {self._title} lacks. The first is {first}")
             symbols = [new for old in symbols for new in ((old,) if old in self._ids else self._stand_in)]
         return symbols[:1] + [symbol for before, symbol in pairwise(symbols) if not before == symbol == self._space]
+
+    def _replaced(self, symbols: Iterable[str]) -> list[str]:
+        return [new for old in symbols for new in self._replacements.get(old, (old,))]
 
     def _unknown_id(self, label: str) -> int:
         if label in self._spelling.postfix:
@@ -106,3 +110,13 @@ class SymbolTable(Vocabulary, listed=False):
 
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         return (" " if self._spelling.word_based else "").join(self._labels[index] for index in seq)
+
+    def joined(self, seq: list[int]) -> str:
+        return self._as_words(self._labels[index] for index in seq)
+
+    def as_reference(self, sentence: str) -> str:
+        return self._as_words(self._replaced(replace(self._spelling, postfix=()).symbols(sentence)))
+
+    def _as_words(self, symbols: Iterable[str]) -> str:
+        separator = " " if self._spelling.word_based else ""
+        return separator.join(" " if symbol == self._space else symbol for symbol in symbols)

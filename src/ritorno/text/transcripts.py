@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from ritorno.system.errors import DataError, brief
-from ritorno.text.files import FilePath, all_lines, is_text, numbered_lines, read_text
+from ritorno.text.files import FilePath, all_lines, is_text, read_text
 from ritorno.text.literals import parse_literal
+from ritorno.text.transcript_tables import ids_and_texts
 
 __all__ = ["read_transcripts"]
 
@@ -25,15 +26,14 @@ class MismatchError(DataError):
 
 
 def read_transcripts(path: FilePath) -> dict[str, Transcript]:
-    """By id, from `id text` lines or from a dict. Of an n-best list of (score, text), it takes the best."""
+    """Return the texts by id, from `id text` lines, a table or a dict. Of an n-best list, the best text counts."""
     text, name = read_text(path), os.fspath(path)
     if _STARTS_AS_DICT.match(text):
         entries = parse_literal(text, path, make_dict=lambda pairs: _unique(pairs, name, ""))
         if not isinstance(entries, dict):
             raise DataError(f"{name} must hold a dict from ids to texts, not {brief(entries)}.")
         return {key: _transcript(value, f"{name}, id {brief(key)}") for key, value in entries.items()}
-    rows = ([*line.split(None, 1), ""][:2] for _, line in numbered_lines(text))
-    return _unique(rows, name, " If the lines do not start with ids, use --no-ids.")
+    return _unique(ids_and_texts(text, name), name, " If the lines do not start with ids, use --no-ids.")
 
 
 def read_parallel(*paths: FilePath) -> list[dict[str, Transcript]]:

@@ -113,6 +113,8 @@ class Vocabulary:
             )
         )
         self.seq_postfix = list(seq_postfix or ())
+        self.end_ids = self.seq_postfix
+        """The ids that end each sequence, and are no part of its text. A dataset may add them by its own options."""
         self._has_warned = False
         self._words = None
         if single_whitespace_split:  # Labels may then hold spaces themselves.
@@ -210,6 +212,13 @@ class Vocabulary:
     def joined(self, seq: list[int]) -> str:
         """The text of some ids, with subwords joined to words."""
         return self.get_seq_labels(seq)
+
+    def as_reference(self, sentence: str) -> str | None:
+        """Return the text that `joined` would give for `sentence` if no label were unknown, or None if unsure.
+
+        A user's subclass may turn words into other units, such as phonemes, so only its labels can tell.
+        """
+        return sentence if type(self).__module__.startswith("ritorno.") else None
 
     def serialize_labels(self, data: np.ndarray) -> str:
         """The text of an array of ids, of any rank."""

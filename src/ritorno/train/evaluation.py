@@ -7,7 +7,8 @@ from dataclasses import replace
 from ritorno.data.batching import Batch, Cursor
 from ritorno.data.loader import Loader
 from ritorno.inference.search.options import SearchOptions
-from ritorno.inference.search.run import decode, given_references, score_of
+from ritorno.inference.search.results import given_references, score_of
+from ritorno.inference.search.run import decode
 from ritorno.runtime.metrics import LossAccumulator, StepOutput
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.oom import in_parts

@@ -14,6 +14,7 @@ _FILES = {"speech": ["MANIFEST"], "translation": ["SOURCE", "TARGET"], "lm": ["T
 # The manifest's reader gives its advice in the dataset's options.
 _AS_FLAGS = {
     r"'columns': \{'(\w+)': \.\.\.\}": r"--column \1=NAME",
+    "name it in 'columns', as 'start' or 'end'. If not, .*": "name it by --column start=NAME. If not, rename it.",
     "^'columns'": "--column",
     "the option 'columns'": "--column file=NAME --column text=NAME",
     "audio_root": "--audio",

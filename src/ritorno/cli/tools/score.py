@@ -22,7 +22,7 @@ SUMMARY = "compare hypotheses with references: error rates, BLEU or chrF"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("references", metavar="REF", help="lines of `id text`, or a dict from ids to texts; gzipped or not")
+    add("references", metavar="REF", help="lines of `id text`, a CSV file, or a dict from ids to texts; gzipped or not")
     add("hypotheses", metavar="HYP", help="the same, or a dict from ids to n-best lists")
     add("--metric", type=str.lower, choices=METRICS, default="wer", help="wer by default; ser counts wrong utterances")
     add("--no-ids", action="store_true", help="the files hold plain text, and match line by line")

@@ -66,6 +66,8 @@ class ExtractAudioFeatures:
         self.sample_rate, self.num_channels = sample_rate, num_channels
         self.preemphasis, self.peak_normalization = preemphasis, peak_normalization
         self.random_state = random_state or np.random.RandomState(1)
+        self.needs_one_rate = features == "raw" and not sample_rate and not pre_process
+        """Whether a file of another rate would reach the model at a wrong speed."""
         self._convert = Converter(num_channels, sample_rate)
         self._perturb = None
         if random_permute:

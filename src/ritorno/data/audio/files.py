@@ -15,6 +15,7 @@ import numpy as np
 
 from ritorno.data.audio.decode import DamagedAudioError
 from ritorno.data.block import Ragged
+from ritorno.data.file_version import FileVersion
 from ritorno.system.errors import DataError, brief
 from ritorno.system.outputs import refuse_output_as_input
 from ritorno.text.files import MAX_BYTES, unreadable
@@ -40,6 +41,7 @@ class Zip(Folder):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         refuse_output_as_input(path)
+        self.version = FileVersion(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 self.members = {_name_of(member): member for member in archive.infolist()}
@@ -64,6 +66,7 @@ class AudioFiles:
     def __init__(self, locations: Sequence[Location]) -> None:
         numbers = {folder: number for number, folder in enumerate(dict.fromkeys(folder for folder, _ in locations))}
         self._folders = [(folder.path, isinstance(folder, Zip)) for folder in numbers]
+        self._versions = {folder.path: folder.version for folder in numbers if isinstance(folder, Zip)}
         self._folder_of = np.array([numbers[folder] for folder, _ in locations], np.int32)
         self._names = Ragged.of_strings([name for _, name in locations])
         in_zips = any(is_zip for _, is_zip in self._folders)
@@ -96,6 +99,7 @@ class AudioFiles:
         folder, is_zip, name = self._locate(row)
         with self._naming(row):
             if is_zip:
+                self._versions[folder].check()  # Or else its members would be taken for damaged, and skipped.
                 file = _open_member(folder, self._member(row), whole=whole)
             else:
                 path = _on_disk(folder, name)

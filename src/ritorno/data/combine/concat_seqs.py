@@ -106,7 +106,7 @@ class _Concatenated(Epoch):
 
     def _joined(self, tag: str, members: list[Record], progress: float) -> Record:
         if reason := max(member.dropped for member in members):
-            return Record.stand_in(self.spec, reason, progress)
+            return Record.stand_in(self.spec, reason, progress, tag)
         data = {}
         for key, field in self.spec.items():
             if field.shape:
@@ -115,6 +115,12 @@ class _Concatenated(Epoch):
             else:
                 data[key] = np.array(" ".join(str(member.data[key]) for member in members))
         return Record(tag, data, progress)
+
+    def references(self, key: str, positions: np.ndarray) -> list[str | None]:
+        counts = self._counts[positions]
+        members = iter(self.parts[0].references(key, runs(self._firsts[positions], counts)))
+        groups = (list(islice(members, count)) for count in counts.tolist())
+        return [None if None in texts else " ".join(filter(None, texts)) for texts in groups]
 
     def sort_keys(self) -> np.ndarray:
         return self._lengths[self._indices]

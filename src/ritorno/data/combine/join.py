@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from ritorno.data.order import Order, Plan, plan
 from ritorno.data.piece import Piece
 from ritorno.data.tags import NumberedTags, Tags
 from ritorno.system.errors import DataError, brief
-from ritorno.system.log import warn_once
 
 
 class Joined(OrderedDataset):
@@ -73,7 +73,7 @@ class Joined(OrderedDataset):
         with suppress(UnlistedError):
             own = dataset.tags(epoch)
         if self._matches.get(part, [None])[0] != (wanted, own):
-            _warn_unless_parallel(part, own, wanted)
+            self._require_parallel(part, own, epoch)
             self._matches[part] = (wanted, own), dataset.find(epoch, wanted)
         if (all_rows := self._matches[part][1]) is None:
             return indices
@@ -85,6 +85,18 @@ class Joined(OrderedDataset):
                 f"join, such as {brief(wanted[missing[0]])}. It has {len(own)}.{example} All parts need the same tags."
             )
         return rows
+
+    def _require_parallel(self, part: str, own: Tags, epoch: int) -> None:
+        """Refuse texts that are joined by their lines' numbers, where those would pair the wrong lines."""
+        if not isinstance(own, NumberedTags) or own.gaps is None:
+            return
+        if self._lists and not self._lists[part].same_as(self._lists[self._leader]):
+            return  # The user's lists say which lines belong together.
+        for name in takewhile(lambda name: name != part, self._whole):
+            with suppress(UnlistedError):
+                may_be_longer = bool(self._lists) or name != self._leader
+                if fault := _misalignment(own, self._whole[name].tags(epoch), may_be_longer=may_be_longer):
+                    raise DataError(f"Dataset {self.name!r}: The parts {name!r} and {part!r} {fault}")
 
     def _wanted(self, part: str, epoch: int) -> Tags:
         return self._lists[part] if self._lists else self._whole[self._leader].tags(epoch)
@@ -118,14 +130,27 @@ class _SideBySide(Epoch):
         part, own = self._keys[key]
         return self.parts[part].stored_lengths(own)
 
+    def references(self, key: str, positions: np.ndarray) -> list[str | None]:
+        part, own = self._keys[key]
+        return self.parts[part].references(own, positions)
 
-def _warn_unless_parallel(part: str, own: Tags, wanted: Tags) -> None:
-    if not (isinstance(own, NumberedTags) and isinstance(wanted, NumberedTags) and own.prefix == wanted.prefix):
-        return
-    if len(own) > len(wanted):
-        warn_once(f"The part {part!r} has {len(own)} lines, but is joined with {len(wanted)}. Are they parallel?")
-    elif len(own) == len(wanted) and not np.array_equal(own.gaps, wanted.gaps):
-        warn_once(
-            f"The part {part!r} has blank lines in other places than the text that it is joined with. "
-            "They are skipped, which shifts the lines after them. To keep them, set skip_empty_lines=False."
+
+def _misalignment(own: NumberedTags, other: Tags, *, may_be_longer: bool) -> str | None:
+    """Return why two texts are not parallel, and the fix. A part that is too short is left to the match by tag."""
+    if not isinstance(other, NumberedTags) or other.prefix != own.prefix or own.gaps is None or other.gaps is None:
+        return None
+    if len(own) == len(other) and not (len(own.gaps) and len(other.gaps)):
+        return None  # Only one of them sets its paragraphs apart.
+    common = min(len(own), len(other))
+    own_lines, other_lines = (gaps[gaps < common] + np.arange(np.sum(gaps < common)) for gaps in (own.gaps, other.gaps))
+    if len(differing := np.setxor1d(own_lines, other_lines)):
+        return (
+            f"are not parallel: line {differing[0] + 1} is blank in only one, and skipping it would pair the wrong "
+            "lines. Set skip_empty_lines=False on both, or remove such lines from both."
         )
+    if len(own) > len(other) and not may_be_longer:
+        return (
+            f"are not parallel: they have {len(other)} and {len(own)} lines. Give each line its partner, or list the "
+            "tags to join in seq_list_file."
+        )
+    return None

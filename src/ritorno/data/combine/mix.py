@@ -29,16 +29,22 @@ class Part:
 
 
 class Mixed(Dataset):
-    """`order` arranges what the parts' own epochs hold. A key that a part lacks is blank in its sequences."""
+    """`order` arranges what the parts' own epochs hold. A key that a part lacks is blank in its sequences.
 
-    def __init__(self, name: str, parts: Sequence[Part], order: Order, noise: float | str | None = None) -> None:
+    If it `is_fixed`, each epoch is the first, so that the parts' samples stay the same.
+    """
+
+    def __init__(
+        self, name: str, parts: Sequence[Part], order: Order, noise: float | str | None = None, is_fixed: bool = False
+    ) -> None:
         super().__init__(name, _common_spec(parts), (part.dataset for part in parts))
         self._parts = [replace(part, dataset=part.dataset.only(list(part.keys.values()))) for part in parts]
-        self._order, self._noise = order, noise
+        self._order, self._noise, self._is_fixed = order, noise, is_fixed
 
     def open(self, epoch: int, chosen: Plan | None = None) -> Epoch:
         if chosen:
             raise UnlistedError(self.name)
+        epoch = 1 if self._is_fixed else epoch
         order, ordering = self._order, self._order.seq_ordering
         # Interleaved sub-epochs are slices of one pass, so the parts must not move on between them.
         own_epoch = order.full_epoch(epoch) if ordering == INTERLEAVE else epoch
@@ -118,6 +124,7 @@ def _common_spec(parts: Sequence[Part]) -> dict[str, Field]:
             known = spec.setdefault(key, field)
             if field.shape != known.shape or (field.dtype == "string") != (known.dtype == "string"):
                 raise ConfigError(f"{key!r} is {field} in {part.dataset.name!r}, but {known} in an earlier part.")
+            _require_same_labels(key, known, field)
             if field.num_classes and known.num_classes and field.num_classes != known.num_classes:
                 warn_once(
                     f"{key!r} has {field.num_classes} classes in {part.dataset.name!r}, "
@@ -126,6 +133,19 @@ def _common_spec(parts: Sequence[Part]) -> dict[str, Field]:
             dtype = field.dtype if field.dtype == known.dtype else np.result_type(field.dtype, known.dtype).name
             spec[key] = replace(max(known, field, key=lambda each: each.num_classes or 0), dtype=dtype)
     return dict(sorted(spec.items(), key=lambda item: (item[0] != "data", item[0])))
+
+
+def _require_same_labels(key: str, first: Field, second: Field) -> None:
+    """Refuse two vocabulary files that give one id to different labels. One may extend the other."""
+    one, other = first.vocab, second.vocab
+    if not (one and other and one.vocab_file and other.vocab_file):
+        return
+    for index, (label, other_label) in enumerate(zip(one.labels, other.labels, strict=False)):
+        if label != other_label:
+            raise ConfigError(
+                f"The id {index} of {key!r} is {label!r} in {one.vocab_file}, but {other_label!r} in "
+                f"{other.vocab_file}. Give the parts one vocabulary, or keys of their own."
+            )
 
 
 class _Renamed(Epoch):
@@ -146,6 +166,11 @@ class _Renamed(Epoch):
         if key not in self._keys:
             return np.zeros(self.size or 0, np.int64)
         return self.parts[0].stored_lengths(self._keys[key])
+
+    def references(self, key: str, positions: np.ndarray) -> list[str | None]:
+        if key not in self._keys:
+            return super().references(key, positions)
+        return self.parts[0].references(self._keys[key], positions)
 
     def _column(self, piece: Piece, key: str, field: Field) -> Column:
         if key not in self._keys:
@@ -193,6 +218,13 @@ class _Mixture(Epoch):
 
     def stored_lengths(self, key: str) -> np.ndarray | None:
         return self._by_position([part.stored_lengths(key) for part in self.parts])
+
+    def references(self, key: str, positions: np.ndarray) -> list[str | None]:
+        indices, texts = self._indices[positions], np.full(len(positions), None, object)
+        part_of = np.searchsorted(self._firsts, indices, side="right") - 1
+        for part in np.unique(part_of):
+            texts[part_of == part] = self.parts[part].references(key, indices[part_of == part] - self._firsts[part])
+        return texts.tolist()
 
     def _by_position(self, of_parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
         known = [values for values in of_parts if values is not None]

@@ -60,7 +60,7 @@ class _Mapped(Epoch):
         with OwnDraws():
             for position, record in zip(piece.positions.tolist(), piece.records(), strict=True):
                 if record.dropped:
-                    records.append(Record.stand_in(self.spec, record.dropped, record.progress))
+                    records.append(Record.stand_in(self.spec, record.dropped, record.progress, record.tag))
                     continue
                 rng.seed(seed := (self._seed + position) % 2**32)
                 seed_globals(seed)
@@ -107,7 +107,7 @@ class _MappedStream(Stream):
         self._function, self._epoch, self._seed = function, epoch, seed
 
     def generate(self) -> Iterator[Record]:
-        templates, lost = _templates(self.parts[0].spec), deque[str]()
+        templates, lost = _templates(self.parts[0].spec), deque[Record]()
         taken = given = 0
         reached = math.nan
 
@@ -115,7 +115,7 @@ class _MappedStream(Stream):
             nonlocal taken, reached
             for record in self.parts[0].records():
                 if record.dropped:
-                    lost.append(record.dropped)
+                    lost.append(Record.stand_in(self.spec, record.dropped, tag=record.tag))
                 else:
                     taken, reached = taken + 1, record.progress
                     yield _to_tensors(record, taken - 1, templates)
@@ -126,11 +126,12 @@ class _MappedStream(Stream):
         for given, output in enumerate(outputs, 1):
             self._require_count(given <= taken, "more")
             while lost:
-                yield Record.stand_in(self.spec, lost.popleft())
+                yield lost.popleft()
             yield _to_record(output, "map_seq_stream", self.spec, f"seq-{given - 1}", reached)
         self._require_count(given == taken, "fewer")
-        for reason in [*lost, *["by map_seq_stream, or merged there"] * (taken - given)]:
-            yield Record.stand_in(self.spec, reason)
+        yield from lost
+        for _ in range(taken - given):
+            yield Record.stand_in(self.spec, "by map_seq_stream, or merged there")
 
     def _require_count(self, holds: bool, comparison: str) -> None:
         if self.size and not holds:

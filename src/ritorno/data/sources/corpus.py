@@ -28,12 +28,12 @@ class CorpusSource(Source):
         delay_with: int | None = None,
     ) -> None:
         self._indexes, self._encoder, self._delay_with = files, encoder, delay_with
-        self._files = OpenFiles(map_file)
+        self._files = OpenFiles(map_file, {file.readable: file.version for file in files})
         self._first_lines = np.cumsum([0, *map(len, files)])
         size = int(self._first_lines[-1])
         if isinstance(tags, str):
             gaps = np.concatenate([file.gaps + first for file, first in zip(files, self._first_lines, strict=False)])
-            tags = NumberedTags(tags, size, gaps[gaps < size])
+            tags = NumberedTags(tags, size, gaps)
         elif len(tags) != size:
             raise DataError(
                 f"seq_list_file has {len(tags)} tags, but the corpus has {size} lines. "
@@ -64,6 +64,9 @@ class CorpusSource(Source):
                 # Files that were joined with `cat` have byte order marks further down, too.
                 texts[row] = content[start : start + length].decode().removeprefix("\ufeff").strip()
         return texts
+
+    def references(self, key: str, indices: np.ndarray) -> list[str | None]:
+        return self._encoder.references(self.texts(indices)) if key == "data" else super().references(key, indices)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         texts, (numbers, lines) = self.texts(indices), self._lines(indices)

@@ -7,7 +7,7 @@ each: first the inputs, then the targets by name. `seqTags` names the sequences.
 import atexit
 import math
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex, cast
@@ -15,6 +15,7 @@ from typing import Any, SupportsIndex, cast
 import numpy as np
 
 from ritorno.data.block import Block, Column, Ragged
+from ritorno.data.file_version import FileVersion
 from ritorno.data.source import Field, OpenFiles, Source, block_size_for
 from ritorno.data.tags import ListedTags, Tags
 from ritorno.system.errors import DataError
@@ -44,11 +45,11 @@ atexit.register(_h5py_lock.acquire)
 
 
 class HdfFiles(OpenFiles[Any]):
-    def __init__(self) -> None:
-        super().__init__(_open)
+    def __init__(self, versions: Mapping[str, FileVersion] = {}) -> None:
+        super().__init__(_open, versions)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HdfFiles, ()
+        return HdfFiles, (self._versions,)
 
     @contextmanager
     def reading(self, path: str) -> Iterator[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ritorno.data.block import Block, Column, Ragged
 from ritorno.data.encoding import TextEncoder
+from ritorno.data.file_version import FileVersion
 from ritorno.data.piece import columns_of
 from ritorno.data.source import Field, Source, block_size_for
 from ritorno.data.tags import ListedTags, NumberedTags
@@ -37,6 +38,7 @@ class HuggingFaceSource(Source):
                 hint = "Set seq_tag_column to another, or to None. " if name == tag_column else ""
                 raise ConfigError(f"The table has no column {name!r}. {hint}{did_you_mean(name, table.features)}")
         self._table, self._features = table.with_format("arrow"), table.features
+        self._versions = [FileVersion(file["filename"]) for file in table.cache_files]
         self._sort_by, self._measure = sort_by, measure or next(iter(spec))
         self.tags = NumberedTags("seq-", len(table))
         if tag_column:
@@ -65,6 +67,8 @@ class HuggingFaceSource(Source):
         return np.array([len(value) for chunk in column.chunks for value in chunk.to_pylist()])
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
+        for version in self._versions:
+            version.check()
         rows, tags = self._table[indices.tolist()], self.tags.take(indices).tolist()
         return Block({key: self._column(key, rows.column(key), tags, seeds) for key in self.spec})
 

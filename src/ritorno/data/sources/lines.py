@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from ritorno.data.file_version import FileVersion
 from ritorno.system.errors import DataError
 from ritorno.text.files import FilePath, decode, encoding_of, open_bytes, unreadable
 
@@ -40,6 +41,7 @@ class LineIndex:
             elif gzipped or encoding_of(head) != "utf-8-sig" or (b"\r" in head and b"\n" not in head):
                 self._copy, self.readable = _temporary_file()
                 self._write_copy(file, head, strip=gzipped)
+        self.version = FileVersion(self.readable, whole=self.readable == self.path)
         with open_bytes(self.readable) as file:
             starts, lengths, blank = np.concatenate([np.empty((3, 0), np.int64), *self._scan(file)], axis=1)
         kept = blank == 0 if skip_blank else np.ones(len(blank), bool)

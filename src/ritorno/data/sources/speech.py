@@ -1,6 +1,8 @@
 """Audio with transcriptions. Each format's reader lists its utterances, and this one source serves them all."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +20,10 @@ from ritorno.system.log import log, warn_once
 from ritorno.text import Utf8ByteTargets
 
 MAX_SECONDS = 1e9
+UNREADABLE = "the audio cannot be decoded, such as {}. Convert it to WAV or FLAC."
 
 _MAX_NAMED_FILES = 10
+_NUM_PROBES = 20
 _ROUNDING_SECONDS = 0.01
 _TYPICAL_SECONDS = 10
 
@@ -36,6 +40,19 @@ class Utterance:
     channel: int | None = None
     speed: float = 1.0
     """The file is played at this speed. `start` and `duration` count after that."""
+    split: str = ""
+    """The part of the corpus that a manifest's column `split` names, unless the user has chosen by it."""
+
+
+def commonest_rate(files: AudioFiles, count: int, origin: object) -> int:
+    """Return the commonest sample rate of a few of the `count` files. Raise DataError if none can be decoded."""
+    rates = Counter[int]()
+    for row in range(0, count, count // _NUM_PROBES + 1):
+        with suppress(DamagedAudioError), files.open(row, whole=False) as file:
+            rates[decode(file, files.describe(row), start=0).rate] += 1
+    if not rates:
+        raise DataError(f"{origin}: {UNREADABLE.format(files.describe(0))}")
+    return rates.most_common(1)[0][0]
 
 
 class SpeechSource(Source):
@@ -62,6 +79,8 @@ class SpeechSource(Source):
         durations = self._spans[:, 0]
         by_text = np.isnan(durations).any()
         self._sort_keys = np.array([len(u.text) for u in utterances] if by_text else durations * 100, np.int64)
+        self.splits = {utterance.split for utterance in utterances}
+        self._first_with_rate: dict[int, str] = {}
         self._faults: set[str] = set()
         self._slightly_short: set[int] = set()
 
@@ -80,12 +99,18 @@ class SpeechSource(Source):
         self.block_size = min(block_size_for(size, len(self)), 64 if audio else 1024)
         self.num_readers, self.runs_python = (4, False) if audio else (0, True)
 
-    def first_sample_rate(self) -> int:
-        with self._files.open(0, whole=False) as file:
-            return decode(file, self._files.describe(0), 0).rate
+    def sample_rate(self) -> int:
+        """Return the commonest sample rate of a few files from all over the corpus."""
+        return commonest_rate(self._files, len(self), self._origin)
 
     def sort_keys(self) -> np.ndarray:
         return self._sort_keys
+
+    def references(self, key: str, indices: np.ndarray) -> list[str | None]:
+        texts = self._texts[indices].strings()
+        if key == "classes" and self._targets:
+            return self._targets.references(texts)
+        return [*texts] if key in ("raw", "orth") else super().references(key, indices)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         orth = self._texts[indices]
@@ -119,6 +144,8 @@ class SpeechSource(Source):
                 raise error.as_final() from error
             self._name_file(f"{error} It is skipped.")
             return None
+        if audio.needs_one_rate:
+            self._require_one_rate(sound.rate, origin)
         samples = sound.samples
         if channel is not None:
             if channel >= samples.shape[1]:
@@ -127,6 +154,12 @@ class SpeechSource(Source):
         if speed != 1:
             samples = resample(samples, sound.rate * speed, sound.rate)
         return audio.extract(samples, sound.rate, origin=origin, tag=self.tags[index], seed=seed)
+
+    def _require_one_rate(self, rate: int, origin: str) -> None:
+        self._first_with_rate.setdefault(rate, origin)
+        if len(self._first_with_rate) > 1:
+            files = " and ".join(f"{name} has {hertz} Hz" for hertz, name in [*self._first_with_rate.items()][:2])
+            raise DataError(f"The sample rates differ: {files}. Set audio's option 'sample_rate' to resample them.")
 
     def _check_length(self, index: int, sound: Sound, stated: float, origin: str) -> None:
         """Lossy formats and rounding leave small gaps, which are no fault."""

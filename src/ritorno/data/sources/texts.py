@@ -39,6 +39,9 @@ class ParallelSource(Source):
     def own_order(self, epoch: int) -> np.ndarray | None:
         return self._lines
 
+    def references(self, key: str, indices: np.ndarray) -> list[str | None]:
+        return self._corpora[key].references("data", indices)
+
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         return Block({key: self._corpora[key].read(indices, seeds).columns["data"] for key in self.spec})
 
@@ -74,6 +77,13 @@ class TextDictSource(Source):
 
     def sort_keys(self) -> np.ndarray:
         return self._num_characters
+
+    def references(self, key: str, indices: np.ndarray) -> list[str | None]:
+        if key != "data":
+            return super().references(key, indices)
+        scores = self._scores[indices]
+        best = scores.starts + np.array([each.argmax() for each in scores.arrays()], np.int64)
+        return self._encoder.references(self._texts[best].strings())
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Block:
         scores = self._scores[indices]

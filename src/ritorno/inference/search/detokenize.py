@@ -1,8 +1,9 @@
 """From the labels of hypotheses and references to the text that is written and scored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ritorno.data.batching import Batch
+from ritorno.data.epoch import Epoch
 from ritorno.data.source import Field
 from ritorno.dims import Tensor
 from ritorno.dims.dim import as_vocabulary
@@ -10,7 +11,7 @@ from ritorno.inference.search.options import SearchOptions
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
 from ritorno.text import Vocabulary
-from ritorno.text.spelling import spell
+from ritorno.text.spelling import UNKNOWN_MARK, spell, spell_reference
 
 
 def label_key(target: str, templates: Mapping[str, Tensor]) -> str:
@@ -20,6 +21,8 @@ def label_key(target: str, templates: Mapping[str, Tensor]) -> str:
 
 
 class Detokenizer:
+    """Gives the text of hypotheses and references, after `search_postprocess`."""
+
     def __init__(self, spec: Mapping[str, Field], templates: Mapping[str, Tensor], options: SearchOptions) -> None:
         self._target, self._clean = options.search_target, options.search_postprocess or str
         self._scores_labels = options.search_references is None
@@ -40,27 +43,40 @@ class Detokenizer:
             warn_once(f"{key!r} has no vocabulary, so labels stay numbers. Set search_target or search_vocab.")
 
     def text(self, labels: list[int]) -> str:
-        return self._spelled(labels, self._vocab)
+        return self._spelled(labels, self._vocab, spell)
 
-    def references(self, batch: Batch) -> Sequence[str | None]:
+    @property
+    def labels(self) -> Sequence[str]:
+        """The labels that spell hypotheses. There are none without a vocabulary."""
+        return self._vocab.labels if self._vocab else ()
+
+    def references(self, epoch: Epoch, batch: Batch) -> Sequence[str | None]:
+        """Return each sequence's reference: its text in the corpus, or else the text of its labels."""
         if self._target not in batch.arrays:
             return [None] * len(batch.tags)
-        rows, vocab = batch.arrays[self._target].tolist(), self._reference_vocab
-        if self._target not in batch.lengths:
-            return [self._clean(row) if isinstance(row, str) else self._spelled([row], vocab) for row in rows]
-        rows = [row[:length] for row, length in zip(rows, batch.lengths[self._target].tolist(), strict=True)]
-        if vocab and self._scores_labels and any(vocab.unknown_label_id in row for row in rows):
-            warn_once(
-                f"Some references have the unknown label {vocab.unknown_label!r}, which flatters the score. "
-                'Score against their text: set search_references, or for audio search_target = "raw".'
-            )
-        return [self._spelled(row, vocab) for row in rows]
+        texts = epoch.references(self._target, batch.positions)
+        return [self._stored(batch, row) if text is None else self._clean(text) for row, text in enumerate(texts)]
 
-    def _spelled(self, labels: list[int], vocab: Vocabulary | None) -> str:
+    def _stored(self, batch: Batch, row: int) -> str:
+        stored = batch.arrays[self._target][row]
+        if isinstance(stored, str):
+            return self._clean(str(stored))
+        labels = stored[: batch.lengths[self._target][row]] if self._target in batch.lengths else stored.reshape(1)
+        text = self._spelled(labels.tolist(), self._reference_vocab, spell_reference)
+        if self._scores_labels and UNKNOWN_MARK in text:
+            warn_once(
+                "The dataset gives its references as labels, and each unknown one counts as an error. "
+                "To score against their text, set search_references."
+            )
+        return text
+
+    def _spelled(
+        self, labels: list[int], vocab: Vocabulary | None, speller: Callable[[Vocabulary, list[int]], str]
+    ) -> str:
         if vocab is None:
             return self._clean(" ".join(map(str, labels)))
         if max(labels, default=0) >= vocab.num_labels:
             raise ConfigError(
                 f"The search gave the label {max(labels)}, but {vocab!r} ends before it. Are `blank` and `end` right?"
             )
-        return self._clean(spell(vocab, labels))
+        return self._clean(speller(vocab, labels))

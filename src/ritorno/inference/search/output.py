@@ -10,7 +10,7 @@ from pathlib import Path
 from ritorno.data.dataset import Dataset
 from ritorno.inference.search.options import OutputFormat
 from ritorno.inference.search.order import corpus_order
-from ritorno.inference.search.run import Decoded
+from ritorno.inference.search.results import Decoded, with_unique_tags
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import warn_once
@@ -21,10 +21,11 @@ _IMPOSSIBLE = -1e30  # in place of -inf, which is no Python literal
 
 
 def in_corpus_order(results: Mapping[int, Decoded], dataset: Dataset) -> list[Decoded]:
-    """`results` are by position. A sequence that the dataset has skipped gets an empty one, so lines stay aligned."""
+    """Sort `results`, which are by position, and make their tags unique. A lacking one is filled in as empty."""
     if (order := corpus_order(dataset)) is None:
-        return [results[position] for position in sorted(results)]
-    return [results.get(position) or Decoded(tag, position, [""], [-math.inf], False, None) for position, tag in order]
+        return with_unique_tags(results[position] for position in sorted(results))
+    blanks = (Decoded(tag, position, [""], [-math.inf], False, None) for position, tag in order)
+    return with_unique_tags(results.get(blank.position, blank) for blank in blanks)
 
 
 def formatted(results: Sequence[Decoded], kind: OutputFormat) -> list[str]:

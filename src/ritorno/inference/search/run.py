@@ -1,19 +1,24 @@
-"""Run a config's search over a dataset, and score what it finds."""
+"""Run a config's search over a dataset."""
 
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+import math
+import zlib
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import Any
 
 import numpy as np
 
-from ritorno.data.batching import Batch, Cursor
+from ritorno.data.account import is_fault
+from ritorno.data.batching import Batch, Cursor, Cut
+from ritorno.data.epoch import Epoch
 from ritorno.data.loader import Loader
 from ritorno.inference.search.detokenize import Detokenizer, label_key
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.order import EPOCH
+from ritorno.inference.search.results import Decoded
 from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
@@ -23,81 +28,92 @@ from ritorno.search import Hypotheses
 from ritorno.system.callbacks import with_keywords
 from ritorno.system.errors import ConfigError, brief
 from ritorno.system.memory import is_out_of_memory
-from ritorno.text.scoring import Score, score
-from ritorno.text.transcripts import Transcript, read_transcripts
 
 _WIDTHS = 16, 256, 4096  # enough for convolutions over labels, over frames, and for a window over samples
 
 
-class Decoded(NamedTuple):
-    tag: str
-    position: int
-    """In the order of decoding."""
-    texts: Sequence[str]
-    """The best one first."""
-    scores: Sequence[float]
-    cut_off: bool
-    reference: str | None
-
-
 def decode(
-    model: ModelRunner, data: Loader, options: SearchOptions, watch: PassCallback, done: Collection[int] = ()
+    model: ModelRunner, data: Loader, options: SearchOptions, watch: PassCallback, done: Mapping[int, Decoded] = {}
 ) -> Generator[Decoded, None, None]:
-    """One result for each sequence whose position is not `done`. The ranks share the work, and each gets all."""
+    """Yield a result for each sequence, also for those that the dataset skips. Each rank gets all results.
+
+    `done` holds earlier results by position. One is used again if the model's input there is still the same.
+    """
     step = with_keywords(options.search_step, "search_step", "model", "extern_data")
     templates, target = declare("extern_data", model.options.extern_data), options.search_target
     speller = Detokenizer(data.dataset.spec, templates.data, options)
     for key in {target, label_key(target, templates.data)} - data.dataset.spec.keys():
         templates.data.pop(key, None)  # Data to be decoded often has no targets.
     inputs = InputBuilder(templates, data.dataset, model.device, with_targets=False, pins_memory=data.pins_memory)
+    epoch, labels_checksum = data.dataset.open(EPOCH), zlib.crc32(ascii(speller.labels).encode())
 
     def run(batch: Batch) -> list[Decoded]:
         found = _with_room(partial(_search, model, step, inputs), batch)
         return [
-            Decoded(tag, position, [speller.text(labels) for _, labels in own], [s for s, _ in own], cut_off, reference)
-            for tag, position, own, cut_off, reference in zip(
-                batch.tags.tolist(),
-                batch.positions.tolist(),
-                found.n_best(),
-                found.cut_off[:, 0].tolist(),
-                speller.references(batch),
-                strict=True,
+            Decoded(tag, position, [speller.text(labels) for _, labels in own], [s for s, _ in own], cut_off, None)
+            for tag, position, own, cut_off in zip(
+                batch.tags.tolist(), batch.positions.tolist(), found.n_best(), found.cut_off[:, 0].tolist(), strict=True
             )
         ]
 
     def run_undone(batch: Batch, _: int) -> list[Decoded]:
-        parts = () if all(position in done for position in batch.positions.tolist()) else in_parts(run, batch)
-        return [result for part in parts for result in part if result.position not in done]
+        # Both are taken before the step, which may change its input in place.
+        references, checksums = speller.references(epoch, batch), _checksums(batch, templates.data, labels_checksum)
+        positions, results = batch.positions.tolist(), {}
+        for position, reference, checksum in zip(positions, references, checksums, strict=True):
+            if position in done and _still_holds(done[position], reference, checksum):
+                results[position] = done[position]
+        if len(results) < len(positions):
+            undone = batch.take(~np.isin(batch.positions, list(results))) if results else batch
+            results |= {result.position: result for part in in_parts(run, undone) for result in part}
+        return [
+            results[position]._replace(reference=reference, checksum=checksum)
+            for position, reference, checksum in zip(positions, references, checksums, strict=True)
+        ]
 
-    start = Cursor(EPOCH, next(position for position in count() if position not in done))
+    decoded: set[int] = set()
     with (
         model.scope(training=False),
         closing(data),
         watch(PassInfo("Search", model.device)) as on_batch,
-        closing(split_pass(data, start, run_undone)) as results,
+        closing(split_pass(data, Cursor(EPOCH), run_undone)) as results,
     ):
         for found, batch in results:
+            decoded.update(result.position for result in found)
             yield from found
             if batch:
                 on_batch(batch, LossAccumulator(), LossAccumulator())
+    if any(map(is_fault, data.account.get("dropped", ()))):
+        yield from _skipped(epoch, decoded, speller, target)
 
 
-def given_references(options: SearchOptions) -> Mapping[str, Transcript] | None:
-    given = options.search_references
-    return given if given is None or isinstance(given, Mapping) else read_transcripts(given)
+def _still_holds(result: Decoded, reference: str | None, checksum: int) -> bool:
+    """Return whether an earlier result is for the same input. Without a checksum, only its reference can tell."""
+    return result.reference in (None, reference) if result.checksum is None else result.checksum == checksum
 
 
-def score_of(results: Iterable[Decoded], options: SearchOptions) -> Score | None:
-    """None if there are no references. `search_references` may have more than were decoded."""
-    results, clean = list(results), options.search_postprocess or str
-    references: dict[str, Transcript] = {each.tag: each.reference for each in results if each.reference is not None}
-    if (given := given_references(options)) is not None:
-        listed = {each.tag: given[each.tag] for each in results if each.tag in given}
-        references = {tag: clean(own) if isinstance(own, str) else [*map(clean, own)] for tag, own in listed.items()}
-    elif not any(references.values()):
-        return None
-    hypotheses = {each.tag: each.texts[0] for each in results if given is not None or each.tag in references}
-    return score(references, hypotheses, options.search_metric)
+def _checksums(batch: Batch, keys: Collection[str], start: int) -> list[int]:
+    """Return a checksum of each sequence's tag, and of its values for `keys` without their padding."""
+    checksums = [zlib.crc32(ascii(tag).encode(), start) for tag in batch.tags.tolist()]
+    for key in sorted(batch.arrays.keys() & keys):
+        for row, values in enumerate(batch.arrays[key]):
+            own = np.ascontiguousarray(values[: batch.lengths[key][row]] if key in batch.lengths else values)
+            content = ascii(own.tolist()).encode() if own.dtype.kind in "OSU" else own.tobytes()
+            checksums[row] = zlib.crc32(content, checksums[row])
+    return checksums
+
+
+def _skipped(epoch: Epoch, decoded: Collection[int], speller: Detokenizer, target: str) -> Iterator[Decoded]:
+    """Yield an empty result for each sequence that the dataset skipped as invalid or damaged."""
+    positions = (each for each in (count() if epoch.size is None else range(epoch.size)) if each not in decoded)
+    while (block := list(islice(positions, epoch.block_size))) and len(piece := epoch.read(np.array(block))):
+        batch = Batch.padded(Cut([piece], Cursor(EPOCH), 0))
+        texts = epoch.references(target, piece.positions) if target in epoch.spec else [None] * len(piece)
+        rows = zip(piece.tags.tolist(), block, piece.reasons(), texts, speller.references(epoch, batch), strict=False)
+        for tag, position, reason, text, reference in rows:
+            if is_fault(reason):
+                is_lost = text is None and not reference  # A stand-in has no labels.
+                yield Decoded(tag, position, [""], [-math.inf], False, None if is_lost else reference)
 
 
 def _search(model: ModelRunner, step: Callable[..., Any], inputs: InputBuilder, batch: Batch) -> Hypotheses:

@@ -1,6 +1,7 @@
 """Which column of a manifest is which, and which rows are wanted."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -41,14 +42,25 @@ def _usual_names(role: str) -> list[str]:
 
 
 class Schema:
-    """`columns` names the column for some roles, or None for none. `where` gives values that a row must have."""
+    """`columns` names the column for some roles, or None for none. `where` gives values that a row must have.
+
+    If audio is found `by_name`, a row's id can stand for its file.
+    """
 
     def __init__(
-        self, columns: Mapping[str, str | None], where: Mapping[str, Any], *, needs_audio: bool, needs_text: bool
+        self,
+        columns: Mapping[str, str | None],
+        where: Mapping[str, Any],
+        *,
+        needs_audio: bool,
+        needs_text: bool,
+        by_name: bool = False,
     ) -> None:
         for role in columns.keys() - USUAL_NAMES.keys():
             raise ConfigError(f"'columns' has no key {brief(role)}. {did_you_mean(role, USUAL_NAMES)}")
         self.needs_audio, self.needs_text, self._given = needs_audio, needs_text, columns
+        self.by_name, self.needs_file = by_name, needs_audio and not by_name
+        self._unused_times: list[str] = []
         taken = {plain_name(column) for column in columns.values() if column}
         self._names = {role: [name for name in _usual_names(role) if name not in taken] for role in USUAL_NAMES}
         self._names.update({role: [plain_name(column)] if column else [] for role, column in columns.items()})
@@ -66,13 +78,12 @@ class Schema:
 
     def utterances(self, records: Iterable[Record], path: str) -> list[Utterance]:
         """Their files are not yet located."""
-        chosen, seen, splits = [], defaultdict(set), set()
+        chosen, seen = [], defaultdict(set)
         for record in records:
             layout = self._layout(record)
             cells = {column: str(record.values.get(layout[f"where {column}"])) for column in self._where}
             if all(cell in self._where[column] for column, cell in cells.items()):
                 chosen.append(self._utterance(record, layout))
-                splits.add(str(record.values[layout["split"]]) if "split" in layout else "")
             for column, cell in cells.items():
                 seen[column].add(cell)
         for column, values in seen.items():
@@ -80,10 +91,18 @@ class Schema:
                 raise ConfigError(f"where: no row of {path} has {value!r} as {column!r}. {did_you_mean(value, values)}")
         if not chosen:
             raise DataError(f"{path} has no row{' that meets all of `where`' if seen else 's'}.")
-        if len(splits) > 1 and "split" not in map(plain_name, self._where):
+        if len(splits := {each.split for each in chosen}) > 1:
             warn_once(
                 f"{path}: the splits {brief(sorted(splits))} are all used. To choose, set 'where': {{'split': ...}}."
             )
+        for column in self._unused_times:
+            advice = (
+                "If it holds seconds, name it in 'columns', as 'start' or 'end'. If not, set 'start' to None there."
+            )
+            files = [each.location[1] for each in chosen if each.location[1]]
+            if len(set(files)) < len(files):
+                raise DataError(f"{path}: several rows share a file, but the column {column!r} is not used. {advice}")
+            warn_once(f"The column {column!r} is not used, so each row is a whole file. {advice}")
         if 0 < len(unplaced := [utterance for utterance in chosen if utterance.start is None]) < len(chosen):
             warn_once(f"{path}: {len(unplaced)} rows, such as {brief(unplaced[0].tag)}, have no start, so 0 counts.")
             for utterance in unplaced:
@@ -95,7 +114,7 @@ class Schema:
         if header in self._layouts:
             return self._layouts[header]
         layout, by_name = self.roles(header), {plain_name(column): column for column in header}
-        needed = ["file"] * self.needs_audio + ["text"] * self.needs_text
+        needed = ["file"] * self.needs_file + ["text"] * self.needs_text
         for role in [*needed, *filter(self._given.get, self._given)]:
             if role not in layout:
                 name = self._given.get(role) or role
@@ -108,19 +127,16 @@ class Schema:
                 raise record.error(f"`where` asks for a column {column!r}. {did_you_mean(column, header)}")
             layout[f"where {column}"] = by_name[plain_name(column)]
         if self.needs_audio and "start" not in layout | dict(self._given):
-            for column in filter(_LIKE_A_TIME.search, by_name.keys() - map(plain_name, layout.values())):
-                warn_once(
-                    f"The column {by_name[column]!r} is not used, so each row is a whole file. "
-                    "If it holds seconds, name it in 'columns', as 'start' or 'end'. If not, set 'start' to None there."
-                )
-        if "split" in by_name:
+            unused = by_name.keys() - map(plain_name, layout.values())
+            self._unused_times += [by_name[column] for column in sorted(unused) if _LIKE_A_TIME.search(column)]
+        if "split" in by_name and "split" not in map(plain_name, self._where):  # Else the user has chosen.
             layout["split"] = by_name["split"]
         self._layouts[header] = layout
         return layout
 
     def _utterance(self, record: Record, layout: dict[str, str]) -> Utterance:
         tag, file, text = (_string(record, layout.get(role)) for role in ("id", "file", "text"))
-        for role, value, needed in (("id", tag, "id" in layout), ("file", file, self.needs_audio)):
+        for role, value, needed in (("id", tag, "id" in layout), ("file", file, self.needs_file)):
             if needed and not value.strip():
                 raise record.error(f"{layout[role]!r} is empty. Fill it in, or remove the row.")
         start, end, duration = (_seconds(record, layout.get(role)) for role in ("start", "end", "duration"))
@@ -132,7 +148,8 @@ class Schema:
         tag = tag or (f"{file}@{start:.3f}" if start else file) or record.place
         # A duration of 0 is how some tools leave it open.
         location = _NOWHERE, file.replace("\\", "/")
-        return Utterance(tag, text, location, duration or None, start, record.channel, record.speed)
+        split = str(record.values[layout["split"]]) if "split" in layout else ""
+        return Utterance(tag, text, location, duration or None, start, record.channel, record.speed, sys.intern(split))
 
 
 def _string(record: Record, column: str | None) -> str:

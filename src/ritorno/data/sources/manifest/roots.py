@@ -1,12 +1,17 @@
 """Where a manifest's audio files are."""
 
 import posixpath
+import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ritorno.data.audio.files import Folder, Location, Zip
 from ritorno.data.sources.speech import Utterance
 from ritorno.system.errors import DataError, brief
+
+# The last ones cannot be decoded. They are looked for all the same, so that the error says so.
+AUDIO_SUFFIXES = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aiff", ".m4a", ".aac", ".webm", ".wma"
 
 _NUM_PROBES = 20
 _MAX_CHECKED = 20_000  # On a file server each look takes a while. Of more files, a sample is checked at the start.
@@ -29,6 +34,38 @@ def locate(utterances: Sequence[Utterance], manifest: Path, given: Sequence[str]
         raise DataError(
             f"{manifest}: there is no audio file {brief(missing[0])}{looked}. "
             f"Of {len(checked)} files, {len(missing)} cannot be found. {fix}, or correct the list."
+        )
+
+
+def locate_by_name(
+    utterances: Sequence[Utterance], manifest: Path, given: Sequence[str], *, skip_missing: bool
+) -> None:
+    """Set each utterance's location to the file of its name, or else of its id, anywhere below the `given` folders.
+
+    The name may lack the suffix, and folders in it do not count. Without `given`, the manifest's folder is searched.
+    """
+    folders, files = [Path(path).absolute() for path in given or [str(manifest.parent)]], defaultdict(list)
+    for file in (file for folder in folders for file in folder.rglob("[!.]*")):
+        if file.suffix.lower() in AUDIO_SUFFIXES:
+            for name in file.stem, file.name:
+                files[unicodedata.normalize("NFC", name)].append(file)  # macOS decomposes the accents in names
+    root, missing = Folder("/"), []
+    for utterance in utterances:
+        name = unicodedata.normalize("NFC", PurePosixPath(utterance.location[1] or utterance.tag).name)
+        if len(found := files.get(name, [])) > 1:
+            raise DataError(f"{name!r} may be {found[0]} or {found[1]}. List the paths, or narrow audio_root.")
+        if not found:
+            missing.append(name)
+        utterance.location = root, str(found[0] if found else folders[0] / name)
+    if len(missing) == len(utterances):
+        raise DataError(
+            f"{manifest}: there is no audio file {brief(missing[0])} in or below {folders[0]}, nor any other of the "
+            "list. Name their folder with audio_root, or their column with 'columns': {'file': ...}."
+        )
+    if missing and not skip_missing:
+        raise DataError(
+            f"{manifest}: there is no audio file {brief(missing[0])} in or below {folders[0]}. Of {len(utterances)} "
+            f"files, {len(missing)} cannot be found. Set skip_damaged_audio, or correct the list."
         )
 
 

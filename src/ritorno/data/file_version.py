@@ -1,0 +1,61 @@
+"""Detects that a file was written anew after a source has indexed it."""
+
+import os
+import zlib
+from pathlib import Path
+
+from ritorno.system.errors import DataError
+from ritorno.system.file_cache.entry import FORMAT as CACHE_FOLDER
+from ritorno.text.files import unreadable
+
+_NUM_SAMPLES, _SAMPLE_BYTES = 8, 2**14
+_CHUNK_BYTES = 2**22
+
+
+class FileVersion:
+    """A file as it is now. Create it before indexing the file, and call `check` before each read.
+
+    A new time alone is no change, since people touch files to keep them on scratch disks. The content decides then:
+    all of it if `whole`, and else a few samples, which suits files that take too long to read.
+    """
+
+    def __init__(self, path: str, *, whole: bool = False) -> None:
+        self._path = path
+        # A copy in the file cache never changes, and is touched every few seconds.
+        self._whole = whole and CACHE_FOLDER not in Path(path).parts
+        try:
+            self._stamp, self._checksum = self._current_stamp(), self._current_checksum()
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def check(self) -> None:
+        """Raise DataError if the file's content has changed."""
+        try:
+            if (stamp := self._current_stamp()) == self._stamp:
+                return
+            checksum = self._current_checksum()
+        except OSError:  # A removed file can be read while it is open. If it is not, the reader names the cause.
+            return
+        if checksum != self._checksum:
+            raise DataError(
+                f"{self._path} has changed since this job indexed it. Restore it, or run the job again to use the new "
+                "version."
+            )
+        self._stamp = stamp
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        status = os.stat(self._path)  # noqa: PTH116, since this runs for each sequence of some sources
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _current_checksum(self) -> tuple[int, int]:
+        """Return the file's size and a CRC."""
+        with Path(self._path).open("rb") as file:
+            size, crc = os.fstat(file.fileno()).st_size, 0
+            if self._whole or size <= _NUM_SAMPLES * _SAMPLE_BYTES:
+                while chunk := file.read(_CHUNK_BYTES):
+                    crc = zlib.crc32(chunk, crc)
+            else:
+                for number in range(_NUM_SAMPLES):
+                    file.seek((size - _SAMPLE_BYTES) * number // (_NUM_SAMPLES - 1))
+                    crc = zlib.crc32(file.read(_SAMPLE_BYTES), crc)
+        return size, crc
