@@ -117,6 +117,28 @@ def test_a_write_beyond_the_file_size_limit_leaves_no_file(cli, name):
     assert (Path(name).exists(), clutter()) == (False, [])
 
 
+def test_a_profile_keeps_another_file_and_leaves_no_draft(cli):
+    schedule = {"wait": 0, "warmup": 1, "active": 1, "repeat": 1}
+    words = "config.py", "++num_epochs", 4, "++torch_profile", {"schedule": schedule}
+    Path("torch_profile.json").write_text(THEIRS)
+    with file_size_limit(10_000):
+        assert "Cannot write torch_profile.json" in cli(*words, code=1)
+    assert not list(Path().glob(".torch_profile*"))
+    with pytest.raises(SystemExit):
+        cli(*words)
+    assert Path("torch_profile.json.set-aside").read_text() == THEIRS
+
+
+def test_weights_that_need_files_of_their_own_need_a_new_folder(cli, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr("ritorno.export.onnx._MAX_FILE_BYTES", 10)
+    words = "export", "config.py", "callbacks.py", "--output"
+    assert "Name an output in a new folder" in cli(*words, "net.onnx", code=1)
+    with file_size_limit(100):
+        assert "File too large" in cli(*words, "new/net.onnx", code=1)
+    assert not list(Path("new").iterdir())
+
+
 def test_hdf_writers_that_fail_or_are_never_closed_neither_crash_nor_leave_a_draft():
     script = """
 import resource, numpy as np

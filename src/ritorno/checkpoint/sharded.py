@@ -50,6 +50,7 @@ def write_shards(folder: Path, content: Mapping[str, Any]) -> dict[str, Any]:
         try:
             dcp.save(shards, checkpoint_id=folder)
         except dcp.CheckpointException as error:  # which is no Exception
+            shutil.rmtree(folder, ignore_errors=True)  # No resume file names it yet.
             cause = next(iter(error.failures.values()))[0]
             raise DataError(f"Cannot write {folder}: {cause}. Earlier files are intact.") from None
     files = [*folder.glob(f"__{own_rank().index}_*.distcp"), *([] if own_rank().index else folder.glob(".metadata"))]

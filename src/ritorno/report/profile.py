@@ -9,7 +9,7 @@ import torch
 
 from ritorno.runtime.passes import BatchCallback, PassInfo
 from ritorno.system.atomic import atomic_path
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, UserError
 from ritorno.system.log import log, warn_once
 from ritorno.system.outputs import Existing, guard_output
 
@@ -27,6 +27,7 @@ class Profiler:
         self._is_once = self._settings.pop("once", False)
         self._settings.pop("ranks", None)  # there is one
         self._has_trace = False
+        self._failure: UserError | None = None
 
     @contextmanager
     def __call__(self, current: PassInfo) -> Iterator[BatchCallback]:
@@ -59,11 +60,25 @@ class Profiler:
         if self._hand_on:  # a trace can be exported only once
             self._hand_on(profile)
             return
-        with guard_output(_TRACE, "profile", Existing.SET_ASIDE), atomic_path(_TRACE) as draft:
-            profile.export_chrome_trace(str(draft))
-        log.info("Saved %s. Perfetto and chrome://tracing show it.", _TRACE)
+        try:
+            _save_trace(profile)
+        except UserError as error:
+            self._failure = error  # Torch's profiler crashes the process if its callback raises.
 
     def _exit_if_done(self) -> None:
+        if self._failure:
+            raise self._failure
         if self._exits and self._has_trace:
             warn_once("The job ends here, and has saved no checkpoint, since torch_profile has exit_after_profile.")
             raise SystemExit(0)
+
+
+def _save_trace(profile: torch.profiler.profile) -> None:
+    with guard_output(_TRACE, "profile", Existing.SET_ASIDE), atomic_path(_TRACE) as draft:
+        try:
+            profile.export_chrome_trace(str(draft))
+        finally:
+            Path(f"{draft}.tmp").unlink(missing_ok=True)  # Torch's own draft stays if a write fails.
+        if not draft.exists():  # Torch only prints that failure.
+            raise OSError("torch could not write the trace, perhaps for want of space")
+    log.info("Saved %s. Perfetto and chrome://tracing show it.", _TRACE)
