@@ -11,6 +11,7 @@ from ritorno.dims.context import execution_mode
 from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.runtime.compile import compile_blocks
 from ritorno.runtime.recompute import recompute_blocks
+from ritorno.train.strategies import fsdp
 from tests.frontend.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser, speech_batch
 from tests.train.curves import COMMON, TRAININGS, scores_of, stored
 from tests.train.project import TORCH_MODEL
@@ -153,6 +154,47 @@ def test_a_block_that_fails_or_differs_is_reported_once_and_runs_eagerly(backend
         torch.testing.assert_close(outcome(stack, lambda: through(stack)), expected, rtol=0, atol=0)
     assert caplog.text.count("torch_compile has failed on Block, which runs eagerly") == 1
     assert cause in caplog.text
+
+
+def test_a_block_is_recomputed_by_its_graph_after_a_later_block_has_failed(caplog):
+    stack = rf.Sequential(Block(), Block(lambda self, x: x * 2 if x.raw_tensor.sum() > 0 else x))
+    expected = outcome(stack, lambda: through(stack))
+    compile_blocks(rf_module_to_pt_module(stack), {"backend": "aot_eager"})
+    recompute_blocks(rf_module_to_pt_module(stack))
+    with execution_mode(compiled=True):
+        for _ in range(2):
+            torch.testing.assert_close(outcome(stack, lambda: through(stack)), expected, rtol=1e-3, atol=1e-3)
+    assert caplog.text.count("torch_compile has failed") == 1
+
+
+def test_fsdp_gives_the_backward_pass_no_other_graph_for_its_recomputation():
+    block, stage, graphs = torch.nn.Sequential(torch.nn.Linear(3, 3)), fsdp._Stage(), Graphs()
+    block[0]._parameters = fsdp._Gathering(block[0]._parameters, stage)
+    compile_blocks(block, {"backend": graphs})
+    for stage.is_in_step in True, False:
+        with execution_mode(compiled=True):
+            block(torch.ones(2, 3))
+    assert len(graphs) == 1
+
+
+def unrounded(graph, inputs):
+    """Like Inductor, it keeps float32 where eager code rounds."""
+    return torch.autocast("cpu", enabled=False)(graph.forward)
+
+
+def with_half_the_gradient(graph, inputs):
+    return lambda *tensors: [(x + x.detach()) / 2 for x in graph.forward(*tensors)]
+
+
+@pytest.mark.parametrize(("backend", "fails"), [(unrounded, False), (with_half_the_gradient, True)])
+def test_relus_that_flip_by_rounding_do_not_pass_for_a_wrong_gradient(backend, fails, caplog):
+    torch.manual_seed(0)
+    block = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 64, bias=False))
+    torch.nn.init.constant_(block[0].bias, -1.3)  # As in a trained model, few units are active.
+    compile_blocks(block, {"backend": backend})
+    with execution_mode(compiled=True), torch.autocast("cpu", torch.bfloat16):
+        block(torch.randn(200, 64))
+    assert ("has failed" in caplog.text) == fails
 
 
 @pytest.mark.parametrize("name", ["other", "inner"])

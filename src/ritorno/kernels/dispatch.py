@@ -74,10 +74,12 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype:
     return x.dtype
 
 
-def find_difference(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> str | None:
-    """Describe the first pair of tensors that differ by more than rounding. Return None if there is none."""
+def find_difference(
+    found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], *, slack: float = 1.0
+) -> str | None:
+    """Describe the first pair of tensors that differ by more than `slack` times rounding, or return None."""
     is_half = any(x.element_size() == 2 for x in (*found, *expected)) or torch.is_autocast_enabled(found[0].device.type)
-    tolerance = 5e-2 if is_half else 5e-3  # TF32 has the 10 bits of float16
+    tolerance = slack * (5e-2 if is_half else 5e-3)  # TF32 has the 10 bits of float16
     for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         ours, theirs = (x.detach().float().nan_to_num(0, 0, 0) for x in (ours, theirs))
         error, scale = (torch.linalg.vector_norm(x).item() for x in (ours - theirs, theirs))

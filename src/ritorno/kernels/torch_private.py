@@ -14,6 +14,11 @@ def is_under_dispatch_mode() -> bool:
     return _get_current_dispatch_mode() is not None
 
 
+def is_in_backward_pass() -> bool:
+    """Return whether autograd has called this code, as it does to recompute an activation checkpoint."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def set_allocator_settings(settings: str) -> None:
     """Configure the GPU's caching allocator, in the syntax of `PYTORCH_CUDA_ALLOC_CONF`."""
     torch._C._accelerator_setAllocatorSettings(settings)

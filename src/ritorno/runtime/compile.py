@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ import ritorno.frontend as rf
 from ritorno.dims.context import context_field, current_context, current_mode
 from ritorno.frontend.blocks import BlockCall, find_blocks, map_tensors, tensors_in, torch_tensor_of, wrap_block
 from ritorno.kernels.dispatch import find_difference
-from ritorno.kernels.torch_private import is_under_dispatch_mode
+from ritorno.kernels.torch_private import is_in_backward_pass, is_under_dispatch_mode
 from ritorno.runtime.block_inputs import BlockExtents, declare_dynamic_sizes, with_packed_inputs
 from ritorno.runtime.recompute import without_side_effects
 from ritorno.system.errors import ConfigError
@@ -25,6 +25,9 @@ from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
 
 _RECURRENT = rf.LSTM, torch.nn.RNNBase
+# Compiled code rounds less often, which flips the ReLUs that are near 0. That changes a gradient by the square root of
+# their share: by 3% in a new Transformer layer in bfloat16, and by more where few units are active.
+_GRADIENT_SLACK = 5.0
 
 
 def compile_blocks(model: torch.nn.Module, arguments: Mapping[str, Any] | bool) -> None:
@@ -56,16 +59,27 @@ def _is_recurrent(block: torch.nn.Module) -> bool:
     return any(isinstance(getattr(module, "rf_module", module), _RECURRENT) for module in block.modules())
 
 
+class _Trial(NamedTuple):
+    outputs: list[torch.Tensor]
+    gradient: torch.Tensor | None
+
+
 class _BlockCompiler:
     """Runs the blocks of one class."""
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
         self._name, self._compiled, self._has_failed = name, _compile_entry(name, settings), False
+        self._ran_compiled: set[torch.nn.Module] = set()  # the blocks whose latest call did
 
     def run(self, block: torch.nn.Module, call: BlockCall) -> Any:
         if torch.compiler.is_compiling() or current_context().block_extents is not None:  # within another block
             return call.run()
-        if self._has_failed or not (current_mode().compiled and torch.is_grad_enabled()) or is_under_dispatch_mode():
+        if not (current_mode().compiled and torch.is_grad_enabled()) or is_under_dispatch_mode():
+            return call.run()
+        # A recomputation must save the tensors that the first run did, even if a later block has failed since.
+        needs_its_graph = block in self._ran_compiled and is_in_backward_pass()
+        self._ran_compiled.discard(block)
+        if self._has_failed and not needs_its_graph:
             return call.run()
         prepared = with_packed_inputs(call)
         extents = declare_dynamic_sizes(prepared)
@@ -75,7 +89,10 @@ class _BlockCompiler:
             results = self._run_compiled(prepared, extents)
         if not (results or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())):
             results = self._compile_and_run(block, prepared, extents)
-        return results[0] if results else call.run()
+        if not results:
+            return call.run()
+        self._ran_compiled.add(block)
+        return results[0]
 
     def _run_compiled(self, call: BlockCall, extents: BlockExtents) -> tuple[Any, ...]:
         with context_field("block_extents", ()):
@@ -89,7 +106,7 @@ class _BlockCompiler:
         with _allowing_waits():
             expected = _try_out(_run_eagerly, block, call)  # An error here is the user's.
             try:
-                problem = find_difference(_try_out(self._run_compiled, block, call), expected)
+                problem = _compare(_try_out(self._run_compiled, block, call), expected)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -134,7 +151,7 @@ def _compile_entry(name: str, settings: Mapping[str, Any]) -> Callable[..., tupl
         raise ConfigError(f"torch_compile: {_first_line(error)}") from None
 
 
-def _try_out(run: Callable[..., tuple[Any, ...]], block: torch.nn.Module, call: BlockCall) -> list[torch.Tensor]:
+def _try_out(run: Callable[..., tuple[Any, ...]], block: torch.nn.Module, call: BlockCall) -> _Trial:
     """Run the block on detached inputs. Return its float outputs, and all gradients of a sum of them as one vector.
 
     In one vector, a gradient that is 0 but for rounding, such as that of the keys' bias, cannot pass for a difference.
@@ -147,10 +164,23 @@ def _try_out(run: Callable[..., tuple[Any, ...]], block: torch.nn.Module, call: 
         outputs = [torch_tensor_of(x) for x in tensors_in(run(call, declare_dynamic_sizes(call)))]
         differentiable = [x for x in outputs if x.requires_grad]
         if not (differentiable and sources):
-            return outputs
+            return _Trial(outputs, None)
         weights = [torch.arange(x.numel(), device=x.device).view(x.shape).cos().to(x.dtype) for x in differentiable]
         gradients = torch.autograd.grad(differentiable, sources, weights, allow_unused=True, materialize_grads=True)
-    return [*(x.detach() for x in outputs), torch.cat([x.to_dense().flatten().float() for x in gradients])]
+    return _Trial([x.detach() for x in outputs], torch.cat([x.to_dense().flatten().float() for x in gradients]))
+
+
+def _compare(found: _Trial, expected: _Trial) -> str | None:
+    """Describe how the trials differ by more than rounding. Return None if they do not."""
+    problem = find_difference(found.outputs, expected.outputs)
+    if problem or expected.gradient is None:
+        return problem
+    if found.gradient is None:
+        return "it has no gradient."
+    # The outputs go along, since their dtype tells the precision that the float32 gradient was computed in.
+    return find_difference(
+        [*found.outputs, found.gradient], [*expected.outputs, expected.gradient], slack=_GRADIENT_SLACK
+    )
 
 
 @contextmanager

@@ -11,6 +11,7 @@ def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[s
     """Return the `options` of `torch.compile`. The user's own, or those of the user's `mode`, win over Ritorno's."""
     return {
         "fallback_random": True,  # so that compiled code draws what eager code draws, and can be compared with it
+        "reorder_for_peak_memory": False,  # In torch 2.11 it may swap random ops, which then draw other numbers.
         "layout_optimization": False,  # which fixes the strides, and with them the shapes
         "post_grad_custom_post_pass": _EagerConvolutionBackward(),
         **list_mode_options(mode or "default"),

@@ -128,7 +128,8 @@ class _Gathering(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        if not (self._stage.is_in_step and is_dtensor(value)):
+        # In this order, a compiled block has no guard on the stage, and is recomputed by the graph that it ran with.
+        if not (is_dtensor(value) and self._stage.is_in_step):
             return value
         gathered, count = value.full_tensor(grad_placements=[Partial()]), value.device_mesh.size()
         if gathered.requires_grad:
