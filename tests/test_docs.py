@@ -51,7 +51,7 @@ def test_the_first_models_go_from_files_to_results(cli):
         write_sound(Path(f"take {number}.wav"), noise(16_000, number))
     for name, lines in ("corpus.de", ["eins zwei", "zwei"]), ("corpus.en", ["one two", "two"]), ("mine.de", ["eins"]):
         write_lines(Path(name), lines * 3)
-    lines, short = commands("first-model.md"), {"train": ["++num_epochs", 1], "search": ["++max_length", 3]}
+    lines, short = commands("first-model.md"), {"train": ["++num_epochs", 2], "search": ["++max_length", 3]}
     output = "".join(cli(*words, *short.get(words[0], [])) for words in lines)
     expected = "0 problems", "Epoch 1 dev: WER", "asr/report.html", "'take 1.wav': ", "BLEU", "ce:exp", "Searched 1 seq"
     assert re.search(".*".join(expected), output, re.DOTALL), output

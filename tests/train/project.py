@@ -116,6 +116,29 @@ def train_step(*, model, extern_data, **_):
     uninterrupted_step(model=model, extern_data=extern_data)
 """
 
+# A model that reads its padding unless that is masked, with a search, in a config that names no behavior_version.
+CONVOLUTION = """
+from ritorno import search
+del behavior_version
+batch_size, max_seqs, layers, search_target = None, 4, config.int("layers", 2), "data"
+
+class Net(rf.Module):
+    def __init__(self):
+        self.embed = rf.Embedding(words, width)
+        self.layers = rf.Sequential(rf.Conv1d(width, width, 3, padding="same") for _ in range(layers))
+        self.output = rf.Linear(width, words)
+
+    def __call__(self, labels):
+        x = self.embed(labels)
+        for layer in self.layers:
+            x = rf.tanh(layer(x, in_spatial_dim=time)[0])
+        return self.output(x)
+
+def search_step(*, model, extern_data):
+    labels = rf.shift_right(extern_data["data"], axis=time, pad_value=0)
+    return search.ctc_greedy(rf.log_softmax(model(labels), axis=words), blank=0)
+"""
+
 
 class Project:
     """Each sentence counts upwards through five words, so there is something to learn."""

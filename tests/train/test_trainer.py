@@ -149,13 +149,9 @@ def test_a_changed_rate_applies_unless_the_file_plans_another(project, cli):
 
 def test_a_schedule_that_overshoots_zero_costs_no_epoch(project, cli):
     project.configure("dynamic_learning_rate = lambda *, epoch_continuous: 0.01 * (0.999 - epoch_continuous)")
-    assert "Warning" not in cli("config.py", "++num_epochs", 1)
-    assert "has fallen below 0" in cli("config.py")
-    assert Path("run/model.002.pt").exists()
-
-
-def test_accumulation_that_never_updates_is_reported(project, cli):
-    assert "nothing is learned" in cli("config.py", "++accum_grad_multiple_step", 100)
+    assert "has fallen below 0, so it is taken as 0" in cli("config.py")
+    first, second = (project.checkpoint(f"model.00{epoch}.pt")["model"] for epoch in (1, 2))
+    assert torch.equal(first["output.weight"], second["output.weight"])
 
 
 def test_a_second_job_on_the_same_model_is_refused(project, cli):

@@ -11,14 +11,17 @@ import torch
 
 from ritorno.check.findings import Findings, counted
 from ritorno.check.sample import Sample, copy_of, num_values, timed_keys
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.config.build import build_rates, build_store, read_options, read_update_options
 from ritorno.config.values import Config
 from ritorno.data.batching import Batch
 from ritorno.report.memory import peak_memory
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.callbacks import with_keywords
+from ritorno.system.errors import ConfigError
 from ritorno.system.file_cache.cache import in_units
 from ritorno.train.evaluation import Hooks
+from ritorno.train.learnability import LearningGuard, too_few_batches
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import TrainOptions
 from ritorno.train.step import TrainStep
@@ -38,10 +41,20 @@ class TrialTraining:
         self._findings, self._model, self._sample = findings, model, sample
         self._num_epochs, self._options = build_store(config).options.num_epochs, read_options(config, TrainOptions)
         self._inputs = model.input_builder(sample.loader, with_targets=True)
-        options, rates = replace(read_update_options(config), accum_grad_multiple_step=1), build_rates(config)
-        self._updater = Updater(options, rates.options, model)
-        self._rate = rates.of_epoch(1, {})
+        self._update, self._rates = read_update_options(config), build_rates(config)
+        self._updater = Updater(replace(self._update, accum_grad_multiple_step=1), self._rates.options, model)
+        self._rate = self._rates.of_epoch(1, {})
         self._step = TrainStep(model, self._updater, self._inputs, self._options)
+
+    def check_learnability(self, store: CheckpointManager) -> None:
+        """Raise the `ConfigError` with which a new training would refuse its learning rate or its accumulation."""
+        model, guard = self._model, LearningGuard(self._rates, self._update, store, has_learned=False)
+        guard.check_rate_is_given(model.epoch, self._updater.optimizer.torch_optimizer)
+        self._updater.begin_epoch(self._rates.of_epoch(model.epoch, store.history))
+        guard.begin_epoch(model.epoch, model.step, self._updater.learning_rate)
+        needed, num_batches = self._update.accum_grad_multiple_step, self._sample.totals["steps", ""]
+        if self._sample.is_whole and not callable(needed) and num_batches < needed:
+            raise ConfigError(too_few_batches(round(num_batches)))
 
     def run(self, *, minds_gradients: bool) -> None:
         model, batches = self._model, self._sample.batches

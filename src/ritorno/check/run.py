@@ -12,6 +12,8 @@ from ritorno.check.findings import Findings
 from ritorno.check.sample import Sample
 from ritorno.check.steps import Steps
 from ritorno.checkpoint.manager import CheckpointManager
+from ritorno.checkpoint.ownership import claim_history
+from ritorno.checkpoint.recovery import recover_history
 from ritorno.checkpoint.select import training_start
 from ritorno.compat.mini.steps import ForwardHooks
 from ritorno.config import table
@@ -30,7 +32,7 @@ from ritorno.runtime.device import count_gpus
 from ritorno.runtime.inputs import declare
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.weights import load_weights, trained_model
+from ritorno.runtime.weights import load_model, trained_model
 from ritorno.system.atomic import require_writable
 from ritorno.system.errors import did_you_mean
 from ritorno.train.options import TrainOptions, UpdateOptions
@@ -56,13 +58,16 @@ class Check:
         self._findings = Findings(config)
         self._options: dict[type, Any] = {}  # the groups that are sound
         self._samples: dict[str, Sample] = {}
+        self._new_run: CheckpointManager | None = None
+        self._has_fatal_names = False  # A misspelt learning_rate is not reported again as a missing one.
 
     def run(self, set_up: Callable[[Config], None]) -> Findings:
         """`set_up` prepares the process as for a job."""
         findings = self._findings
         with findings.taking_the_log():
-            for name, message, _ in find_mistakes(self._config):
+            for name, message, is_fatal in find_mistakes(self._config):
                 findings.problem(message, name)
+                self._has_fatal_names |= is_fatal
             with findings.trying():
                 set_up(self._config)
             if self._task in _TASKS:
@@ -161,8 +166,11 @@ class Check:
         if self._task != "train":
             return trained_model(options, store, allow_random=allow_random)
         start = training_start(store)
-        model = ModelRunner(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
-        load_weights(model, start.weights, store.options, "continued training" if start.epoch else "new training")
+        with self._findings.trying("learning_rate_file"):
+            recover_history(store, start)
+            claim_history(store, start, is_dry=build_store(self._config).options.dry_run)
+        model = load_model(options, store.options, start, "continued training" if start.epoch else "new training")
+        self._new_run = None if start.is_own or self._has_fatal_names else store
         model.epoch = min(start.epoch + (not start.is_resume), store.options.num_epochs)
         if start.weights:
             self._findings.figure("Steps", "weights", f"those of {start.weights.path}")
@@ -183,7 +191,7 @@ class Check:
         fallback = scored.get("dev") or scored.get("train")
         to_forward, to_search = scored.pop("forward_data", fallback), scored.pop("search_data", fallback)
         if "train" in scored and {TrainOptions, UpdateOptions} <= options.keys():
-            steps.train(self._config, scored["train"])
+            steps.train(self._config, scored["train"], self._new_run)
         if scored and TrainOptions in options:
             steps.evaluate(options[TrainOptions], scored)
         if to_forward and ForwardOptions in options:

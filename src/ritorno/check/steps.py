@@ -9,6 +9,7 @@ from ritorno.check.findings import Findings
 from ritorno.check.leaks import FOUND, Step, check_padding
 from ritorno.check.learning import TrialTraining
 from ritorno.check.sample import Replay, Sample
+from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.config.values import Config
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
@@ -17,6 +18,7 @@ from ritorno.inference.options import ForwardOptions
 from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.results import score_of
 from ritorno.inference.search.run import decode
+from ritorno.inference.search.select import check_spelling
 from ritorno.runtime.inputs import declare
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.passes import BatchCallback, PassInfo
@@ -32,11 +34,15 @@ class Steps:
     def __init__(self, findings: Findings, model: ModelRunner, skip: Collection[str]) -> None:
         self._findings, self._model, self._skip = findings, model, skip
 
-    def train(self, config: Config, sample: Sample) -> None:
+    def train(self, config: Config, sample: Sample, new_run: CheckpointManager | None) -> None:
+        """`new_run` has the files of a training that has no checkpoints of its own yet."""
         trial = None
         with self._findings.trying("optimizer"):
             trial = TrialTraining(self._findings, config, self._model, sample)
         if trial:
+            if new_run:
+                with self._findings.trying("optimizer"):
+                    trial.check_learnability(new_run)
             with self._trying("train_step", "training", [sample]):
                 trial.run(minds_gradients="gradients" not in self._skip)
 
@@ -71,6 +77,7 @@ class Steps:
 
     def search(self, options: SearchOptions, sample: Sample) -> None:
         with self._trying("search_step", "search", [sample]):
+            check_spelling(self._model, sample.loader.dataset.spec, options)
             score_of(decode(self._model, _few(sample), options, _unwatched), options)
 
     @contextmanager

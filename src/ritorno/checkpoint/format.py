@@ -11,6 +11,7 @@ import stat
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ import numpy as np
 import torch
 
 from ritorno import __version__
+from ritorno.checkpoint.identity import KEY as IDENTITY_KEY
+from ritorno.checkpoint.identity import Identity, moved_label
 from ritorno.system.atomic import DamagedError, atomic_write
 from ritorno.system.errors import ConfigError, DataError, brief
 from ritorno.system.memory import is_out_of_memory
@@ -58,6 +61,13 @@ class Checkpoint:
                 f"{self.path} holds no model, only {brief(list(self.content))}. Name the file without .opt."
             )
         return state
+
+    @cached_property
+    def identity(self) -> Identity | None:
+        """The record of the training that wrote it. RETURNN's files have none."""
+        entries = _safetensors_metadata(self.path) if self.path.suffix == ".safetensors" else self.content
+        text = self.content.get(IDENTITY_KEY) or entries.get(IDENTITY_KEY)
+        return None if text is None else Identity.from_json(text, self.path)
 
 
 def model_path(prefix: Path, epoch: int) -> Path:
@@ -132,13 +142,16 @@ def mean_of(paths: Sequence[Path], read: Callable[[Path], Checkpoint]) -> Checkp
     """The mean of the files' weights, read one at a time. What is no float, such as a counter, is the last one's."""
     last = read(paths[-1])
     sums = {name: x.double() for name, x in _floats(last.weights).items()} if len(paths) > 1 else {}
-    stamps = []
+    stamps, recorded = [], last
     for path in paths[:-1]:
         other = read(path)
         floats = _floats(other.weights)
         shapes = [{(name, x.shape) for name, x in each.items()} for each in (floats, sums)]
         if odd := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
             raise DataError(f"{path} and {last.path} cannot be averaged: they differ in {brief(odd)}.")
+        _require_alike(other, recorded)
+        if other.identity and not recorded.identity:
+            recorded = Checkpoint(path, {IDENTITY_KEY: other.identity.to_json()})
         for name in sums:
             sums[name] = sums[name] + floats[name]
         stamps.append((other.epoch, other.step))
@@ -146,7 +159,21 @@ def mean_of(paths: Sequence[Path], read: Callable[[Path], Checkpoint]) -> Checkp
     epochs, steps = map(list, zip(*stamps, (last.epoch, last.step), strict=True))
     facts = last.content if "model" in last.content else {}
     merged = {"model": {**last.weights, **means}, "merged_epochs": epochs, "merged_steps": steps}
-    return Checkpoint(last.path, {**facts, **merged})
+    record = {IDENTITY_KEY: recorded.identity.to_json()} if recorded.identity else {}
+    return Checkpoint(last.path, {**facts, **merged, **record})
+
+
+def _require_alike(first: Checkpoint, second: Checkpoint) -> None:
+    """Raise `DataError` if the weights of two files mean different things, as far as their records tell."""
+    if not (first.identity and second.identity):
+        return
+    problem = f"{first.path} and {second.path} cannot be averaged"
+    ours, theirs = first.identity, second.identity
+    if ours.run != theirs.run and ours.all_fixes != theirs.all_fixes:
+        raise DataError(f"{problem}: they were trained with different values of behavior_version.")
+    for key in sorted(ours.vocabularies.keys() & theirs.vocabularies.keys()):
+        if moved := moved_label(ours.vocabularies[key], theirs.vocabularies[key]):
+            raise DataError(f"{problem}: in their vocabularies of {key!r}, {moved}.")
 
 
 def _floats(weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -188,3 +215,10 @@ def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
     except ImportError:
         raise DataError(f"To read {path}, install safetensors: pip install 'ritorno[huggingface]'") from None
     return load_file(path)
+
+
+def _safetensors_metadata(path: Path) -> Mapping[str, str]:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}

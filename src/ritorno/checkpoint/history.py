@@ -41,6 +41,15 @@ class EpochRecord:
     def fact(self, name: str) -> Any:
         return self.values.get(f":meta:{name}")
 
+    def is_of_run(self, run: str) -> bool:
+        """Return False only if the entry names another run."""
+        return self.fact("run") in (None, run)
+
+    def data_of(self, key: str) -> str | None:
+        """Return the digest of the dataset that the score `key` was taken on, if that is recorded."""
+        digest = self.fact(f"{dataset_and_name(key)[0]}_data")
+        return digest if isinstance(digest, str) else None
+
     def has_scores(self, dataset_name: str) -> bool:
         return any(key.startswith(f"{dataset_name}_loss") for key in self.values)
 
@@ -50,6 +59,20 @@ class EpochRecord:
 
     def record_metric(self, dataset_name: str, metric: str, score: float) -> None:
         self.values.update({f"{dataset_name}_{metric}": score, _FORMAT_KEY: FORMAT})
+
+
+def comparable_epochs(epochs: Mapping[int, EpochRecord], key: str) -> list[list[int]]:
+    """Group the epochs by the data that their score `key` was taken on. The last group has the last epoch.
+
+    An epoch without a record of its data counts to the data that was recorded before it, or else to the first.
+    """
+    digests = {number: epochs[number].data_of(key) for number in sorted(epochs)}
+    current = next(filter(None, digests.values()), None)
+    groups: dict[str | None, list[int]] = {}
+    for number, digest in digests.items():
+        current = digest or current
+        groups.setdefault(current, []).append(number)
+    return sorted(groups.values(), key=max)
 
 
 def metric_of(key: str) -> Metric | None:

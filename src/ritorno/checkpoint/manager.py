@@ -1,15 +1,15 @@
 """A training's own files: how they are committed, and when they go."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from os import fspath, sep
 from pathlib import Path
 from typing import Any
 
 from ritorno.checkpoint import format as checkpoint
-from ritorno.checkpoint import history, sharded
+from ritorno.checkpoint import history, identity, sharded
 from ritorno.checkpoint.format import Checkpoint, average_path, model_path, optimizer_path, resume_path, saved_epochs
 from ritorno.checkpoint.history import EpochRecord
 from ritorno.checkpoint.options import CheckpointOptions
@@ -50,8 +50,15 @@ class CheckpointManager:
         """Whether this process changes the files. All ranks take part in a save, but rank 0 alone writes it."""
         return not (self.options.dry_run or own_rank().index)
 
-    def locked(self) -> AbstractContextManager[None]:
-        return sole_writer(self.prefix) if self.prefix and self.writes else nullcontext()
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the checkpoints and the learning-rate file. Raise `InUseError` if another job holds either."""
+        with ExitStack() as stack:
+            if self.prefix and self.writes:
+                stack.enter_context(sole_writer(self.prefix))
+            if self.history_path and self.history_path != self.prefix and self.writes:
+                stack.enter_context(sole_writer(self.history_path, "learning_rate_file"))
+            yield
 
     def read(self, path: Path) -> Checkpoint:
         return checkpoint.read(path, allow_pickle=self.options.allow_pickle_in_checkpoints)
@@ -65,15 +72,25 @@ class CheckpointManager:
         if self.history_path and self.writes:
             self._patiently(partial(history.write, self.history_path, self.history))
 
-    def add_scores(self, epoch: int, scores: EpochRecord) -> None:
-        """For a job other than the training: add the values of `scores` to an epoch that the learning-rate file has."""
+    def add_scores(self, epoch: int, name: str, scores: EpochRecord, run: str | None) -> None:
+        """For a job other than the training: add the scores of the set `name` that an epoch of `run` lacks.
+
+        A stored score is never replaced, and none is added beside those of other data under the same name.
+        """
         if not (self.writes and self.history_path and self.history_path.exists()):
             return
         try:
             with self.locked():
                 self.history = history.read(self.history_path)
-                if epoch in self.history:
-                    self.history[epoch].values |= scores.values
+                entry, key = self.history.get(epoch), f"{name}_loss"
+                if entry is None or scores.scores.keys() <= entry.scores.keys():
+                    return
+                if run and not entry.is_of_run(run):
+                    log.info("The scores are not added to %s, which is another run's.", self.history_path)
+                elif {each.data_of(key) for each in self.history.values()} - {None, scores.data_of(key)}:
+                    log.info("The scores are not added to %s, whose %r is other data.", self.history_path, name)
+                else:
+                    entry.values = scores.values | entry.values
                     self.save_history()
         except InUseError:
             warn_once(f"The scores are not added to {self.history_path}, since its training is running.")
@@ -86,7 +103,8 @@ class CheckpointManager:
         path = model_path(self.prefix, stamp["epoch"])
         if self.options.minireturnn_files:  # It loads the whole file as the state dict. The tensors are stored once.
             optimizer = {**optimizer, **optimizer["optimizer"]}
-        self._write(optimizer_path(path), {**optimizer, **stamp, "history": history.to_text(self.history)})
+        numbers = {key: value for key, value in stamp.items() if key != identity.KEY}
+        self._write(optimizer_path(path), {**optimizer, **numbers, "history": history.to_text(self.history)})
         if average is not None:
             self._write(average_path(path), {"model": average, **stamp})
         self._write(path, {"model": weights, **stamp})

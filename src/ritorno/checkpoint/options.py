@@ -37,4 +37,7 @@ class CheckpointOptions:
         None,
     )
     load_model_post_hooks: Sequence[Function] = option("Called once the weights are loaded. Keyword: `model`.", ())
+    allow_checkpoint_mismatch: bool = option(
+        "Accept a model, vocabulary or config that is [not the checkpoint's](checkpoints.md#a-runs-identity).", False
+    )
     allow_pickle_in_checkpoints: bool = option("Load any object from checkpoints, which can run any code.", False)

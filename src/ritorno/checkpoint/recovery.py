@@ -23,6 +23,11 @@ class Start:
     is_own: bool = False
     is_resume: bool = False
 
+    @property
+    def finished_epoch(self) -> int:
+        """The last epoch whose steps are all trained."""
+        return self.epoch - bool(self.is_resume and self.weights and self.weights.content["place"])
+
 
 def newest_state(store: CheckpointManager) -> Start | None:
     """The latest state that is whole and sound. Later ones are set aside, so that nothing overwrites them."""

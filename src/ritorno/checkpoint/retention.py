@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ritorno.checkpoint.history import EpochRecord
+from ritorno.checkpoint.history import EpochRecord, comparable_epochs
 from ritorno.system.arguments import call_with_options
 from ritorno.system.errors import ConfigError, brief
 
@@ -40,8 +40,9 @@ class Cleanup:
             values = {epoch: own[key] for epoch, own in scores.items() if not math.isnan(own.get(key, math.nan))}
             if len(set(values.values())) > 1:
                 worst = max(values.values())
-                ranking = sorted((values.get(epoch, worst), epoch) for epoch in scores)
-                kept.update(epoch for _, epoch in ranking[: self.keep_best_n])
+                for epochs in comparable_epochs({epoch: history[epoch] for epoch in scores}, key):
+                    ranking = sorted((values.get(epoch, worst), epoch) for epoch in epochs)
+                    kept.update(epoch for _, epoch in ranking[: self.keep_best_n])
         return [epoch for epoch in saved if epoch not in kept and (epoch in scores or not self.keep_best_n)]
 
 

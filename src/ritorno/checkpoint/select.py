@@ -1,5 +1,7 @@
 """Which checkpoint a job starts from."""
 
+from pathlib import Path
+
 from ritorno.checkpoint.format import epoch_in_name, model_path, named_file, optimizer_path, saved_epochs
 from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.recovery import Start, newest_state
@@ -51,11 +53,18 @@ def inference_start(store: CheckpointManager) -> Start:
         weights = store.read(named_file("load", options.load))
         if wanted and wanted != weights.epoch:
             warn_once(f"load_epoch has no effect on the weights, since `load` is set: they are {weights.path}.")
-        return Start(wanted or epoch_in_name(weights.path) or weights.epoch or 1, weights)
+        return Start(
+            wanted or epoch_in_name(weights.path) or weights.epoch or 1, weights, is_own=_is_in(prefix, weights.path)
+        )
     epochs = saved_epochs(prefix)
     if wanted and wanted not in epochs:
         raise ConfigError(f"load_epoch is {wanted}, but the saved epochs of {prefix} are {brief(epochs)}.")
     epoch = wanted or max((epoch for epoch in epochs if epoch <= options.num_epochs), default=None)
     if epochs and not wanted and epoch != epochs[-1]:
         warn_once(f"Epoch {epochs[-1]} is saved, but is past num_epochs. To use it, pass ++load_epoch {epochs[-1]}.")
-    return Start(epoch, store.read(model_path(prefix, epoch))) if prefix and epoch else Start(1)
+    return Start(epoch, store.read(model_path(prefix, epoch)), is_own=True) if prefix and epoch else Start(1)
+
+
+def _is_in(prefix: Path | None, path: Path) -> bool:
+    """Return whether `path` is one of the files of the run whose `model` is `prefix`."""
+    return bool(prefix and path.parent.resolve() == prefix.parent.resolve() and path.name.startswith(f"{prefix.name}."))

@@ -8,6 +8,7 @@ from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.config.loaders import DataOptions, evaluation_loaders, training_loader
 from ritorno.config.searches import search_loader
+from ritorno.config.settings import TRAINING, describe_settings
 from ritorno.config.switches import Switches
 from ritorno.config.table import OPTIONS, JobOptions, ReportOptions, takes
 from ritorno.config.values import Config
@@ -18,7 +19,7 @@ from ritorno.system.arguments import check_options, parameters
 from ritorno.system.errors import ConfigError, did_you_mean
 from ritorno.system.log import warn_once
 from ritorno.train.evaluation import DevSearch
-from ritorno.train.optim.epoch_lr import Rates
+from ritorno.train.optim.epoch_lr import Rates, planned_rates
 from ritorno.train.options import NewbobOptions, RateOptions, ResumeOptions, TrainOptions, UpdateOptions
 from ritorno.train.strategies.options import ParallelOptions
 from ritorno.train.trainer import Training
@@ -48,8 +49,8 @@ def read_options(config: Config, group: type[Group]) -> Group:
 def apply_behavior(config: Config) -> None:
     """The switches are in force already, through the global config. The version may have been set by a call."""
     read_options(config, Switches)
-    if config.typed_value("behavior_version") is not None:
-        set_version(read_options(config, JobOptions).behavior_version)
+    if (version := read_options(config, JobOptions).behavior_version) is not None:
+        set_version(version)
 
 
 def read_update_options(config: Config) -> UpdateOptions:
@@ -76,6 +77,8 @@ def build_training(config: Config, **datasets: Any) -> Training:
     )
     rates, resume, store = build_rates(config), read_options(config, ResumeOptions), build_store(config)
     data = dataclasses.replace(read_options(config, DataOptions), **datasets)
+    # Before the datasets are built, since their functions may change the config's values.
+    settings = describe_settings(config, TRAINING, {"train": data.train, **dev_specs(data)})
     evaluation, parallel = evaluation_loaders(data), ParallelOptions.read(model.torch_distributed or {})
     return Training(
         model=model,
@@ -88,7 +91,14 @@ def build_training(config: Config, **datasets: Any) -> Training:
         parallel=parallel,
         evaluation=evaluation,
         search=build_dev_search(config, data, evaluation),
+        settings=settings,
     )
+
+
+def dev_specs(data: DataOptions) -> dict[str, Any]:
+    """Return what the config gives for each dev set, by the set's name."""
+    specs = {"dev": data.dev, "eval": data.eval, **(data.eval_datasets or {})}
+    return {name: spec for name, spec in specs.items() if spec}
 
 
 def build_dev_search(config: Config, data: DataOptions, dev_sets: Collection[str]) -> DevSearch | None:
@@ -103,10 +113,9 @@ def build_dev_search(config: Config, data: DataOptions, dev_sets: Collection[str
 
 def build_rates(config: Config) -> Rates:
     options = read_options(config, RateOptions)
-    if all(config.typed_value(name) is None for name in ("learning_rate", "learning_rates", "dynamic_learning_rate")):
-        warn_once("The config sets no learning_rate, so it is 1.0, as in RETURNN.")
+    is_given = config.typed_value("learning_rate") is not None or 1 in planned_rates(options)
     if options.learning_rate_control != "constant":
-        return Rates(options, read_options(config, NewbobOptions))
+        return Rates(options, read_options(config, NewbobOptions), is_given)
     if names := [name for name in parameters(NewbobOptions) if config.typed_value(name)]:
         warn_once(f'{", ".join(names)}: no effect, since learning_rate_control is "constant".')
-    return Rates(options, NewbobOptions())
+    return Rates(options, NewbobOptions(), is_given)

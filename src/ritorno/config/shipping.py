@@ -8,6 +8,7 @@ import sys
 from collections import UserDict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -16,7 +17,7 @@ import numpy as np
 from ritorno.config.values import Config, get_global_config, global_config_ctx
 from ritorno.data.parcel import Pickler, Reducers
 from ritorno.data.prefetch import Shipping
-from ritorno.dims import behavior
+from ritorno.dims.context import Behavior, current_context
 
 _for_good = ExitStack()
 
@@ -36,12 +37,12 @@ def _setup(config: Config | None, reducers: Reducers) -> Callable[[], None]:
         with suppress(Exception):  # What cannot travel is left out.
             Pickler(file := io.BytesIO(), reducers).dump(value)
             values[name] = _Packed(np.frombuffer(file.getvalue(), np.uint8))
-    return functools.partial(_enter_job, behavior.get_version(), values if config else None)
+    return functools.partial(_enter_job, replace(current_context().behavior, switches={}), values if config else None)
 
 
-def _enter_job(version: int, values: "dict[str, _Packed] | None") -> None:
+def _enter_job(behavior: Behavior, values: "dict[str, _Packed] | None") -> None:
     pkgutil.resolve_name("ritorno.compat:activate")()  # By name, since that layer lies above this one.
-    behavior.set_version(version)
+    current_context().behavior = behavior
     if values is not None:
         config = Config()
         config.typed_dict = _LateValues(values)  # type: ignore[assignment]

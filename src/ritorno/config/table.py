@@ -27,10 +27,10 @@ class JobOptions:
         "train",
     )
     backend: Literal["torch"] = option("PyTorch is the only one.", "torch")
-    behavior_version: int = option(
+    behavior_version: int | None = option(
         f"Which fixes to the numerics apply, from {behavior.OLDEST} to {behavior.NEWEST}. "
-        "Keep it for an old model, and take the newest for a new one.",
-        behavior.OLDEST,
+        "Take the newest for a new model. Without it, [the checkpoint decides](checkpoints.md#padding).",
+        None,
     )
     startup_callback: Callable[..., Any] | None = option("Called before the task begins. Keyword: `config`.", None)
     use_train_proc_manager: bool = option("Start a crashed training again, for as long as it gets further.", False)

@@ -1,10 +1,11 @@
 """Behaviour versions: the fixes that change a model's numbers, so that a config must ask for them.
 
 Old versions keep their numbers, because checkpoints depend on them. Each flaw warns once when it is first hit.
+A new training that names no version gets the `PADDING_FIXES`.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -59,6 +60,17 @@ CHANGES = {
     ),
 }
 
+# These keep a sequence's result independent of its batch. None changes a model's parameters, or rejects any code.
+PADDING_FIXES = (
+    "pad_each_sequence",
+    "mask_windows",
+    "fixed_same_padding",
+    "scatter_skips_padding",
+    "masks_per_sequence",
+    "mask_conformer_norm",
+    "no_padding_anywhere",
+)
+
 # The ops for which a switch such as `rf_use_mask_conv` stands in where `rf_use_mask` is not set.
 MASKING_OPS = "BatchNorm", "conv", "pool", "scatter", "stft", "transposed_conv", "window"
 
@@ -76,18 +88,55 @@ def set_behavior_version(version: int | None, **switches: float | None) -> None:
     """Choose the version for this process, and any `rf_...` switches. The command line does so from the config."""
     if unknown := switches.keys() - {change.switch for change in CHANGES.values()} - {*SETTINGS, "inf_value"}:
         raise ConfigError(f"There is no behaviour switch called {min(unknown)!r}.")
-    set_version(OLDEST if version is None else version)
+    if version is None:
+        set_default(OLDEST, ())
+    else:
+        set_version(version)
     current_context().behavior.switches = switches
 
 
 def set_version(version: int) -> None:
+    """Set the version that the user has named. No checkpoint overrides it."""
     if not OLDEST <= version <= NEWEST:
         raise ConfigError(f"behavior_version is {version}, but must be from {OLDEST} to {NEWEST}.")
-    current_context().behavior.version = version
+    set_default(version, ())
+    current_context().behavior.is_named = True
+
+
+def set_default(version: int, fixes: Iterable[str]) -> None:
+    """Set the version, and the later changes that apply too, for a user who has named none."""
+    behavior = current_context().behavior
+    behavior.version, behavior.fixes, behavior.is_named = version, tuple(sorted(fixes)), False
 
 
 def get_version() -> int:
     return current_context().behavior.version
+
+
+def is_named() -> bool:
+    return current_context().behavior.is_named
+
+
+def fixes_of(version: int, fixes: Iterable[str] = ()) -> frozenset[str]:
+    """Return the names of all changes that apply at `version` with `fixes`."""
+    return frozenset({*fixes, *(name for name, change in CHANGES.items() if change.version <= version)})
+
+
+def fixes_beyond_version() -> list[str]:
+    """Return the changes that apply although the version is older: by the default, or by their switches."""
+    later = {name: change for name, change in CHANGES.items() if change.version > get_version()}
+    return [name for name, change in later.items() if _by_switch(change, default=has_fix(name))]
+
+
+def _by_switch(change: Change, *, default: bool) -> bool:
+    value = switch(change.switch) if change.switch else None
+    return default if value is None else value != change.switch_keeps_flaw
+
+
+def has_fix(name: str) -> bool:
+    """Return whether a change applies where no switch decides it. Unlike `is_on`, it never warns."""
+    behavior = current_context().behavior
+    return behavior.version >= CHANGES[name].version or name in behavior.fixes
 
 
 @contextmanager
@@ -128,7 +177,7 @@ def is_on(name: str) -> bool:
     change = CHANGES[name]
     if change.switch and (value := switch(change.switch)) is not None:
         return value != change.switch_keeps_flaw
-    if get_version() >= change.version:
+    if has_fix(name):
         return True
     if not ops.is_compiling():
         alternative = f", or {change.switch} = {not change.switch_keeps_flaw}" if change.switch else ""

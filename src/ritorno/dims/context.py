@@ -28,10 +28,15 @@ class ExecutionMode:
 
 @dataclass(slots=True)
 class Behavior:
-    """A behaviour version, and the mapping in which the `rf_...` switches are looked up."""
+    """A behaviour version, and the mapping in which the `rf_...` switches are looked up.
+
+    `fixes` names later changes that apply too. Unless the version `is_named` by the user, the weights decide both.
+    """
 
     version: int = OLDEST_BEHAVIOR_VERSION
     switches: Mapping[str, Any] = field(default_factory=dict)
+    fixes: tuple[str, ...] = ()
+    is_named: bool = False
 
 
 @dataclass(slots=True)

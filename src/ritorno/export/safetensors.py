@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from ritorno.checkpoint import identity
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.atomic import atomic_write
 from ritorno.system.errors import DataError, brief
@@ -18,6 +19,9 @@ def export_safetensors(model: ModelRunner, path: Path) -> None:
     if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise DataError(f"safetensors holds tensors only, which {brief(others)} of the model's state are not.")
     tensors = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+    metadata = {"format": "pt", "epoch": str(model.epoch), "step": str(model.step)}
+    if model.identity:  # so that a job that loads the file masks as the training did
+        metadata[identity.KEY] = model.identity.to_json()
     with atomic_write(path) as file:
-        file.write(safetensors.save(tensors, {"format": "pt", "epoch": str(model.epoch), "step": str(model.step)}))
+        file.write(safetensors.save(tensors, metadata))
     log.info("Wrote %d tensors to %s", len(tensors), path)

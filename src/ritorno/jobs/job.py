@@ -16,7 +16,8 @@ from ritorno.config.check import check_config
 from ritorno.config.load import Verbatim
 from ritorno.config.table import ReportOptions
 from ritorno.config.values import Config
-from ritorno.dims import TensorDict, behavior
+from ritorno.dims import TensorDict
+from ritorno.dims.context import Behavior, context_field
 from ritorno.inference.callback import ForwardCallbackIface
 from ritorno.jobs import tasks
 from ritorno.jobs.check import SECONDS, check
@@ -137,6 +138,5 @@ def _own_state() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(devices=None if torch.cuda.is_initialized() else []))
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
-        stack.callback(behavior.set_version, behavior.get_version())
-        behavior.set_version(behavior.OLDEST)
+        stack.enter_context(context_field("behavior", Behavior()))
         yield

@@ -23,7 +23,7 @@ from ritorno.inference.search.options import SearchOptions
 from ritorno.inference.search.output import formatted, in_corpus_order, write_lines
 from ritorno.inference.search.results import Decoded, given_references, score_of
 from ritorno.inference.search.run import decode
-from ritorno.inference.search.select import chosen_model
+from ritorno.inference.search.select import check_spelling, chosen_model
 from ritorno.jobs.search_output import SearchOutput, search_output
 from ritorno.report.metrics import metrics_path
 from ritorno.report.searches import keep_search
@@ -65,6 +65,7 @@ def _search(
     allow_random = config.bool("allow_random_model_init", False)
     store = build_store(config)
     model = chosen_model(model_options, store, options, allow_random=allow_random)
+    check_spelling(model, data.dataset.spec, options)
 
     began = time.monotonic()
     if own_rank().index:  # Rank 0 keeps the journal, and reports.
@@ -83,7 +84,12 @@ def _search(
     if score := score_of(results, options):
         (_show if output and not log.isEnabledFor(logging.INFO) else log.info)(str(score))
         metrics = metrics_path(read_options(config, ReportOptions), store.prefix)
-        if metrics and metrics.parent.is_dir() and not (store.options.load or store.options.dry_run):
+        if (
+            metrics
+            and metrics.parent.is_dir()
+            and model.is_as_trained
+            and not (store.options.load or store.options.dry_run)
+        ):
             name = options.search_data if isinstance(options.search_data, str) else output.stem if output else "search"
             keep_search(metrics, name, model.epoch, score)
     return results, score

@@ -3,8 +3,9 @@
 from contextlib import closing
 
 from ritorno.checkpoint.history import EpochRecord
-from ritorno.config.build import build_dev_search, build_store, build_training, read_options
+from ritorno.config.build import build_dev_search, build_store, build_training, dev_specs, read_options
 from ritorno.config.loaders import DataOptions, evaluation_loaders, forward_loader
+from ritorno.config.settings import SCORING, describe_settings
 from ritorno.config.values import Config
 from ritorno.inference.forward import forward as forward_dataset
 from ritorno.inference.options import ForwardOptions
@@ -12,6 +13,7 @@ from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.passes import PassCallback
 from ritorno.runtime.weights import trained_model
 from ritorno.system.errors import ConfigError
+from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped, forgo_restarts, interrupt_process_group
 from ritorno.train.evaluation import Evaluator
@@ -25,13 +27,15 @@ def train(config: Config, watch: PassCallback) -> dict[int, dict[str, float]]:
     training = build_training(config)
     try:
         with training.store.locked():
-            Trainer(training).run(watch)
+            trainer = Trainer(training)
+            trainer.run(watch)
     except Stopped as stop:
         # Sisyphus takes an exit code for a failure, and submits a job again only if its own worker is interrupted.
         if stop.code == OUT_OF_TIME and not own_rank().local_index:
             (interrupt_process_group if training.resume.stop_for_resubmission_when_low_time_left else forgo_restarts)()
         raise
-    return {number: epoch.scores for number, epoch in training.store.history.items() if epoch.scores}
+    epochs = training.store.history.items()
+    return {number: epoch.scores for number, epoch in epochs if epoch.scores and number <= trainer.model.epoch}
 
 
 def evaluate(config: Config, watch: PassCallback) -> dict[str, float]:
@@ -40,21 +44,27 @@ def evaluate(config: Config, watch: PassCallback) -> dict[str, float]:
         config.set("load_epoch", config.typed_value("epoch"))  # RETURNN's name for it in this task
     model_options, options = read_options(config, ModelOptions), read_options(config, TrainOptions)
     data = read_options(config, DataOptions)
+    settings = describe_settings(config, SCORING, dev_specs(data))
     loaders, store = evaluation_loaders(data), build_store(config)
     search = build_dev_search(config, data, loaders)
     if not loaders:
         raise ConfigError("There is nothing to score: the config has no `dev`, `eval` or `eval_datasets`.")
-    model = trained_model(model_options, store, allow_random=config.bool("allow_random_model_init", False))
+    allow_random = config.bool("allow_random_model_init", False)
+    model = trained_model(model_options, store, allow_random=allow_random, purpose="scoring")
     evaluator = Evaluator(model, loaders, options)
+    changes = settings.changes_since(model.identity.settings) if model.identity else []
+    if model.is_as_trained and changes:
+        warn_once(f"The scores are not stored, since these differ from the training: {'; '.join(changes)}.")
+    stores = model.is_as_trained and not (changes or store.options.load or store.options.allow_checkpoint_mismatch)
     found: dict[str, float] = {}
     for name, loader in loaders.items():
         scores = EpochRecord(0)
         with closing(loader):
-            scores.record(name, evaluator.score(name, watch).read())
+            scores.record(name, evaluator.score(name, watch).read(), **settings.data_facts(name, name))
         if search and name in search.loaders:
             scores.record_metric(name, search.metric, search.score(model, name, watch))
-        if not store.options.load:
-            store.add_scores(model.epoch, scores)
+        if stores and (model.identity or name not in config.command_line):  # Without a record, ++dev is other data.
+            store.add_scores(model.epoch, name, scores, model.identity.run if model.identity else None)
         found |= scores.scores
     return found
 

@@ -62,7 +62,7 @@ def may_skip_padding(model: rf.Module | torch.nn.Module) -> bool:
     wanted = behavior.switch("rf_skip_padding")
     if wanted is not None:
         return wanted
-    is_masked = behavior.get_version() >= behavior.CHANGES["mask_windows"].version
+    is_masked = behavior.has_fix("mask_windows")
     if not (is_masked and isinstance(model, rf.Module)) or False in map(behavior.mask_switch, behavior.MASKING_OPS):
         return False
     return not any(

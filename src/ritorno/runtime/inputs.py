@@ -121,9 +121,9 @@ class InputBuilder:
         for key, dim in self.time_dims(batch).items():
             owner = owners.setdefault(dim, key)
             if owner != key and not np.array_equal(batch.lengths[key], batch.lengths[owner]):
-                warn_once(
+                raise ConfigError(
                     f"In extern_data, {key!r} shares the time dim {dim.name!r} with {owner!r}, but has other "
-                    f"lengths in the {self._dataset} dataset. They are lost: give it a Dim of its own."
+                    f"lengths in the {self._dataset} dataset. Give it a Dim of its own."
                 )
         return arrays
 

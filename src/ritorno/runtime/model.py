@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 import ritorno.frontend as rf
+from ritorno.checkpoint.identity import Identity
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
+from ritorno.data.source import Field
 from ritorno.dims import TensorDict
 from ritorno.dims.context import current_context, step_context
 from ritorno.distributed.dtensor import local
@@ -20,6 +22,7 @@ from ritorno.frontend.bridge import rf_module_to_pt_module
 from ritorno.frontend.run_ctx import reset_run_ctx, set_run_ctx
 from ritorno.runtime.device import autocast_dtype, choose_device
 from ritorno.runtime.execution import ExecutionPolicy
+from ritorno.runtime.identity import require_same_ids
 from ritorno.runtime.inputs import InputBuilder, declare
 from ritorno.runtime.oom import garbage_collect
 from ritorno.runtime.options import ModelOptions
@@ -35,6 +38,8 @@ class ModelRunner:
     `module` is what `get_model` returned, and `torch_module` is that or its mirror.
     `epoch` is the one being trained, or else the last finished one. `step` counts the batches learned from.
     `borrowed` names the weights that another file supplies in every job, and that checkpoints leave out.
+    `identity` is the record of the training behind the weights. It `is_as_trained` if they are all, and only, those
+    of a checkpoint of the config's own run. Datasets must number their labels as `vocabularies` does.
     """
 
     def __init__(self, options: ModelOptions, *, epoch: int, step: int) -> None:
@@ -42,6 +47,9 @@ class ModelRunner:
         self.device = choose_device(options.device)
         self.autocast_dtype = autocast_dtype(options.torch_amp, self.device)
         self.borrowed: set[str] = set()
+        self.identity: Identity | None = None
+        self.is_as_trained = False
+        self.vocabularies: Mapping[str, Sequence[str]] = {}
         self._float_dtype = getattr(torch, options.default_float_dtype) if options.default_float_dtype else None
         self._templates = declare("extern_data", options.extern_data)
 
@@ -71,7 +79,21 @@ class ModelRunner:
         np.random.seed(seed >> 24)
         random.seed(seed)
 
+    def vocabularies_of(self, spec: Mapping[str, Field]) -> dict[str, Any]:
+        """Return the vocabulary of each input that has one: a dataset's with `spec`, or else that of `extern_data`."""
+        declared = {key: template.vocab for key, template in self._templates.data.items()}
+        found = {key: (key in spec and spec[key].vocab) or declared.get(key) for key in declared or spec}
+        return {key: vocab for key, vocab in found.items() if vocab}
+
+    def check_vocabularies(self, spec: Mapping[str, Field], spelling: Mapping[str, Any] | None = None) -> None:
+        """Raise `DataError` if a label has another id than in training. `spelling` has more vocabularies by key."""
+        for key, vocab in self.vocabularies_of(spec).items():
+            require_same_ids(self.vocabularies, key, vocab, may_shift=not (key in spec and spec[key].vocab))
+        for key, vocab in (spelling or {}).items():
+            require_same_ids(self.vocabularies, key, vocab, may_shift=True)
+
     def input_builder(self, data: Loader, *, with_targets: bool) -> InputBuilder:
+        self.check_vocabularies(data.dataset.spec)
         return InputBuilder(
             self._templates, data.dataset, self.device, with_targets=with_targets, pins_memory=data.pins_memory
         )

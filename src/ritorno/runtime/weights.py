@@ -4,15 +4,17 @@ import fnmatch
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import ritorno.frontend as rf
 from ritorno.checkpoint import format as checkpoint
 from ritorno.checkpoint.format import Checkpoint
 from ritorno.checkpoint.manager import CheckpointManager
 from ritorno.checkpoint.options import CheckpointOptions
+from ritorno.checkpoint.recovery import Start
 from ritorno.checkpoint.select import inference_start
 from ritorno.distributed.dtensor import distribute_like, is_dtensor
+from ritorno.runtime.identity import choose_behavior, require_all_used, require_same_layout
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.system.arguments import call_with_options
@@ -21,7 +23,7 @@ from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import log, warn_once
 from ritorno.system.options import File
 
-Purpose = Literal["new training", "continued training", "inference"]
+Purpose = Literal["new training", "continued training", "scoring", "inference"]
 
 _ADVICE = "Is it from another model, or has the config changed?"
 
@@ -31,7 +33,7 @@ class _Preload:
     """An entry of `preload_from_files`."""
 
     filename: File | None
-    init_for_train: bool | Literal["always"] = False
+    init_for_train: bool | Literal["always"] | None = None
     checkpoint_key: str | None = "model"
     prefix: str | None = None
     pattern: str | None = None
@@ -42,25 +44,63 @@ class _Preload:
     custom_missing_load_func: Callable[..., Any] | None = None
 
     def applies_to(self, purpose: Purpose) -> bool:
-        return self.init_for_train == "always" or purpose == ("new training" if self.init_for_train else "inference")
+        purposes = ("new training",) if self.init_for_train else ("scoring", "inference")
+        return self.init_for_train == "always" or purpose in purposes
 
     def covers(self, name: str) -> bool:
         is_by_pattern = self.filename is None and self.pattern is not None
         return fnmatch.fnmatchcase(name, str(self.pattern)) if is_by_pattern else name.startswith(self.prefix or "")
 
 
-def load_weights(model: ModelRunner, start: Checkpoint | None, options: CheckpointOptions, purpose: Purpose) -> bool:
-    """Returns whether any file gave weights. Where several give one, the first of `preload_from_files` by name wins."""
-    names = list(model.torch_module.state_dict())
-    loaded: set[str] = set()
-    missing: dict[str, Path] = {}  # each with the file that should have had it
-    if start:
-        loaded = assign(model, start.weights, start.path)
-        missing = dict.fromkeys(names, start.path)
-        if unused := [name for name in start.weights if name not in loaded]:
-            warn_once(f"The model has no use for {len(unused)} parameters in {start.path}: {brief(unused)}.")
-        log.info("Loaded %s", start.path)
+class _Part(NamedTuple):
+    """An entry of `preload_from_files` that applies to this job, with its file if it names one."""
 
+    key: str
+    preload: _Preload
+    file: Checkpoint | None
+
+    @property
+    def owner(self) -> str:
+        return f"preload_from_files[{self.key!r}]"
+
+
+def load_model(
+    options: ModelOptions, files: CheckpointOptions, start: Start, purpose: Purpose, *, allow_random: bool = True
+) -> ModelRunner:
+    """Build the model with the behaviour that its weights were trained with, and load them.
+
+    Raise `DataError` if they do not fit, and `ConfigError` if there are none, unless `allow_random`.
+    """
+    weights, parts, trains = start.weights, _read_parts(files, purpose), purpose.endswith("training")
+    sources = [weights] if weights else [part.file for part in parts if part.file]
+    choose_behavior(sources, trains=trains)
+    model = ModelRunner(options, epoch=start.epoch, step=weights.step if weights else 0)
+    model.identity, model.is_as_trained = sources[0].identity if len(sources) == 1 else None, start.is_own
+    is_strict = not files.allow_checkpoint_mismatch
+    if weights and model.identity and is_strict and (start.is_own or not trains):  # A new run may learn new labels.
+        model.vocabularies = model.identity.vocabularies
+    has_weights = _load_weights(model, weights, parts, purpose, is_strict=is_strict and start.is_own)
+    for hook in files.load_model_post_hooks:
+        with model.scope(training=trains):
+            with_keywords(hook, "A function of load_model_post_hooks", "model")(model=model.module)
+    if not (has_weights or allow_random) and model.torch_module.state_dict():
+        raise ConfigError(
+            "There is no checkpoint to forward with or to score. Train first, or set `load` to one. "
+            "If get_model loads its own weights, set allow_random_model_init = True."
+        )
+    return model
+
+
+def trained_model(
+    options: ModelOptions, store: CheckpointManager, *, allow_random: bool = False, purpose: Purpose = "inference"
+) -> ModelRunner:
+    """Return the model to forward with or to score."""
+    return load_model(options, store.options, inference_start(store), purpose, allow_random=allow_random)
+
+
+def _read_parts(options: CheckpointOptions, purpose: Purpose) -> list[_Part]:
+    """The last comes first, so that the first by name wins where several give one weight."""
+    parts = []
     for key, settings in sorted((options.preload_from_files or {}).items(), reverse=True):
         owner = f"preload_from_files[{key!r}]"
         preload = call_with_options(_Preload, settings, owner)
@@ -68,22 +108,64 @@ def load_weights(model: ModelRunner, start: Checkpoint | None, options: Checkpoi
             log.info("%s is not for %s, by its init_for_train.", owner, purpose)
         elif preload.filename is not None:
             path = checkpoint.named_file(f"{owner}'s filename", preload.filename)
-            content = checkpoint.read(path, allow_pickle=options.allow_pickle_in_checkpoints)
-            loaded |= _preload(model, preload, content, owner)
-            missing |= {} if preload.ignore_missing else dict.fromkeys(filter(preload.covers, names), path)
+            parts.append(_Part(key, preload, checkpoint.read(path, allow_pickle=options.allow_pickle_in_checkpoints)))
         elif preload.pattern is None and preload.prefix is None:
             raise ConfigError(f"{owner} has no filename, so it needs a prefix or a pattern of the new parameters.")
         else:
-            missing = {name: path for name, path in missing.items() if not preload.covers(name)}
+            parts.append(_Part(key, preload, None))
+    return parts
 
+
+def _load_weights(
+    model: ModelRunner, start: Checkpoint | None, parts: Sequence[_Part], purpose: Purpose, *, is_strict: bool
+) -> bool:
+    """Return whether any file gave weights. If it `is_strict`, the model must be the one that `start` was."""
+    names = list(model.torch_module.state_dict())
+    trained: set[str] = set()
+    missing: dict[str, Path] = {}  # each with the file that should have had it
+    if start:
+        trained = assign(model, start.weights, start.path)
+        missing = dict.fromkeys(names, start.path)
+    loaded = set(trained)
+    for part in parts:
+        if part.file is None:
+            missing = {name: path for name, path in missing.items() if not part.preload.covers(name)}
+            continue
+        own = _preload(model, part.preload, part.file, part.owner)
+        loaded |= own
+        if not part.preload.ignore_missing:
+            missing |= dict.fromkeys(filter(part.preload.covers, names), part.file.path)
+        if start and own & trained and not part.preload.init_for_train:
+            _report_hidden(model, part, start, own & trained, is_strict=is_strict)
     _require_none_missing(model, {name: path for name, path in missing.items() if name not in loaded})
+
+    if start:
+        unused = [name for name in start.weights if name not in trained]
+        if is_strict:
+            require_all_used(start, unused, trained, may_drop=purpose == "inference")
+            require_same_layout(model.torch_module, start)
+        if unused:
+            model.is_as_trained = False
+            warn_once(f"The model has no use for {len(unused)} parameters in {start.path}: {brief(unused)}.")
+        log.info("Loaded %s", start.path)
     for name, parameter in model.torch_module.named_parameters(remove_duplicate=False):
         if name in model.borrowed:
             parameter.requires_grad = False
-    for hook in options.load_model_post_hooks:
-        with model.scope(training=purpose != "inference"):
-            with_keywords(hook, "A function of load_model_post_hooks", "model")(model=model.module)
     return bool(loaded)
+
+
+def _report_hidden(model: ModelRunner, part: _Part, start: Checkpoint, hidden: set[str], *, is_strict: bool) -> None:
+    """Raise `ConfigError` if `part` replaces trained weights because its `init_for_train` was forgotten."""
+    model.is_as_trained = False
+    problem = f"{part.owner} replaces {len(hidden)} of the trained parameters in {start.path}"
+    hides_all = all(name in hidden for name, each in model.torch_module.named_parameters() if each.requires_grad)
+    was_idle = bool(start.identity and part.key in start.identity.idle_preloads)
+    if is_strict and part.preload.init_for_train is None and (hides_all or was_idle):
+        raise ConfigError(
+            f'{problem}. If it is for the start of a training, give it "init_for_train": True. '
+            'If it is to replace them, give it "init_for_train": False.'
+        )
+    log.info("%s.", problem)
 
 
 def assign(model: ModelRunner, weights: Mapping[str, Any], path: Path) -> set[str]:
@@ -153,16 +235,3 @@ def _require_none_missing(model: ModelRunner, missing: Mapping[str, Path]) -> No
         path = missing[names[0]]
         names = [name for name in names if missing[name] == path]
         raise DataError(f"{path} lacks {len(names)} of the model's parameters: {brief(names)}. {_ADVICE}")
-
-
-def trained_model(options: ModelOptions, store: CheckpointManager, *, allow_random: bool = False) -> ModelRunner:
-    """The model to forward with or to score."""
-    start = inference_start(store)
-    model = ModelRunner(options, epoch=start.epoch, step=start.weights.step if start.weights else 0)
-    has_weights = load_weights(model, start.weights, store.options, "inference")
-    if not (has_weights or allow_random) and model.torch_module.state_dict():
-        raise ConfigError(
-            "There is no checkpoint to forward with or to score. Train first, or set `load` to one. "
-            "If get_model loads its own weights, set allow_random_model_init = True."
-        )
-    return model

@@ -10,7 +10,6 @@ from ritorno.distributed.collectives import all_gather_object
 from ritorno.runtime.inputs import InputBuilder
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.model import ModelRunner
-from ritorno.system.log import warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.train.captured import make_executor
 from ritorno.train.executor import MicroBatch
@@ -51,6 +50,8 @@ class TrainStep:
         self._unread: UnreadUpdate | None = None
         self._loss_flag = torch.zeros((), dtype=torch.float32, device=model.device)  # A graph reads a fixed address.
         self._may_defer = False
+        self.has_learned = False
+        """Whether there has been an update at a learning rate above 0."""
 
     @property
     def is_mid_update(self) -> bool:
@@ -71,6 +72,7 @@ class TrainStep:
         self._records.append(record)
         self._oom_retry.forward_backward(self._records)
         if ends_update:
+            self.has_learned |= updater.learning_rate > 0
             self._update()
         model.step += 1
         updater.set_rate(progress)
@@ -86,14 +88,10 @@ class TrainStep:
         self._may_defer = False
         self.executor.begin_epoch(had_hooks=bool(self._options.epoch_start or self._options.epoch_end))
 
-    def end_epoch(self, num_steps: int) -> None:
-        """As in RETURNN, the last batches are scored but not learned from, if they make no full update."""
+    def end_epoch(self) -> int:
+        """Return how many last batches make no full update. As in RETURNN, they are scored but not learned from."""
         self.settle()
         records, self._records = self._records, []
-        if len(records) == num_steps:
-            warn_once(
-                f"An epoch has only {num_steps} batches, too few for accum_grad_multiple_step: nothing is learned."
-            )
         if records:
             loss_flag = float(_loss_flag(records)) if self._guard.checks_loss else 0.0
             if not self._strategy.has_own_weights:
@@ -103,6 +101,7 @@ class TrainStep:
         self.metrics.reduce_over_ranks()
         self._strategy.end_epoch(self._updater)
         self._updater.drop_gradients()
+        return len(records)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resume needs of the epoch so far. All ranks must call it together, between two updates."""

@@ -13,23 +13,27 @@ import torch
 
 from ritorno import __version__
 from ritorno.checkpoint.history import EpochRecord
+from ritorno.checkpoint.identity import KEY as IDENTITY_KEY
+from ritorno.checkpoint.identity import Settings
 from ritorno.checkpoint.manager import CheckpointManager
+from ritorno.checkpoint.ownership import claim_history, owner_facts
 from ritorno.checkpoint.recovery import recover_history
 from ritorno.checkpoint.select import training_start
 from ritorno.data.batching import Batch
 from ritorno.data.loader import Loader
 from ritorno.dims.context import current_mode
 from ritorno.distributed.collectives import all_gather_object, first_rank_first, on_any_failure
-from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
 from ritorno.runtime.passes import PassCallback, PassInfo
-from ritorno.runtime.weights import assign, load_weights
+from ritorno.runtime.weights import Purpose, assign, load_model
 from ritorno.system.errors import DataError
 from ritorno.system.log import log, warn_once
 from ritorno.system.ranks import own_rank
 from ritorno.system.signals import Stopped, deferring_stop
 from ritorno.train.evaluation import DevSearch, Evaluator, Hooks
 from ritorno.train.fast_paths import apply_fast_paths
+from ritorno.train.identity import RunIdentity
+from ritorno.train.learnability import LearningGuard
 from ritorno.train.optim.epoch_lr import Rates
 from ritorno.train.optim.updater import Updater
 from ritorno.train.options import ResumeOptions, TrainOptions, UpdateOptions
@@ -55,6 +59,7 @@ class Training:
     evaluation: Mapping[str, Loader]
     search: DevSearch | None = None
     parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    settings: Settings = field(default_factory=Settings)
 
 
 class Trainer:
@@ -67,21 +72,25 @@ class Trainer:
         with first_rank_first():  # It may set damaged files aside.
             start = training_start(self.store)
             recover_history(self.store, start)
+            claim_history(self.store, start, is_dry=self.store.options.dry_run)
         if len(set(all_gather_object((start.epoch, start.weights and start.weights.step)))) > 1:
             raise DataError(f"The ranks find different checkpoints of {self.store.prefix}. All must share that folder.")
 
-        self.model = model = ModelRunner(
-            training.model, epoch=start.epoch, step=start.weights.step if start.weights else 0
-        )
+        purpose: Purpose = "continued training" if start.epoch else "new training"
+        self.model = model = load_model(training.model, self.store.options, start, purpose)
+        self._identity = RunIdentity(model, self.store, start, training.settings, training.data.dataset.spec)
         self._inputs = model.input_builder(training.data, with_targets=True)
         self._evaluator = Evaluator(model, training.evaluation, training.options)
         self._loader = RankLoader(training.data, training.parallel)
         self._hooks = Hooks(training.options, model)
-        load_weights(model, start.weights, self.store.options, "continued training" if start.epoch else "new training")
         model.allow_present_nonfinite()
         apply_fast_paths(model, training.options)
         self._strategy = make_strategy(model, training.parallel, is_captured=training.options.wants_cuda_graph)
         self.updater = Updater(training.update, training.rates.options, model)
+        has_learned = self._identity.record.has_learned
+        self._learning = LearningGuard(training.rates, training.update, self.store, has_learned=has_learned)
+        if not start.is_own:
+            self._learning.check_rate_is_given(start.epoch + 1, self.updater.optimizer.torch_optimizer)
         self._step = TrainStep(model, self.updater, self._inputs, training.options, self._strategy, training.data)
         self._resumed = start.weights if start.is_resume else None
         if start.optimizer and (self._resumed or start.epoch < self.store.options.num_epochs or self.updater.average):
@@ -99,6 +108,7 @@ class Trainer:
         model, last, watch = self.model, self.store.options.num_epochs, self._run.shown_to(watch)
         if one_epoch:
             last = min(last, model.epoch + (not self._resumed))
+        self._identity.compare_settings()
         with ExitStack() as stack:
             stack.enter_context(deferring_stop() if self.store.saves else nullcontext())
             for loader in self._training.data, *self._training.evaluation.values():
@@ -126,9 +136,10 @@ class Trainer:
         passes += [(name, f"avg_{name}") for name in self._training.evaluation if average]
         entry, search, pause = history[epoch], self._training.search, self._save_scheduler.stop_if_asked
         for name, label in passes:
+            facts = self._training.settings.data_facts(name, label)
             with average.applied() if average and label != name else nullcontext(), self._strategy.evaluating():
                 if again or not entry.has_scores(label):
-                    entry.record(label, self._evaluator.score(name, watch, label=label, pause=pause).read())
+                    entry.record(label, self._evaluator.score(name, watch, label=label, pause=pause).read(), **facts)
                     self.store.save_history()
                 if search and name in search.loaders and (again or f"{label}_{search.metric}" not in entry.scores):
                     score = search.score(self.model, name, watch, label=label, pause=pause)
@@ -174,8 +185,12 @@ class Trainer:
                     if self._save_scheduler.is_sync_step(model.step):
                         self._synchronise()
                 self._loader.reduce_drop_stats()
-                step.end_epoch(model.step - progress.first_step)
+                num_unused = step.end_epoch()
         step.metrics.unalignable.report(title, learns=True)
+        num_steps = model.step - progress.first_step
+        self._learning.end_epoch(
+            model.epoch, num_steps, has_updated=num_unused < num_steps, has_learned=step.has_learned
+        )
         self._record(progress, time.monotonic() - began)
         self._progress = None
         with on_any_failure(self._save_resume):  # a mistake in the hook must not cost the epoch
@@ -201,6 +216,7 @@ class Trainer:
         self._step.load_state_dict(vars(progress))
         self._step.begin_epoch()
         updater.begin_epoch(self._training.rates.of_epoch(model.epoch, self.store.history), progress.done)
+        self._learning.begin_epoch(model.epoch, model.step, updater.learning_rate)
         first_rate = updater.learning_rate if progress.first_rate is None else progress.first_rate
         return dataclasses.replace(progress, first_rate=first_rate, fingerprint=fingerprint)
 
@@ -237,6 +253,7 @@ class Trainer:
             device=str(model.device),
             torch=str(torch.__version__),
             ritorno=__version__,
+            **owner_facts(self.store, self._identity.record.run),
         )
         self.store.save_history()
 
@@ -287,10 +304,12 @@ class Trainer:
         return {"model": buffers, "place": state["place"]}
 
     def _stamp(self) -> dict[str, Any]:
+        has_learned = self._learning.has_learned or self._step.has_learned
         return {
             "epoch": self.model.epoch,
             "step": self.model.step,
             "effective_learning_rate": self.updater.learning_rate,
+            IDENTITY_KEY: dataclasses.replace(self._identity.record, has_learned=has_learned).to_json(),
         }
 
     def _moment(self) -> tuple[int, int, bool]:

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ritorno.checkpoint import history
     from ritorno.checkpoint.format import average_path, model_path, optimizer_path, saved_epochs
+    from ritorno.checkpoint.ownership import require_same_run
     from ritorno.checkpoint.retention import Cleanup
     from ritorno.config.build import build_store
 
@@ -33,6 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("To keep the best checkpoints, the config needs the training's learning_rate_file.")
     with nullcontext() if is_dry else store.locked():
         scores = history.read(store.history_path) if store.history_path and cleanup.keep_best_n else {}
+        if saved[-1] in scores:
+            require_same_run(store, scores[saved[-1]], store.read(model_path(store.prefix, saved[-1])))
         surplus = cleanup.surplus(saved, scores)
         models = [model_path(store.prefix, epoch) for epoch in surplus]
         files = [file for path in models for file in (optimizer_path(path), average_path(path), path) if file.exists()]

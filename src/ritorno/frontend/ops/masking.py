@@ -8,6 +8,7 @@ import torch
 
 from ritorno.dims import Dim, Tensor, behavior
 from ritorno.dims.axes import align, axis_of, union
+from ritorno.dims.context import current_context
 from ritorno.dims.dim import bound, width_of
 from ritorno.dims.tensor import wrap
 from ritorno.frontend.defaults import get_default_device
@@ -100,7 +101,8 @@ def use_mask_default(
     """For one's own op: `rf_use_mask`, else `rf_use_mask_<func_name>`, else `default` unless the version is old."""
     if (switch := behavior.mask_switch(func_name)) is not None:
         return switch
-    return False if behavior.get_version() <= (default_false_for_behavior_version_up_to or 0) else default
+    is_old = behavior.get_version() <= (default_false_for_behavior_version_up_to or 0)
+    return False if is_old and "mask_windows" not in current_context().behavior.fixes else default
 
 
 def sequence_mask(dims: Dim | Sequence[Dim], *, device: str | None = None, like: Any = None) -> Tensor:

@@ -39,7 +39,7 @@ def stft(
 
     others = x.remaining_dims(in_spatial_dim)
     # A window on the left of a real frame covers real samples only, so there is no flaw to keep or to warn of.
-    if not align_window_left or use_mask or behavior.get_version() >= behavior.CHANGES["mask_windows"].version:
+    if not align_window_left or use_mask or behavior.has_fix("mask_windows"):
         x = mask_for_windows("stft", x, [in_spatial_dim], 0, use_mask)
     signal = x.copy_compatible_to_dims_raw([*others, in_spatial_dim])
     signal = signal.float() if signal.element_size() < 4 else signal

@@ -2,16 +2,24 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
+from pathlib import Path
 
 from ritorno.checkpoint import history
-from ritorno.checkpoint.format import mean_of, model_path, saved_epochs
+from ritorno.checkpoint.format import Checkpoint, mean_of, model_path, saved_epochs
+from ritorno.checkpoint.history import EpochRecord
 from ritorno.checkpoint.manager import CheckpointManager
+from ritorno.checkpoint.ownership import require_same_run
+from ritorno.checkpoint.recovery import Start
+from ritorno.data.source import Field
+from ritorno.dims.dim import as_vocabulary
+from ritorno.inference.search.detokenize import label_key
 from ritorno.inference.search.options import SearchOptions
+from ritorno.runtime.inputs import declare
 from ritorno.runtime.model import ModelRunner
 from ritorno.runtime.options import ModelOptions
-from ritorno.runtime.weights import load_weights, trained_model
-from ritorno.system.errors import ConfigError, DataError, did_you_mean
+from ritorno.runtime.weights import load_model, trained_model
+from ritorno.system.errors import ConfigError, DataError, brief, did_you_mean
 from ritorno.system.log import log, warn_once
 
 
@@ -24,38 +32,55 @@ def chosen_model(
         warn_once("search_checkpoint has no effect, since `load` or `load_epoch` is set.")
     if is_named or search.search_checkpoint is None or not (store.prefix and saved_epochs(store.prefix)):
         return trained_model(options, store, allow_random=allow_random)
-    epochs = _epochs(search, store)
-    weights = mean_of([model_path(store.prefix, epoch) for epoch in epochs], store.read)
-    model = ModelRunner(options, epoch=epochs[-1], step=weights.step)
-    load_weights(model, weights, store.options, "inference")
+    epochs, entries = _epochs(search, store)
+
+    def read(path: Path) -> Checkpoint:
+        saved = store.read(path)
+        require_same_run(store, entries.get(saved.epoch or 0), saved)
+        return saved
+
+    weights = mean_of([model_path(store.prefix, epoch) for epoch in epochs], read)
+    model = load_model(options, store.options, Start(epochs[-1], weights, is_own=True), "inference")
     if len(epochs) > 1:
         log.info("The weights are the mean of the epochs %s", ", ".join(map(str, epochs)))
     return model
 
 
-def _epochs(search: SearchOptions, store: CheckpointManager) -> list[int]:
+def check_spelling(model: ModelRunner, spec: Mapping[str, Field], search: SearchOptions) -> None:
+    """Raise `DataError` if a dataset with `spec`, or `search_vocab`, numbers labels differently from the training."""
+    templates = declare("extern_data", model.options.extern_data).data
+    key = label_key(search.search_target, templates)
+    if len(templates) == 1 and key not in {*spec, *model.vocabularies}:  # A language model spells its own input.
+        key = next(iter(templates))
+    model.check_vocabularies(spec, {key: as_vocabulary(search.search_vocab) or (key in spec and spec[key].vocab)})
+
+
+def _epochs(search: SearchOptions, store: CheckpointManager) -> tuple[list[int], Mapping[int, EpochRecord]]:
+    """Return the chosen epochs, and the learning-rate file's entries if the choice rests on those."""
     choice, saved = search.search_checkpoint, saved_epochs(store.prefix)
     if not isinstance(choice, str):
         epochs = [choice] if isinstance(choice, int) else sorted(set(choice or ()))
         if not epochs or set(epochs) - set(saved):
             raise ConfigError(f"search_checkpoint is {choice}, but the saved epochs are {', '.join(map(str, saved))}.")
-        return epochs
+        return epochs, {}
     if not (match := re.fullmatch(r"(last|best)(?::([1-9]\d{0,5}))?", choice)):
         raise ConfigError(
             f'search_checkpoint is {choice!r}, but must be like "last", "best", "best:3", 8 or [8, 9, 10]. '
             "A file is named by `load`."
         )
-    ranking, count = saved[::-1] if match[1] == "last" else _best_first(saved, store, search), int(match[2] or 1)
+    ranking, count, entries = saved[::-1], int(match[2] or 1), {}
+    if match[1] == "best":
+        if store.history_path is None:
+            raise ConfigError("To find the best checkpoint, the config needs the training's learning_rate_file.")
+        entries = history.read(store.history_path)
+        ranking = _best_first({epoch: entries[epoch] for epoch in saved if epoch in entries}, store, search)
     if len(ranking) < count:
         warn_once(f"search_checkpoint is {choice!r}, but there are only {len(ranking)} such checkpoints.")
-    return sorted(ranking[:count])
+    return sorted(ranking[:count]), entries
 
 
-def _best_first(saved: Sequence[int], store: CheckpointManager, search: SearchOptions) -> list[int]:
-    if store.history_path is None:
-        raise ConfigError("To find the best checkpoint, the config needs the training's learning_rate_file.")
-    entries = history.read(store.history_path)
-    costs = {epoch: entry.costs for epoch, entry in entries.items() if epoch in saved}
+def _best_first(entries: Mapping[int, EpochRecord], store: CheckpointManager, search: SearchOptions) -> list[int]:
+    costs = {epoch: entry.costs for epoch, entry in entries.items()}
     names = sorted({name for own in costs.values() for name in own})
     on_dev = [name for name in names if name.startswith("dev_")]
     on_dev.sort(key=lambda name: (name != f"dev_{search.search_metric}", "_loss" in name))
@@ -64,7 +89,10 @@ def _best_first(saved: Sequence[int], store: CheckpointManager, search: SearchOp
             f"{store.history_path} has no score {name!r} for a saved epoch. Set search_checkpoint_score. "
             + did_you_mean(name, names)
         )
-    values = {epoch: own[name] for epoch, own in costs.items() if not math.isnan(own.get(name, math.nan))}
+    *earlier, latest = history.comparable_epochs(entries, name)
+    if earlier:
+        warn_once(f"The data behind {name} has changed in training, so only the epochs {brief(latest)} are compared.")
+    values = {epoch: costs[epoch][name] for epoch in latest if not math.isnan(costs[epoch].get(name, math.nan))}
     if not (ranking := sorted(values, key=lambda epoch: (values[epoch], -epoch))):
         raise DataError(f"In {store.history_path}, {name} is NaN for all saved epochs. Set search_checkpoint_score.")
     log.info("The best %s is %.4g, in epoch %d", name, entries[ranking[0]].scores[name], ranking[0])

@@ -17,8 +17,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rates:
+    """Chooses each epoch's rate. Unless `learning_rate` `is_given` by the config, it is RETURNN's default."""
+
     options: RateOptions
     newbob: NewbobOptions
+    is_given: bool = True
 
     @property
     def follow_scores(self) -> bool:
@@ -31,8 +34,7 @@ class Rates:
 
     def of_epoch(self, epoch: int, history: Mapping[int, EpochRecord]) -> float:
         """An entry of the history that has no scores is a plan, and wins."""
-        given = self.options.learning_rates or {}
-        planned = {0: self.options.learning_rate, **dict(given if isinstance(given, Mapping) else enumerate(given, 1))}
+        planned = {0: self.options.learning_rate, **planned_rates(self.options)}
         past = [entry for number, entry in sorted(history.items()) if number < epoch]
         if not self.follow_scores or epoch in planned or not past:
             rate = float(planned[max(number for number in planned if number <= epoch)])
@@ -72,10 +74,12 @@ class Rates:
         return _scaled(rate, _first_given(options.learning_rate_growth, options.newbob_learning_rate_growth))
 
     def _change(self, old: EpochRecord, new: EpochRecord) -> float | None:
-        """How the deciding score moved from one epoch to the next, if both have it."""
+        """How the deciding score moved from one epoch to the next, if both have it of the same data."""
         options = self.newbob
         key = _deciding_key(options, new)
         if key is None or key != _deciding_key(options, old):
+            return None
+        if len({old.data_of(key), new.data_of(key)} - {None}) > 1:  # The dev set was changed between the two.
             return None
         change = new.costs[key] - old.costs[key]
         if self.options.learning_rate_control == "newbob_abs":
@@ -84,6 +88,12 @@ class Rates:
         if options.learning_rate_control_relative_error_relative_lr and new.learning_rate > 0:
             change *= self.options.learning_rate / new.learning_rate
         return change
+
+
+def planned_rates(options: RateOptions) -> dict[int, float]:
+    """Return `learning_rates` by epoch."""
+    given = options.learning_rates or {}
+    return dict(given if isinstance(given, Mapping) else enumerate(given, 1))
 
 
 def _deciding_key(options: NewbobOptions, epoch: EpochRecord) -> str | None:

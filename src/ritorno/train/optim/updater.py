@@ -55,6 +55,7 @@ class Updater:
         )
         self._scaler = _grad_scaler(options, model)
         self._loss_flag: Any = 0.0
+        self._is_overshot = False
         self._logged_order = 2 if options.log_grad_norm is True else options.log_grad_norm
         self.logged_norm_name = f"grad_norm:p{self._logged_order:g}" if self._logged_order else None
         self.generation = 0
@@ -87,7 +88,8 @@ class Updater:
         )
         if not hasattr(rate, "__float__") or not math.isfinite(rate):
             raise ConfigError(f"dynamic_learning_rate returned {brief(rate)}, but must return a finite number.")
-        self.learning_rate = float(rate)
+        self._is_overshot = rate < 0
+        self.learning_rate = max(float(rate), 0.0)  # A negative rate would undo the training.
         self.optimizer.set_learning_rate(self.learning_rate)
 
     def batches_per_update(self, done: float) -> int:
@@ -97,8 +99,8 @@ class Updater:
                 "The training data does not know its length, so epoch_continuous stands still within an epoch. "
                 "Give your dataset num_seqs or its sequences a complete_frac, or schedule by global_train_step."
             )
-        if self.learning_rate < 0:  # no error, since a schedule that ends at 0 may overshoot by a hair
-            warn_once("The learning rate has fallen below 0, so updates now raise the loss. Check the schedule.")
+        if self._is_overshot:  # no error, since a schedule that ends at 0 may overshoot by a hair
+            warn_once("The learning rate has fallen below 0, so it is taken as 0. Check the schedule.")
         count = self._batches_per_update(**self._moment(done))
         if not hasattr(count, "__float__"):
             raise ConfigError(f"accum_grad_multiple_step returned {brief(count)}, but must return a number.")
