@@ -61,12 +61,18 @@ def test_a_sequence_that_is_too_big_alone_is_named(project, cli, task):
     assert "The sequence 'line-0' (data [20]) does not fit into memory even alone" in output
 
 
-def test_a_loss_that_may_be_a_mean_gets_a_warning(project, cli):
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_that_is_one_number_gives_the_whole_batchs_update(project, cli, reduction):
     project.configure(f"""{LIMITED}
+max_seqs, num_epochs, dev = 10, 1, None
 def train_step(*, model, extern_data):
-    rf.get_run_ctx().mark_as_loss(model(extern_data["data"]).raw_tensor.square().mean(), "mean")
+    rf.get_run_ctx().mark_as_loss((model(extern_data["data"]).raw_tensor[:, 0] - 1).square().{reduction}(), "loss")
 """)
-    assert "The loss 'mean' is one number" in cli("config.py", "++frames", 20)
+    cli("config.py")
+    whole = project.checkpoint("model.001.pt")["model"]
+    project.clear()
+    assert "was split" in cli("config.py", "++frames", 30)
+    torch.testing.assert_close(project.checkpoint("model.001.pt")["model"], whole)
 
 
 def test_an_optimizer_that_does_not_fit_is_no_bug(project, cli, monkeypatch):

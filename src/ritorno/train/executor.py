@@ -36,6 +36,8 @@ class MicroBatch:
     part: int = 0
     loss_counts: Mapping[str, float] | None = None
     """For the part `part` of a batch that was split: what each loss of the whole batch is divided by."""
+    loss_shares: Mapping[str, float] | None = None
+    """For such a part: its weight in each loss that `train_step` has already averaged."""
 
     def __str__(self) -> str:
         return f"step {self.step}, on {brief(self.batch.tags.tolist())}"
@@ -71,6 +73,9 @@ class Executor:
             for name, count in (micro.loss_counts or {}).items():
                 if name in ctx.losses:
                     ctx.losses[name].count = count
+            for name, share in (micro.loss_shares or {}).items():
+                if name in ctx.losses:
+                    ctx.losses[name].scale = ctx.losses[name].scale * share
             loss = ctx.total_loss().raw_tensor
             return loss * 0 if micro.is_idle else loss
 

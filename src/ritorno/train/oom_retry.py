@@ -1,17 +1,18 @@
 """Splits a training batch that does not fit into memory, such that the update stays that of the whole batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from ritorno.frontend.run_ctx import Loss
 from ritorno.runtime.metrics import LossAccumulator
 from ritorno.runtime.oom import halves
 from ritorno.system.errors import UserError
 from ritorno.system.log import warn_once
 from ritorno.system.memory import is_out_of_memory
-from ritorno.train.executor import Executor
+from ritorno.train.executor import Executor, MicroBatch
 from ritorno.train.records import StepRecord
 
 _NO_SPLITS = (
@@ -54,11 +55,14 @@ class OOMRetry:
             earlier = records[:-1]
 
     def _run(self, record: StepRecord, after_oom: bool) -> None:
-        counts = self._count_losses(record) if len(record.parts) > 1 else None
+        counts, means = self._count_losses(record) if len(record.parts) > 1 else (None, [])
         record.scores.totals, record.alignable = {}, []
         for index, part in enumerate(record.parts):
             self._running = record, index
-            micro = replace(part, after_oom=True, loss_counts=counts) if after_oom else part
+            micro = part
+            if after_oom:
+                shares = dict.fromkeys(means, len(part.batch.tags) / len(record.batch.batch.tags))
+                micro = replace(part, after_oom=True, loss_counts=counts, loss_shares=shares)
             output = self._executor.forward_backward(micro)
             record.alignable.append([] if part.is_idle else output.alignable)
             if not part.is_idle:
@@ -71,21 +75,46 @@ class OOMRetry:
         batches[index : index + 1] = halves(batches[index], cause)
         record.parts = [replace(record.parts[0], batch=batch, part=part) for part, batch in enumerate(batches)]
 
-    def _count_losses(self, record: StepRecord) -> dict[str, float]:
-        """Return what each loss of the whole batch is divided by. A part's own count would give another update."""
-        whole = LossAccumulator()
+    def _count_losses(self, record: StepRecord) -> tuple[dict[str, float], list[str]]:
+        """Return what each loss of the whole batch is divided by, and the losses that are means already.
+
+        A part's own count would give another update, and so would the sum of the parts' means.
+        """
+        whole, reduced = LossAccumulator(), set()
         for index, part in enumerate(record.parts):
             self._running = record, index
-            with torch.no_grad(), self._leaving_buffers():
-                losses = self._executor.forward(part).losses
+            losses = self._losses(part)
             whole.add(LossAccumulator.of(losses, with_exp=False))
             for name, loss in losses.items():
                 if not (loss.loss.dims or loss.as_error or loss.use_normalized_loss) and loss.count == 1:
-                    warn_once(
-                        f"The loss {name!r} is one number, which is added up over the parts of a split batch. "
-                        "If it is a mean, mark the sum, with custom_inv_norm_factor and use_normalized_loss."
-                    )
-        return {name: count for name, (_, count, _) in whole.state().items()}
+                    reduced.add(name)
+        counts = {name: count for name, (_, count, _) in whole.state().items()}
+        return counts, self._find_means(record, sorted(reduced)) if reduced else []
+
+    def _find_means(self, record: StepRecord, names: list[str]) -> list[str]:
+        """Return those of the losses whose value on a part is nearer to the mean of its halves' than to their sum."""
+        index = max(range(len(record.parts)), key=lambda index: len(record.parts[index].batch.tags))
+        self._running, part = (record, index), record.parts[index]
+        middle = len(part.batch.tags) // 2
+        if not middle:
+            warn_once(
+                f"The loss {names[0]!r} is one number, which is added up over the single sequences of a split batch. "
+                "If it is a mean, mark the sum, with custom_inv_norm_factor and use_normalized_loss."
+            )
+            return []
+        whole, first, second = (
+            {
+                name: float(loss.summed)
+                for name, loss in self._losses(replace(part, batch=part.batch.take(rows))).items()
+            }
+            for rows in (slice(None), slice(middle), slice(middle, None))
+        )
+        sums = {name: first.get(name, 0.0) + second.get(name, 0.0) for name in names if name in whole}
+        return [name for name, total in sums.items() if abs(whole[name] - total / 2) < abs(whole[name] - total)]
+
+    def _losses(self, micro: MicroBatch) -> Mapping[str, Loss]:
+        with torch.no_grad(), self._leaving_buffers():
+            return self._executor.forward(micro).losses
 
     @contextmanager
     def _leaving_buffers(self) -> Iterator[None]:
