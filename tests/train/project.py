@@ -1,11 +1,13 @@
 """A user's folder, with a small corpus and a config that runs under both frameworks."""
 
+import contextlib
 import json
 import shutil
 
 import numpy as np
 import torch
 
+import ritorno
 from ritorno.checkpoint import history
 
 CONFIG = """\
@@ -138,6 +140,14 @@ def search_step(*, model, extern_data):
     labels = rf.shift_right(extern_data["data"], axis=time, pad_value=0)
     return search.ctc_greedy(rf.log_softmax(model(labels), axis=words), blank=0)
 """
+
+
+def train_in(folder, settings):
+    """Make `folder` a project with a finished run, for several tests to copy."""
+    Project(folder, settings)
+    with contextlib.chdir(folder):
+        ritorno.Job("config.py").train()
+    return folder
 
 
 class Project:

@@ -7,19 +7,14 @@ import torch
 
 import ritorno
 from ritorno.dims import behavior
-from tests.train.project import CONVOLUTION, INTERRUPTIBLE, Project
+from tests.train.project import CONVOLUTION, INTERRUPTIBLE, train_in
 
 SETTINGS = CONVOLUTION + "max_seqs = 20\n"
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    Project(folder, SETTINGS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        ritorno.Job("config.py").train()
-    return folder
+    return train_in(tmp_path_factory.mktemp("trained"), SETTINGS)
 
 
 @pytest.fixture
@@ -44,7 +39,8 @@ def strip_record(name):
 
 
 def test_a_new_model_scores_the_same_in_any_batch(trained):
-    assert loss(max_seqs=1) == pytest.approx(trained.history()[2].scores["dev_loss_ce"], rel=1e-5)
+    in_one_batch = trained.history()[2].scores["dev_loss_ce"]
+    assert loss(max_seqs=1) == pytest.approx(in_one_batch, rel=1e-5)
 
 
 def test_a_named_version_and_a_checkpoint_without_a_record_keep_their_numbers(trained):

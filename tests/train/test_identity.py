@@ -9,7 +9,7 @@ import torch
 import ritorno
 from ritorno.checkpoint import history
 from ritorno.system.lock import sole_writer
-from tests.train.project import CONVOLUTION, INTERRUPTIBLE, Project
+from tests.train.project import CONVOLUTION, INTERRUPTIBLE, train_in
 
 SMALL = CONVOLUTION + "behavior_version, max_seqs = 38, 20\n"
 SWAPPED = repr({word: index for index, word in enumerate("acbde")})
@@ -17,12 +17,7 @@ SWAPPED = repr({word: index for index, word in enumerate("acbde")})
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    Project(folder, SMALL)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        ritorno.Job("config.py").train()
-    return folder
+    return train_in(tmp_path_factory.mktemp("trained"), SMALL)
 
 
 @pytest.fixture
