@@ -204,6 +204,11 @@ def plain_step(*, model, extern_data):
 
 optimizer, accum_grad_multiple_step = {"class": "sgd"}, 2
 """
+FSDP_OF_TORCH_2_11 = """
+from torch.distributed.fsdp import FSDPModule
+if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+    del FSDPModule.set_reduce_scatter_unused_params
+"""
 
 
 def test_ranks_may_use_different_parameters_also_in_an_update_that_is_dropped(project, ranks):
@@ -213,5 +218,7 @@ def test_ranks_may_use_different_parameters_also_in_an_update_that_is_dropped(pr
         ranks("++torch_distributed", {"shard_data": True, **method})
         results.append(project.checkpoint("model.002.pt")["model"])
         project.clear()
-    assert_close(results[0], results[1])
-    assert_close(results[2], results[1])
+    project.configure(BASE + HEADS + FSDP_OF_TORCH_2_11)
+    ranks("++torch_distributed", {"shard_data": True, "fsdp": True})
+    for result in *results[1:], project.checkpoint("model.002.pt")["model"]:
+        assert_close(result, results[0])

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import Partial
 
 import ritorno.frontend as rf
@@ -17,7 +17,7 @@ from ritorno.frontend.blocks import BlockCall, find_blocks, map_tensors, tensors
 from ritorno.frontend.bridge import RFModuleAsPTModule, rf_module_to_pt_module
 from ritorno.runtime.model import ModelRunner
 from ritorno.system.errors import ConfigError
-from ritorno.system.log import log, warn_once
+from ritorno.system.log import log
 from ritorno.train.strategies.base import Objective
 from ritorno.train.strategies.ddp import AllReduceStrategy, WholeStep
 from ritorno.train.strategies.options import ParallelOptions
@@ -40,15 +40,15 @@ class FSDPStrategy(AllReduceStrategy):
         _gather_on_demand(model, self._stage)
         self._root = WholeStep(module)
         self._hooks: list[tuple[dict[int, Any], int]] = []
+        # FSDP must reduce unused parameters too, or ranks would add up the gradients of different ones.
+        self._reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # torch 2.11 lacks it
         for unit in *blocks, self._root:
-            unit.register_forward_hook(lambda _unit, _inputs, output: _without_views(output))
+            unit.register_forward_hook(lambda unit, _inputs, output: self._leave_unit(unit, output))
             tables = unit._forward_pre_hooks, unit._forward_hooks
             earlier = {key for table in tables for key in table}
             sharded: Any = fully_shard(unit, mesh=mesh)
-            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # or ranks would add up different parameters
+            if self._reduces_unused:
                 sharded.set_reduce_scatter_unused_params(True, recurse=False)
-            else:
-                warn_once("With this torch, fsdp needs all ranks to use the same parameters in each step.")
             self._hooks += [(table, key) for table in tables for key in table if key not in earlier]
             if isinstance(unit, RFModuleAsPTModule):
                 self._enter_by_mirror(unit)
@@ -88,11 +88,17 @@ class FSDPStrategy(AllReduceStrategy):
         results = []
 
         def work(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-            results.append(_without_views(call.with_tensors(tensors).run()))
+            results.append(self._leave_unit(mirror, call.with_tensors(tensors).run()))
             return [torch_tensor_of(x) for x in tensors_in(results[0])]
 
         mirror.run_as_block(work, *call.tensors)
         return results.pop()
+
+    def _leave_unit(self, unit: torch.nn.Module, output: Any) -> Any:
+        output = _without_views(output)
+        if not (self._reduces_unused or self._stage.is_scoring):
+            _start_gradients_at_zero(unit, output)
+        return output
 
     @property
     def _own(self) -> Iterator[Any]:
@@ -150,3 +156,16 @@ def _gather_on_demand(model: ModelRunner, stage: _Stage) -> None:
 def _without_views(output: Any) -> Any:
     """FSDP hangs its backward hook on a block's output. An in-place op on a view would drop it."""
     return map_tensors(lambda x: x.clone() if x.requires_grad and x._base is not None else x, output)
+
+
+def _start_gradients_at_zero(unit: torch.nn.Module, output: Any) -> None:
+    """Give each parameter that FSDP has gathered for `unit` a gradient, once the backward pass reaches `output`."""
+    gathered = [each for each in unit.parameters() if each.requires_grad and not is_dtensor(each)]
+
+    def fill(_gradient: Any) -> None:
+        for parameter in gathered:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    if outputs := [x for x in map(torch_tensor_of, tensors_in(output)) if x.requires_grad]:
+        torch.autograd.graph.register_multi_grad_hook(outputs, fill, mode="any")
