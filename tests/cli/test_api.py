@@ -48,6 +48,12 @@ def test_forwarding_returns_the_callback_or_the_outputs(project):
     assert {tag: {name: array.tolist() for name, array in own.items()} for tag, own in outputs.items()} == seen
 
 
+def test_forwarding_keeps_each_sequence_of_a_repeated_tag(project):
+    project.configure("del forward_callback\nforward_data = {'class': 'ConcatDataset', 'datasets': [dev, dev]}")
+    outputs = ritorno.Job("config.py", allow_random_model_init=True).forward()
+    assert set(outputs) == {f"line-{index}{repeat}" for index in range(9) for repeat in ("", "#2")}
+
+
 def test_mistakes_are_exceptions(project):
     with pytest.raises(ritorno.UserError, match="no checkpoint"):
         ritorno.Job("config.py").eval()

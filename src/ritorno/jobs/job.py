@@ -19,6 +19,7 @@ from ritorno.config.values import Config
 from ritorno.dims import TensorDict
 from ritorno.dims.context import Behavior, context_field
 from ritorno.inference.callback import ForwardCallbackIface
+from ritorno.inference.tags import UniqueTags
 from ritorno.jobs import tasks
 from ritorno.jobs.check import SECONDS, check
 from ritorno.jobs.distributed import as_rank, rank_of_job
@@ -124,9 +125,10 @@ class Job:
 class _Collector(ForwardCallbackIface):
     def __init__(self) -> None:
         self.outputs: dict[str, dict[str, np.ndarray]] = {}
+        self._unique = UniqueTags()
 
     def process_seq(self, *, seq_tag: str, outputs: TensorDict) -> None:
-        self.outputs[seq_tag] = {name: tensor.raw_tensor.copy() for name, tensor in outputs.data.items()}
+        self.outputs[self._unique(seq_tag)] = {name: tensor.raw_tensor.copy() for name, tensor in outputs.data.items()}
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """A search's results, and their score."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ritorno.inference.search.options import SearchOptions
+from ritorno.inference.tags import UniqueTags
 from ritorno.system.errors import DataError, brief
 from ritorno.text.scoring import Score, score
 from ritorno.text.transcripts import Transcript, read_transcripts
@@ -26,12 +26,8 @@ class Decoded(NamedTuple):
 
 
 def with_unique_tags(results: Iterable[Decoded]) -> list[Decoded]:
-    """Return the results with "#2", "#3" and so on after a repeated tag, so that a dict by tag loses none."""
-    seen, renamed = Counter[str](), []
-    for result in results:
-        seen[result.tag] += 1
-        renamed.append(result if seen[result.tag] == 1 else result._replace(tag=f"{result.tag}#{seen[result.tag]}"))
-    return renamed
+    unique = UniqueTags()
+    return [result._replace(tag=unique(result.tag)) for result in results]
 
 
 def given_references(options: SearchOptions) -> Mapping[str, Transcript] | None:
