@@ -71,4 +71,4 @@ def test_the_commands_run(cli):
     cli("config.py")
     for line in re.findall(r"^ritorno (search .*)$", PAGE, re.MULTILINE):
         assert "Searched 3 sequences" in cli(*shlex.split(line, comments=True))
-    assert len(Path("dev.txt").read_text().splitlines()) == 3
+    assert len(Path("hyp.txt").read_text().splitlines()) == 3
