@@ -27,6 +27,10 @@ def train_step(*, model, extern_data):
 METHODS = {"ddp": {}, "explicit": {"reduce_type": "grad_explicit"}, "fsdp": {"fsdp": True}}
 
 
+def in_folder(name):
+    return "++model", f"{name}/model", "++learning_rate_file", f"{name}/learning_rates"
+
+
 def alone(project, cli, settings):
     project.configure(settings)
     cli("config.py")
@@ -103,7 +107,7 @@ def test_each_rank_draws_the_order_of_its_own_seed_offset(project, cli, ranks):
     ranks("++num_epochs", 1)
     first, second = batches(0), batches(1)
     Path("events.0").unlink()
-    cli("config.py", "++num_epochs", 1, "++dataset_random_seed_offset", 16127, "++model", "other/model")
+    cli("config.py", "++num_epochs", 1, "++dataset_random_seed_offset", 16127, *in_folder("other"))
     assert first != second == batches(0)
 
 
@@ -153,7 +157,7 @@ def test_weights_are_averaged_by_the_batches_behind_them(project, cli, ranks, ve
     own = []
     for rank in 0, 1:
         project.configure(settings.replace('int(os.environ.get("RANK", 0))', str(rank)))
-        cli("config.py", "++dataset_random_seed_offset", 16127 * rank, "++model", f"alone{rank}/model")
+        cli("config.py", "++dataset_random_seed_offset", 16127 * rank, *in_folder(f"alone{rank}"))
         own.append(torch.load(f"weight.{rank}"))
     project.configure(settings)
     output = ranks("++torch_distributed", {"reduce_type": "param", "param_sync_step": 100})
