@@ -16,7 +16,7 @@ from returnn.tensor import Dim
 from tests.frontend.harness import behaving_as
 from tests.parity.frameworks import ROOT
 
-OURS_ALONE = {"set_behavior_version", "TensorArray", "rope_base", "conversions", "checkpoint"}
+OURS_ALONE = {"set_behavior_version", "TensorArray", "rope_base", "conversions", "checkpoint", "custom_kernels"}
 OURS_ALONE |= {"transducer_loss", "Automaton", "full_sum_loss", "best_path", "ctc_automaton", "hmm_automaton"}
 NOT_BUILT_BY_USERS = {"RemovableHandle", "TensorLayout", "global_backend"}
 # Here a default of ours is resolved later, to RETURNN's value.
