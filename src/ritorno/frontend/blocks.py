@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ritorno.dims import Tensor
-from ritorno.frontend.bridge import RFModuleAsPTModule
+from ritorno.frontend.bridge import RFModuleAsPTModule, original_module
 from ritorno.frontend.hooks import wrap_method
 from ritorno.frontend.nn.containers import ModuleList
 from ritorno.frontend.packed import as_packed
@@ -71,7 +71,7 @@ def find_blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _is_container(module: torch.nn.Module) -> bool:
-    return isinstance(getattr(module, "rf_module", module), _CONTAINERS)
+    return isinstance(original_module(module), _CONTAINERS)
 
 
 def is_tensor(x: Any) -> bool:

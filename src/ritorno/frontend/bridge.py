@@ -119,6 +119,11 @@ def rf_module_to_pt_module(rf_module: Module, *, aux_params_as_buffers: bool = T
     return mirror
 
 
+def original_module(module: torch.nn.Module) -> Any:
+    """Return the rf module that `module` mirrors, or else `module` itself."""
+    return getattr(module, "rf_module", module)
+
+
 def pt_module_to_rf_module(pt_module: torch.nn.Module) -> Module:
     return pt_module.rf_module if isinstance(pt_module, RFModuleAsPTModule) else PTModuleAsRFModule(pt_module)
 

@@ -3,11 +3,13 @@
 import importlib.util
 import os
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
 from ritorno.dims.context import current_mode
 from ritorno.kernels.torch_private import is_under_dispatch_mode
+from ritorno.system.errors import summarize_error
 from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
 
@@ -57,7 +59,7 @@ class Kernel:
         except Exception as error:
             if is_out_of_memory(error):  # The batch is split, and the check is made on a part of it.
                 raise
-            problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            problem = summarize_error(error)
         self.is_checked, self.has_failed = True, problem is not None
         self._checked_variants.add(variant)
         if problem:
@@ -88,14 +90,23 @@ def find_difference(
     return None
 
 
+def outside_activation_checkpoints() -> AbstractContextManager[None]:
+    """Keep a check's pass out of any activation checkpoint around it, whose recomputation would lack that pass."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+
+
+def fixed_output_gradient(output: torch.Tensor) -> torch.Tensor:
+    """Return a gradient for `output` that varies from element to element, and draws no random numbers."""
+    return torch.arange(output.numel(), device=output.device).view(output.shape).cos().to(output.dtype)
+
+
 def _with_gradients(function: Function, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return the result, and the gradient of a fixed weighted sum of it by each input that needs one."""
     copies = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
     devices = [x.device for x in inputs[:1] if x.is_cuda]
-    # Plain hooks keep this pass out of any activation checkpoint around it, whose recomputation would lack it.
-    with torch.random.fork_rng(devices), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+    with torch.random.fork_rng(devices), outside_activation_checkpoints():
         result = function(*copies)
         if not result.requires_grad:
             return [result]
-        weights = torch.arange(result.numel(), device=result.device).view(result.shape).cos().to(result.dtype)
+        weights = fixed_output_gradient(result)
         return [result, *torch.autograd.grad(result, [x for x in copies if x.requires_grad], weights)]

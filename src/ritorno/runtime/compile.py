@@ -6,8 +6,7 @@ blocks cannot be compiled, or give other results, is reported once and runs eage
 
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +15,13 @@ import torch
 import ritorno.frontend as rf
 from ritorno.dims.context import context_field, current_context, current_mode
 from ritorno.frontend.blocks import BlockCall, find_blocks, map_tensors, tensors_in, torch_tensor_of, wrap_block
-from ritorno.kernels.dispatch import find_difference
+from ritorno.frontend.bridge import original_module
+from ritorno.kernels.dispatch import find_difference, fixed_output_gradient, outside_activation_checkpoints
 from ritorno.kernels.torch_private import is_in_backward_pass, is_under_dispatch_mode
 from ritorno.runtime.block_inputs import BlockExtents, declare_dynamic_sizes, with_packed_inputs
+from ritorno.runtime.cuda_graph.guards import sync_debug_mode
 from ritorno.runtime.recompute import without_side_effects
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, summarize_error
 from ritorno.system.log import log, warn_once
 from ritorno.system.memory import is_out_of_memory
 
@@ -39,7 +40,7 @@ def compile_blocks(model: torch.nn.Module, arguments: Mapping[str, Any] | bool) 
     _compile_entry("check", settings)
     compilers: dict[type, _BlockCompiler] = {}
     for block in _choose_blocks(model):
-        kind = type(getattr(block, "rf_module", block))
+        kind = type(original_module(block))
         if kind not in compilers:
             compilers[kind] = _BlockCompiler(kind.__name__, settings)
         wrap_block(block, partial(compilers[kind].run, block))
@@ -56,7 +57,7 @@ def _choose_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 def _is_recurrent(block: torch.nn.Module) -> bool:
     """The compiler would unroll the frames, and so make a graph for each length."""
-    return any(isinstance(getattr(module, "rf_module", module), _RECURRENT) for module in block.modules())
+    return any(isinstance(original_module(module), _RECURRENT) for module in block.modules())
 
 
 class _Trial(NamedTuple):
@@ -102,8 +103,8 @@ class _BlockCompiler:
         """Return the result in a tuple, or nothing unless the new graph gives the eager results and gradients."""
         from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
-        began = time.monotonic()
-        with _allowing_waits():
+        began, device = time.monotonic(), torch_tensor_of(next(tensors_in((call.args, call.kwargs)))).device
+        with sync_debug_mode(device, "default"):  # The warm-up of a CUDA graph makes each wait an error.
             expected = _try_out(_run_eagerly, block, call)  # An error here is the user's.
             try:
                 problem = _compare(_try_out(self._run_compiled, block, call), expected)
@@ -111,13 +112,13 @@ class _BlockCompiler:
                 if is_out_of_memory(error):
                     raise
                 log.debug("Compiling %s has failed.", self._name, exc_info=True)
-                problem = _first_line(getattr(error, "inner_exception", error))
+                problem = summarize_error(getattr(error, "inner_exception", error))
             if problem is None:
                 log.info("Compiled %s in %.0f s", self._name, time.monotonic() - began)
                 try:  # The check's inputs are detached, so the real ones may need one more graph.
                     return self._run_compiled(call, extents)
                 except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-                    problem = _first_line(error)
+                    problem = summarize_error(error)
         self._has_failed = True
         warn_once(f"torch_compile has failed on {self._name}, which runs eagerly: {problem}")
         return ()
@@ -148,7 +149,7 @@ def _compile_entry(name: str, settings: Mapping[str, Any]) -> Callable[..., tupl
             settings["options"] = inductor_options(settings.pop("mode", None), settings.get("options"))
         return torch.compile(entry, **settings)
     except (TypeError, RuntimeError) as error:
-        raise ConfigError(f"torch_compile: {_first_line(error)}") from None
+        raise ConfigError(f"torch_compile: {summarize_error(error)}") from None
 
 
 def _try_out(run: Callable[..., tuple[Any, ...]], block: torch.nn.Module, call: BlockCall) -> _Trial:
@@ -159,13 +160,12 @@ def _try_out(run: Callable[..., tuple[Any, ...]], block: torch.nn.Module, call: 
     args, kwargs = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), (call.args, call.kwargs))
     call = BlockCall(call.function, args, kwargs)
     sources = [x for x in (*map(torch_tensor_of, tensors_in((args, kwargs))), *block.parameters()) if x.requires_grad]
-    # Plain hooks keep this pass out of any activation checkpoint around it, whose recomputation would lack it.
-    with without_side_effects(block), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+    with without_side_effects(block), outside_activation_checkpoints():
         outputs = [torch_tensor_of(x) for x in tensors_in(run(call, declare_dynamic_sizes(call)))]
         differentiable = [x for x in outputs if x.requires_grad]
         if not (differentiable and sources):
             return _Trial(outputs, None)
-        weights = [torch.arange(x.numel(), device=x.device).view(x.shape).cos().to(x.dtype) for x in differentiable]
+        weights = [fixed_output_gradient(x) for x in differentiable]
         gradients = torch.autograd.grad(differentiable, sources, weights, allow_unused=True, materialize_grads=True)
     return _Trial([x.detach() for x in outputs], torch.cat([x.to_dense().flatten().float() for x in gradients]))
 
@@ -181,21 +181,3 @@ def _compare(found: _Trial, expected: _Trial) -> str | None:
     return find_difference(
         [*found.outputs, found.gradient], [*expected.outputs, expected.gradient], slack=_GRADIENT_SLACK
     )
-
-
-@contextmanager
-def _allowing_waits() -> Iterator[None]:
-    """The warm-up of a CUDA graph turns each wait for the device into an error."""
-    if not torch.cuda.is_initialized():
-        yield
-        return
-    previous = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("default")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(previous)
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -9,6 +9,7 @@ import torch
 from ritorno.checkpoint.format import Checkpoint
 from ritorno.checkpoint.identity import moved_label
 from ritorno.dims import Dim, behavior
+from ritorno.frontend.bridge import original_module
 from ritorno.system.errors import DataError, brief
 from ritorno.system.log import log, warn_once
 
@@ -50,7 +51,7 @@ def layout_of(module: torch.nn.Module) -> dict[str, str]:
     """Return the modules' attributes that change what their weights mean, but not the shapes of those."""
     layout = {}
     for path, each in module.named_modules():
-        attributes = vars(getattr(each, "rf_module", each))
+        attributes = vars(original_module(each))
         for name in filter(attributes.__contains__, _LAYOUT_ATTRIBUTES):
             value = attributes[name]
             value = value.dimension if isinstance(value, Dim) else 1 if value is None else value

@@ -67,6 +67,12 @@ def brief(value: object) -> str:
     return _brief.repr(value)
 
 
+def summarize_error(error: BaseException) -> str:
+    """Return the error's type and the first line of its message, cut to fit into a warning."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 def unsupported_name(module: str, name: str, known: Iterable[str]) -> str:
     """The message for a name that is either a typo or a part of RETURNN that Ritorno lacks."""
     close = closest(name, known, 0.85)
