@@ -97,16 +97,36 @@ def test_ctc_text_and_loss_are_those_of_transformers(tiny_models):
     assert search_together_and_alone(model, RECORDINGS) == [path[path != model.blank].tolist() for path in paths]
 
 
-def test_a_multilingual_model_reads_and_writes_the_given_languages(tiny_models):
-    languages = {"src_lang": "deu_Latn", "tgt_lang": "fra_Latn"}
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_nllb_reads_and_writes_the_given_languages(tiny_models, is_legacy):
+    languages = {"src_lang": "deu_Latn", "tgt_lang": "fra_Latn", "legacy_behaviour": is_legacy}
     model = pretrained.TextSeq2Seq(pretrained.Repository(tiny_models("nllb"), tokenizer_options=languages))
     inputs = [model.repository.load_vocab(source=True).get_seq(text) for text in TEXTS]
-    assert inputs[0][0] == model.vocab.label_to_id("deu_Latn")
+    assert inputs[0][-1 if is_legacy else 0] == model.vocab.label_to_id("deu_Latn")
     options = {"forced_bos_token_id": model.vocab.label_to_id("fra_Latn"), "max_length": MAX_LENGTH + 2}
     expected = [
         cut_at_end(model.module.generate(torch.tensor([row]), **options)[0, 2:].tolist(), model) for row in inputs
     ]
     assert search_together_and_alone(model, inputs, max_length=MAX_LENGTH) == expected
+
+
+def test_mbart_25_starts_from_the_target_language_in_search_and_in_training(tiny_models):
+    languages = {"src_lang": "de_DE", "tgt_lang": "fr_XX"}
+    model = pretrained.TextSeq2Seq(pretrained.Repository(tiny_models("mbart"), tokenizer_options=languages))
+    original = model.repository.load("AutoModelForSeq2SeqLM")
+    options = {"decoder_start_token_id": model.vocab.label_to_id("fr_XX"), "max_length": MAX_LENGTH + 1}
+    outputs, losses = [], []
+    for source, target in zip(TEXTS, TEXTS[::-1], strict=True):
+        inputs = model.vocab.tokenizer(source, text_target=target, return_tensors="pt")
+        outputs.append(cut_at_end(original.generate(inputs["input_ids"], **options)[0, 1:].tolist(), model))
+        logits, labels = original(**inputs).logits[0], inputs["labels"][0]
+        # The library also scores the language after the end, which no search reaches.
+        losses.append(torch.nn.functional.cross_entropy(logits[:-1], labels[:-1], reduction="sum").item())
+    sources = list(map(model.repository.load_vocab(source=True).get_seq, TEXTS))
+    assert search_together_and_alone(model, sources, max_length=MAX_LENGTH) == outputs
+    assert model.generate(make_extern_data(data=sources[:1]), max_length=MAX_LENGTH + 1).best() == outputs[:1]
+    targets = list(map(model.vocab.get_seq, TEXTS[::-1]))
+    assert compute_losses(model, data=sources, classes=targets) == pytest.approx(losses, rel=1e-4)
 
 
 def test_the_loss_of_a_text_encoder_decoder_is_that_of_transformers(tiny_models):

@@ -177,6 +177,15 @@ def _make_nllb(transformers, folder, options):
     return model, tokenizer
 
 
+def _make_mbart(transformers, folder, options):
+    """As in mBART-25, the tokenizer puts the language after the end token."""
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *"▁abcdefghijklmnopqrstuvwxyz:."]
+    tokenizer = transformers.MBartTokenizer(vocab=[(token, -1.0) for token in tokens])
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 64, "init_std": 0.8, "forced_eos_token_id": None}
+    model = transformers.MBartForConditionalGeneration(transformers.MBartConfig(**_DECODER_SIZES | sizes | options))
+    return model, tokenizer
+
+
 def _make_gpt2(transformers, folder, options):
     sizes = {"vocab_size": 257, "n_positions": 64, "n_embd": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.6}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=256, eos_token_id=256, **sizes | options))
@@ -200,6 +209,7 @@ FAMILIES = {
     "t5": _make_t5,
     "bart": _make_bart,
     "nllb": _make_nllb,
+    "mbart": _make_mbart,
     "gpt2": _make_gpt2,
     "llama": _make_llama,
 }

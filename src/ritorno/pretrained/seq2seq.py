@@ -25,6 +25,9 @@ from ritorno.search.generated import convert_generated
 from ritorno.search.inputs import Lengths, Values
 from ritorno.text.files import FilePath
 
+# These models move a target's last token to the start of the decoder's input, in place of a fixed start token.
+_STARTS_WITH_LANGUAGE = "mbart", "plbart"
+
 
 @dataclass(frozen=True)
 class EncoderOutput:
@@ -45,6 +48,7 @@ class Seq2Seq(AutoregressiveModel):
     def __init__(self, source: Repository | FilePath, auto_class: str, **options: Any) -> None:
         super().__init__(source, auto_class, **options)
         self.encoder_dim = Dim(self.module.get_encoder().config.hidden_size, name="encoder")
+        self._set_target_language()
 
     def encode(self, source: Values, lengths: Lengths | None = None) -> tuple[Tensor, Dim]:
         """Return the encoder's output [batch, frames, `encoder_dim`], and its time dim."""
@@ -98,6 +102,20 @@ class Seq2Seq(AutoregressiveModel):
         output = self.module.generate(**encoded.context, **options)
         return convert_generated(output, self.module.generation_config, len(encoded.lengths))
 
+    def _set_target_language(self) -> None:
+        """Copy a multilingual tokenizer's target language to the generation config, from which `generate` takes it."""
+        tokenizer, config = self.vocab.tokenizer, self.module.generation_config
+        if not hasattr(tokenizer, "tgt_lang"):
+            return
+        leading, last = self._get_leading_special_tokens(), tokenizer(text_target="a")["input_ids"][-1]
+        if leading:
+            config.forced_bos_token_id = leading[-1]
+        elif last not in self.end_labels:  # The tokenizer puts the language after the end token.
+            if self.module.config.model_type in _STARTS_WITH_LANGUAGE:
+                config.decoder_start_token_id, config.forced_bos_token_id = last, None
+            else:  # This is NLLB with its tokenizer's `legacy_behaviour`.
+                config.forced_bos_token_id = last
+
     def _run_encoder(self, source: Values, lengths: Lengths | None) -> EncoderOutput:
         raise NotImplementedError
 
@@ -127,10 +145,6 @@ class TextSeq2Seq(Seq2Seq):
 
     def __init__(self, source: Repository | FilePath, *, lora: Lora = False, **options: Any) -> None:
         super().__init__(source, "AutoModelForSeq2SeqLM", **options)
-        # The library's `generate` takes the target language from the generation config, and not from the tokenizer.
-        leading = self._get_leading_special_tokens()
-        if hasattr(self.vocab.tokenizer, "tgt_lang") and leading:
-            self.module.generation_config.forced_bos_token_id = leading[-1]
         self._finish_loading(lora)
 
     def _run_encoder(self, source: Values, lengths: Lengths | None) -> EncoderOutput:
