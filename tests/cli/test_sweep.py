@@ -15,6 +15,7 @@ from ritorno.cli.sweep_worker import work_on_run
 from ritorno.jobs.sweep import processes
 from ritorno.jobs.sweep.grid import make_file_name, parse_grid
 from ritorno.system.errors import ConfigError
+from ritorno.system.locks import lock_for_writing
 from tests.support.project import CONVOLUTION
 
 SHORT = "num_epochs = 1\n"
@@ -244,6 +245,14 @@ def test_a_dry_run_writes_nothing_and_accepts_a_name_that_a_module_reads(project
     assert output.count("ritorno train config.py") == 2
     assert "sweep/scale=2,noise=0.1/seed-1/tensorboard" in output
     assert not Path("sweep").exists()
+
+
+def test_a_command_never_overwrites_the_sweep_of_another(project, cli):
+    project.configure("import os\nos.makedirs('sweep', exist_ok=True)\nopen('sweep/sweep.json', 'w').write('other')")
+    assert "Another command has just started" in cli("sweep", "config.py", code=1)
+    with lock_for_writing(Path("sweep/sweep")):
+        assert "Another job is writing" in cli("sweep", "config.py", code=1)
+    assert Path("sweep/sweep.json").read_text() == "other"
 
 
 def test_a_stored_sweep_of_format_1_is_reported(project, cli):

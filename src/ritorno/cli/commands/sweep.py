@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -64,15 +65,21 @@ def run(arguments: argparse.Namespace) -> int:
     request = SweepRequest(
         files=files, overrides=overrides, settings=settings, num_seeds=arguments.seeds, evaluation=evaluation
     )
-    stored = Sweep.open(folder, overrides, arguments.ranks)
-    sweep = Sweep.open(folder, overrides, arguments.ranks)
-    work = plan_sweep(sweep, request)
-    if arguments.dry_run:
-        _list_work(sweep, work, files, arguments)
-        return 0
-    with lock_for_writing(folder / Path(SWEEP_FILE).stem, "--output"):
-        if Sweep.open(folder, overrides, arguments.ranks) != stored:
-            raise ConfigError(f"Another command has just changed the sweep in {folder}. Run this one again.")
+    path = folder / SWEEP_FILE
+    is_new = not path.exists()
+    lock = lock_for_writing(path.with_suffix(""), "--output")
+    with ExitStack() as stack:
+        if not (is_new or arguments.dry_run):
+            stack.enter_context(lock)
+        sweep = Sweep.open(folder, overrides, arguments.ranks)
+        work = plan_sweep(sweep, request)
+        if arguments.dry_run:
+            _list_work(sweep, work, files, arguments)
+            return 0
+        if is_new:  # Locking creates the folder, which a refused command must not do.
+            stack.enter_context(lock)
+            if path.exists():
+                raise ConfigError(f"Another command has just started a sweep in {folder}. Run this one again.")
         sweep.write()
         return _run_and_report(sweep, work, files, arguments)
 
