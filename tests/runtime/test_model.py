@@ -97,7 +97,7 @@ def test_unalignable_targets_are_counted_and_named(is_compiled, caplog):
             ctx = model.run(step, model.make_input_builder(DATA, with_targets=True), batch)
             counter.add(batch.tags, StepOutput.from_run_ctx(ctx).alignable)
     torch.compiler.reset()
-    counter.report("Pass", is_training=True)
+    counter.report("Pass", nonzero_objectives=["ctc"])
     assert "Pass: 4 of 6 targets are too long for their input, and count as 0, such as 'seq-0', 'seq-2'." in caplog.text
 
 

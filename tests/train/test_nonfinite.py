@@ -139,18 +139,38 @@ def test_an_infinite_input_is_traced_if_nothing_else_explains_the_result():
     assert search(lambda: given + 1).startswith("inf in aten.add.Tensor, from an input that held it already")
 
 
-def test_ctc_targets_that_do_not_fit_are_counted_across_a_resume_and_stop_a_training_if_all(project, cli):
-    project.configure(f"""
+CTC = f"""
 def train_step(*, model, extern_data, **_):
-    labels, frames = extern_data["data"], Dim(config.int("frames", 5))
+    labels, frames = extern_data["data"], Dim(num_frames)
     logits = rf.expand_dim(rf.gather(model(labels), indices=0, axis=time), frames)
     logits, _ = rf.pad(logits, axes=[words], padding=[(0, 1)], out_dims=[words + 1], value=0)
     logits.feature_dim = words + 1
     rf.ctc_loss(
         logits=logits, targets=labels, input_spatial_dim=frames, targets_spatial_dim=time, blank_index=5
     ).mark_as_loss("ctc")
-{INTERRUPTIBLE}""")
-    assert "all 40 targets are too long for their input" in cli("config.py", "++frames", 1, code=1)
+    if other:
+        rf.square(logits).mark_as_loss("other", **other)
+{INTERRUPTIBLE}
+num_frames, other = 5, None
+"""
+
+
+@pytest.mark.parametrize("other", [None, {"as_error": True}, {"scale": 0}])
+def test_a_training_stops_if_no_target_fits_and_no_other_loss_is_minimised(project, cli, other):
+    project.configure(CTC + f"num_frames, other = 1, {other}")
+    assert "all 40 targets are too long for their input, so nothing is learned" in cli("config.py", code=1)
+    assert not list(project.folder.glob("run/model.0*"))
+
+
+def test_a_training_without_any_fitting_target_goes_on_with_another_loss(project, cli):
+    project.configure(CTC + "num_frames, other, num_epochs, batch_size, max_seqs = 1, {'scale': 0.5}, 1, None, 20")
+    cli("config.py", "++at", 1, code=143)  # This is the last step, so the next job runs none.
+    assert "all 40 targets are too long for their input, so the model learns only from 'other'." in cli("config.py")
+    assert (project.folder / "run/model.001.pt").exists()
+
+
+def test_ctc_targets_that_do_not_fit_are_counted_across_a_resume(project, cli):
+    project.configure(CTC)
     cli("config.py", "++at", 4, code=143)
     output = cli("config.py")
     for name in "train", "dev":

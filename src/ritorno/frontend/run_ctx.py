@@ -44,14 +44,19 @@ class Loss:
         custom = self.custom_inv_norm_factor
         self.count: torch.Tensor | float = _count_real_elements(self.loss) if custom is None else _sum_all(custom)
 
+    @property
+    def is_minimized(self) -> bool:
+        """False for an error measure, and for a loss whose scale is the number 0."""
+        scale = self._get_raw_scale()
+        return not self.as_error and (isinstance(scale, torch.Tensor) or scale != 0)
+
     def get_objective(self) -> torch.Tensor | None:
         """Return this loss's term of the training objective, or None if it is only reported."""
-        scale = self.scale.raw_tensor if isinstance(self.scale, Tensor) else self.scale
-        is_number = not isinstance(scale, torch.Tensor)
-        if self.as_error or (is_number and scale == 0):
+        if not self.is_minimized:
             return None
+        scale = self._get_raw_scale()
         value = self._compute_mean() if self.use_normalized_loss else self.summed
-        return value if is_number and scale == 1 else value * scale
+        return value if not isinstance(scale, torch.Tensor) and scale == 1 else value * scale
 
     def get_summed_loss(self) -> Tensor:
         """Return the sum of the loss over its real frames."""
@@ -68,6 +73,9 @@ class Loss:
     def get_scaled_reduced_loss(self) -> Tensor:
         """Return `scale` times the summed loss, or with `use_normalized_loss` times the mean loss."""
         return (self.get_mean_loss() if self.use_normalized_loss else self.get_summed_loss()) * self.scale
+
+    def _get_raw_scale(self) -> Any:
+        return self.scale.raw_tensor if isinstance(self.scale, Tensor) else self.scale
 
     def _compute_mean(self) -> torch.Tensor:
         return self.summed / (self.count + (self.count == 0))  # A batch of empty sequences gives 0, not NaN.
@@ -94,6 +102,7 @@ class RunCtx:
         self.epoch = epoch
         self.expected_outputs = expected_outputs
         self.losses: dict[str, Loss] = {}
+        self.regularizers: set[str] = set()  # These are the names of losses that do not depend on the data.
         self.outputs = TensorDict()
         self.alignable: list[torch.Tensor] = []  # For each sequence loss, a mask of the targets that can be aligned.
         self._train_flags: dict[Callable[..., Any], bool] = {}

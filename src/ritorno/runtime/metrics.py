@@ -70,10 +70,12 @@ class StepOutput:
     `losses` has each loss's sum, its count, and whether it is a loss and not an error measure. `alignable` has a
     boolean tensor for each call of a sequence loss, which marks the targets that have an alignment. That tensor is
     flat, unless the batch has filler sequences. It then has a row for each sequence, including the fillers.
+    `objectives` names the losses that are minimised, apart from regularisers.
     """
 
     losses: dict[str, tuple[torch.Tensor, torch.Tensor | float, bool]] = field(default_factory=dict)
     alignable: list[torch.Tensor] = field(default_factory=list)
+    objectives: frozenset[str] = frozenset()
 
     @classmethod
     def from_run_ctx(cls, ctx: RunCtx) -> "StepOutput":
@@ -88,7 +90,8 @@ class StepOutput:
         if alignable and batch_dim.need_masking():
             rows = get_width(batch_dim)
             alignable = [flags if len(flags) % rows else flags.reshape(rows, -1) for flags in alignable]
-        return cls(losses, alignable)
+        minimized = frozenset(name for name, loss in ctx.losses.items() if loss.is_minimized)
+        return cls(losses, alignable, minimized - ctx.regularizers)
 
     def clone(self) -> "StepOutput":
         """Return a copy that the next replay of a CUDA graph does not overwrite."""
@@ -96,7 +99,7 @@ class StepOutput:
             name: (summed.clone(), count.clone() if isinstance(count, torch.Tensor) else count, is_loss)
             for name, (summed, count, is_loss) in self.losses.items()
         }
-        return StepOutput(losses, [flags.clone() for flags in self.alignable])
+        return StepOutput(losses, [flags.clone() for flags in self.alignable], self.objectives)
 
     def to_accumulator(self, *, with_exp: bool = False) -> LossAccumulator:
         """Return the losses as a `LossAccumulator`. With `with_exp`, it also reports their exponentials."""

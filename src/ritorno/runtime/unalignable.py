@@ -34,16 +34,22 @@ class UnalignableCounter:
         self._read()
         return self._num_unalignable, self._num_targets
 
-    def report(self, title: str, *, is_training: bool) -> None:
-        """Warn of the unalignable targets of all ranks. Raise `DataError` if a training pass could align none."""
+    def report(self, title: str, *, nonzero_objectives: Sequence[str] | None = None) -> None:
+        """Warn of the unalignable targets of all ranks.
+
+        A training pass gives the names of its minimised losses that were not 0. Raise `DataError` if it has none, and
+        could align no target.
+        """
         reports = all_gather_object((*self.read_counts(), list(self._examples)))
         unalignable, total = sum(report[0] for report in reports), sum(report[1] for report in reports)
         tags = [tag for report in reports for tag in report[2]]
-        if unalignable and unalignable == total and is_training:
-            raise DataError(
-                f"{title}: all {total} targets are too long for their input, so nothing is learned. {_ADVICE}"
-            )
-        if unalignable:
+        if unalignable and unalignable == total and nonzero_objectives is not None:
+            problem = f"{title}: all {total} targets are too long for their input"
+            if not nonzero_objectives:
+                raise DataError(f"{problem}, so nothing is learned. {_ADVICE}")
+            names = ", ".join(map(repr, nonzero_objectives))
+            log.warning("%s, so the model learns only from %s. %s", problem, names, _ADVICE)
+        elif unalignable:
             examples = f", such as {', '.join(map(repr, tags[:_NUM_EXAMPLES]))}" if tags else ""
             message = "%s: %d of %d targets are too long for their input, and count as 0%s. %s"
             log.warning(message, title, unalignable, total, examples, _ADVICE)

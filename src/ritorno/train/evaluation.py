@@ -98,7 +98,7 @@ class Evaluator:
                         on_batch(batch, batch_scores, scores)
                     check_stop()
         log.info("%s: %s", title, scores)
-        unalignable.report(title, is_training=False)
+        unalignable.report(title)
         self._hooks.call("epoch_end", name, model.step)
         return scores
 

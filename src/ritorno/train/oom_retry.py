@@ -67,6 +67,7 @@ class OOMRetry:
             record.alignable.append([] if part.is_idle else output.alignable)
             if not part.is_idle:
                 record.scores.add(output.to_accumulator(with_exp=self._with_exp))
+                record.objectives = output.objectives
 
     def _split_running(self, cause: str) -> None:
         assert self._running is not None

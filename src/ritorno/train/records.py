@@ -23,13 +23,14 @@ class StepRecord:
     """A step, kept until its update is checked so that it can be run again.
 
     `parts` holds its batch, or the parts of the batch after an OOM. `alignable` holds the alignability flags of each
-    part.
+    part, and `objectives` is that of `StepOutput`.
     """
 
     batch: RankBatch
     parts: list[MicroBatch]
     scores: LossAccumulator = field(default_factory=lambda: LossAccumulator(is_final=False))
     alignable: list[list[torch.Tensor]] = field(default_factory=list)
+    objectives: frozenset[str] = frozenset()
 
     @property
     def step(self) -> int:
@@ -76,11 +77,13 @@ class EpochMetrics:
 
     def __init__(self) -> None:
         self.scores, self.unalignable = LossAccumulator(), UnalignableCounter()
+        self._objectives: set[str] = set()
         self._unreduced: list[tuple[int, dict[str, Any]]] = []
 
     def add(self, records: Sequence[StepRecord], *, with_scores: bool) -> None:
         """Add the steps of an update that has been read."""
         for record in records:
+            self._objectives |= record.objectives
             for part, flags in zip(record.parts, record.alignable, strict=True):
                 self.unalignable.add(part.batch.tags, flags)
             if with_scores and get_current_rank().count == 1:
@@ -95,12 +98,22 @@ class EpochMetrics:
             self.scores.add(LossAccumulator(totals))
         self._unreduced = []
 
+    def list_nonzero_objectives(self) -> list[str]:
+        """Return the names of the minimised losses that were not 0 throughout the epoch. All ranks must call this."""
+        objectives = set().union(*all_gather_object(self._objectives))
+        return [name for name, (summed, _, _) in self.scores.read_totals().items() if summed and name in objectives]
+
     def state_dict(self) -> dict[str, Any]:
-        return {"scores": self.scores.read_totals(), "unfit_targets": self.unalignable.read_counts()}
+        return {
+            "scores": self.scores.read_totals(),
+            "unfit_targets": self.unalignable.read_counts(),
+            "objectives": sorted(self._objectives),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.scores = LossAccumulator(dict(state["scores"]))
         self.unalignable = UnalignableCounter(state["unfit_targets"])
+        self._objectives = set(state["objectives"])
 
 
 def _to_float(value: Any) -> Any:

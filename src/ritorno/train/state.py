@@ -19,8 +19,8 @@ class EpochProgress:
     """The progress of an unfinished epoch. `fingerprint` tells whether `cursor` still fits the data.
 
     A resume file stores these fields under the key "place", so their names are fixed, and a new one needs a default.
-    `done` is the finished fraction of the epoch. `scores`, `num_skipped` and `unfit_targets` are the state of
-    `TrainStep`, and `tally` is the state of `Strategy`.
+    `done` is the finished fraction of the epoch. `scores`, `num_skipped`, `unfit_targets` and `objectives` are the
+    state of `TrainStep`, and `tally` is the state of `Strategy`.
     """
 
     first_step: int
@@ -32,6 +32,7 @@ class EpochProgress:
     scores: dict[str, Any] = field(default_factory=dict)
     num_skipped: int = 0
     unfit_targets: tuple[int, int] = (0, 0)
+    objectives: list[str] = field(default_factory=list)
     tally: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

@@ -220,7 +220,7 @@ class Trainer:
                         self._sync_ranks()
                 self._loader.reduce_drop_stats()
                 num_unused = step.end_epoch()
-        step.metrics.unalignable.report(title, is_training=True)
+        step.metrics.unalignable.report(title, nonzero_objectives=step.metrics.list_nonzero_objectives())
         num_steps = model.step - progress.first_step
         self._learning.end_epoch(
             model.epoch, num_steps, has_updated=num_unused < num_steps, has_learned=step.has_learned

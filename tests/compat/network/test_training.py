@@ -111,3 +111,17 @@ network["output"] |= {"loss": "sampling_loss", "loss_opts": {"num_sampled": 3}, 
 """
     scores = make_job(text, num_epochs=15, adam=True, learning_rate=0.03).train()
     assert scores[15]["dev_loss_output"] < 0.9 * scores[1]["dev_loss_output"]
+
+
+def test_a_ctc_loss_without_any_fitting_target_stops_the_training_only_if_it_is_alone(make_job, cli):
+    pooled = """
+model, learning_rate, num_epochs = "run/network", 0.01, 1
+network = {
+    "pool": layer("pool", "data", mode="max", padding="same", pool_size=(100,)),
+    "output": layer("softmax", "pool", loss="ctc", target="classes", L2=0.1),
+}
+"""
+    make_job(pooled)
+    assert "nothing is learned" in cli("train", "config.py", code=1)
+    make_job(pooled + "network['frames'] = layer('softmax', 'data', loss='ce', target='alignment')")
+    assert "learns only from 'frames'." in cli("train", "config.py")

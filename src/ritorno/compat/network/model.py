@@ -147,6 +147,7 @@ class Network(rf.Module):
             weights = [(spec.node.common.L2 or 0.0, self.get_weight(spec).flatten()) for spec in self._decayed]
             terms = [factor * weight.dot(weight) for factor, weight in weights]
             rf.get_run_ctx().mark_as_loss(torch.stack(terms).sum(), "L2")
+            rf.get_run_ctx().regularizers.add("L2")
 
     def search(self, extern_data: Mapping[str, Tensor]) -> Hypotheses:
         assert self.plan.search is not None
