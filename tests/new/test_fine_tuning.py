@@ -86,6 +86,14 @@ def test_recordings_beyond_whispers_window_are_left_out(cli, tiny_models):
     assert re.search("WER .* of 2 words|dev.*wer", cli("train", "new/config.py", "++num_epochs", "2"))
 
 
+@pytest.mark.parametrize("family", ["whisper", "wav2vec2"])
+def test_long_recordings_and_rows_without_a_transcript_are_not_trained_on(cli, tiny_models, family):
+    train, dev = write_speech(["a", "", "c"], seconds=[1, 1, 61]), write_speech(["one"], name="dev.csv")
+    output = cli("new", "speech", "new", *train, "--dev", *dev, "--from", tiny_models(family))
+    assert "1 rows without a transcript are left out. 1 of the recordings are left out" in output
+    assert "'train', epoch 1: used 1 of 3 sequences" in cli("train", "new/config.py", "++num_epochs", "2")
+
+
 def test_transcripts_beyond_the_decoders_positions_are_left_out(cli, tiny_models):
     """The tiny Whisper has 64 positions, and a token for each byte and for the leading space."""
     train = write_speech(["a" * 59, "b" * 60, "c"])

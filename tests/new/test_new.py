@@ -16,6 +16,7 @@ from ritorno.config.datasets.registry import build_dataset
 from ritorno.data.audio.extract import ExtractAudioFeatures
 from ritorno.data.audio.streaming import find_streaming_obstacles
 from ritorno.new.sizes import SPEECH_SIZES
+from ritorno.new.subwords import load_subwords
 from tests.support.bundles import find_in_bytes
 
 WORDS = ["Yes.", "No!", "Maybe, so", 'Say "$é"']
@@ -60,6 +61,7 @@ def tags(config="new/config.py"):
         ("Speaker,Recording,Text", "theo,take {number}.wav,{text}", []),
         ("Clip,Speaker,Text", "take {number},theo,{text}", []),
         ("Abschrift;Datei", "{text};take {number}.wav", []),
+        ("Aufnahmen im Mai;\r\n\r\nAbschrift;Datei", '{text};"take {number}.wav"', []),
         ("file,text", "deep/take {number}.wav,{text}", ["--audio", "it's here"]),
     ],
 )
@@ -152,6 +154,40 @@ def test_a_recording_with_two_ids_is_in_one_set(cli):
     assert sorted(tags()) == [[0, 0], [1, 1]]
 
 
+@pytest.mark.parametrize("path", ["../audio/take 0.wav", "../linked/take 0.wav", "link 0.wav"])
+def test_a_dev_recording_is_not_trained_on_under_another_path(cli, path):
+    write_recordings("audio", count=3)
+    write_table("list.csv", "file,text", "audio/take {number}.wav,{text}", count=3)
+    Path("dev").mkdir()
+    Path("linked").symlink_to("audio")
+    Path("dev/link 0.wav").symlink_to("../audio/take 0.wav")
+    Path("dev/list.csv").write_text(f"file,text\n{path},yes\n")
+    cli("new", "speech", "new", "list.csv", "--dev", "dev/list.csv")
+    assert tags() == [[1, 2], [0]]
+
+
+def test_a_dev_table_may_have_other_columns(cli):
+    write_recordings(".", count=3)
+    write_table("list.csv", "Clip,Said", "take {number}.wav,{text}", count=3)
+    write_table("dev.csv", "Text,Recording", "{text},take {number}.wav", count=1)
+    cli("new", "speech", "new", "list.csv", "--dev", "dev.csv")
+    assert tags() == [[1, 2], [0]]
+
+
+@pytest.mark.parametrize(
+    ("speakers", "summary"),
+    [
+        (["Theo"] * 3 + ["theo"], "1 held out. The dev set shares speakers"),
+        (["u0", "u1", "u2", "u3"], "1 held out. The vocabulary"),  # Kaldi's way to say that they are unknown
+    ],
+)
+def test_speakers_that_only_seem_to_differ_are_not_called_new(cli, speakers, summary):
+    soundfile.write("all.wav", np.zeros(8000 * 4), 8000)
+    rows = [f"u{row},all.wav,{row},1,{speaker},yes" for row, speaker in enumerate(speakers)]
+    Path("list.csv").write_text("\n".join(["id,file,start,duration,speaker,text", *rows]))
+    assert summary in cli("new", "speech", "new", "list.csv")
+
+
 @pytest.mark.parametrize("arguments", ["lm new text", "translation new text text", "lm new text --dev dev"])
 def test_no_line_of_the_dev_set_is_trained_on(cli, arguments):
     Path("text").write_text("".join(f"line{' ' * (1 + number % 3)}{number % 20}\n" for number in range(100)))
@@ -228,7 +264,7 @@ def test_speech_has_subwords_that_are_frequent_or_else_characters(cli):
     assert "characters" in cli("new", "speech", "other", "list.csv", "--characters")
 
 
-@pytest.mark.parametrize(("augment", "stride"), [({}, 4), ({"speed": (0.9, 1.1)}, 3), ({"speed_factors": [1.5]}, 2)])
+@pytest.mark.parametrize(("augment", "stride"), [({}, 4), ({"speed": (0.9, 1.1)}, 3), ({"speed": (1, 1.5)}, 2)])
 def test_the_stride_leaves_ctc_enough_frames_at_the_highest_speed(cli, monkeypatch, augment, stride):
     monkeypatch.setitem(SPEECH_SIZES, "small", replace(SPEECH_SIZES["small"], augment=augment))
     for number in range(2):
@@ -236,6 +272,58 @@ def test_the_stride_leaves_ctc_enough_frames_at_the_highest_speed(cli, monkeypat
     write_table("list.csv", "file,text", "take {number}.wav,abcdefghij", count=2)
     cli("new", "speech", "new", "list.csv")
     assert f"stride={stride}\n" in Path("new/config.py").read_text()
+
+
+def test_a_transcript_that_fits_no_stride_is_reported_and_does_not_lower_it(cli):
+    write_recordings(".", count=4)
+    Path("list.csv").write_text(f"file,text\ntake 0.wav,{'abc' * 9}\ntake 1.wav,a\ntake 2.wav,b\n")
+    Path("dev.csv").write_text("file,text\ntake 3.wav,c\n")
+    output = cli("new", "speech", "new", "list.csv", "--dev", "dev.csv")
+    assert "1 transcripts, such as that of 'take 0.wav', are too long" in output
+    assert "stride=4\n" in Path("new/config.py").read_text()
+
+
+@pytest.mark.slow
+def test_clips_that_specaugment_masks_wholly_do_not_stop_the_training(cli):
+    """With all biases still 0, such a clip stays 0 in every layer norm, whose gradients then overflow."""
+    for number in range(5):
+        soundfile.write(f"take {number}.wav", np.random.default_rng(number).uniform(-0.5, 0.5, 240), 8000)
+    write_table("list.csv", "file,text", "take {number}.wav,7", count=5)
+    cli("new", "speech", "new", "list.csv")
+    assert "not finite" in cli("train", "new/config.py", "++num_epochs", 3)
+
+
+@pytest.mark.slow
+def test_long_recordings_and_rows_without_a_transcript_are_not_trained_on(cli):
+    write_recordings(".")
+    soundfile.write("interview.wav", np.zeros(8000 * 150), 8000)
+    texts = ["yes", "", "", "...", "yes", "", "yes", ""]
+    rows = [f"take {number}.wav,{text}" for number, text in enumerate(texts)]
+    Path("list.csv").write_text("\n".join(["file,text", "interview.wav,yes", *rows]))
+    output = cli("new", "speech", "new", "list.csv")
+    assert re.search("5 rows without a transcript are left out.* 1 of the recordings are left out.* 120 s", output)
+    output = cli("train", "new/config.py", "++num_epochs", 2)
+    assert "'train', epoch 1: used 2 of 8 sequences" in output
+    assert re.search("dev: WER .* of 1 words", output)
+
+
+@pytest.mark.parametrize(
+    ("text", "metrics"),
+    [
+        ("はい、そうです。", ["cer", "chrf"]),
+        ("ขอบคุณครับ ไม่เป็นไร", ["cer", "chrf"]),
+        ("はい そう です", ["wer", "bleu"]),
+        ("yes", ["wer", "bleu"]),
+    ],
+)
+def test_text_without_spaces_is_scored_by_its_characters(cli, text, metrics):
+    write_recordings(".", count=2)
+    Path("list.csv").write_text(f"file;text\ntake 0.wav;{text[:12]}\ntake 1.wav;{text[:12]}\n", encoding="utf-8")
+    Path("source").write_text("one\ntwo\n")
+    Path("target").write_text(f"{text}\n{text}\n", encoding="utf-8")
+    cli("new", "speech", "asr", "list.csv")
+    cli("new", "translation", "mt", "source", "target")
+    assert [read_config(f"{name}/config.py")["search_metric"] for name in ("asr", "mt")] == metrics
 
 
 @pytest.mark.slow
@@ -295,6 +383,37 @@ def test_a_language_model_passes_the_check_and_has_prompts(cli):
     assert Path("new/prompts.txt").read_text() == "that is\n"
 
 
+def test_a_prompt_without_spaces_is_the_start_of_its_line(cli):
+    Path("text").write_text("彼はつらい人生を送った。\n", encoding="utf-8")
+    Path("dev").write_text("自分の事をしろ。\n", encoding="utf-8")
+    cli("new", "lm", "new", "text", "--dev", "dev")
+    assert Path("new/prompts.txt").read_text("utf-8") == "自分の事\n"
+
+
+@pytest.mark.parametrize("line", ["the <unk> sat", "<s> a </s>", "a\tb\rc", "x\u2585y", "ŋ"])
+def test_the_subwords_spell_every_line(cli, monkeypatch, line):
+    monkeypatch.setattr("ritorno.new.subwords._MAX_SENTENCES", 2 if line == "ŋ" else 100)
+    Path("text").write_text("".join(f"{each}\n" for each in [line, *range(30)]), encoding="utf-8")
+    Path("dev").write_text("1 2\n")
+    cli("new", "lm", "new", "text", "--dev", "dev")
+    pieces = load_subwords(Path("new/text.subwords").read_bytes())
+    assert pieces.decode(pieces.encode(line)) == line
+
+
+def test_a_very_long_line_is_left_out(cli):
+    Path("source").write_text("".join(f"{number:0100}\n" for number in range(200)) + "a" * 10_001)
+    Path("target").write_text("b\n" * 201)
+    output = cli("new", "translation", "new", "source", "target")
+    assert "190 lines to train on, 10 held out. 1 lines of over 10,000 characters are left out." in output
+
+
+@pytest.mark.parametrize("target", ["x\ny\n\n", "x\ny\n\n\n\n"])
+def test_the_last_pair_may_have_a_blank_side(cli, target):
+    Path("source").write_text("a\nb\nc\n")
+    Path("target").write_text(target)
+    assert "1 held out. 1 pairs with a blank side" in cli("new", "translation", "new", "source", "target")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -319,6 +438,14 @@ def test_a_language_model_passes_the_check_and_has_prompts(cli):
         ("speech new phone.csv", r"cannot be decoded, such as .*memo.m4a'"),
         ("speech new three.csv", "only 'Clip, Who, What'.* as in --column text=NAME"),
         ("speech new list.csv --column text", "ROLE=NAME"),
+        ("speech new list.csv --column text=", "--column text= names no column"),
+        ("speech new taken/short.wav", "short.wav is a recording. Give a table"),
+        ("speech new wordy.csv", "1 transcripts.* are too long for their recordings"),
+        ("speech new wordy.csv --dev untranscribed.csv", "untranscribed.csv: the dev set has no transcripts"),
+        ("speech new untranscribed.csv", "untranscribed.csv has no transcripts"),
+        ("speech new long.csv", "long.csv has no recording to train on, since .* 120 s.* start and end"),
+        ("lm new book", "book: most of the text is in lines of over 10,000 characters"),
+        ("lm trained two", "trained/run already exists"),
     ],
 )
 def test_bad_input_is_refused_and_nothing_is_written(cli, arguments, message):
@@ -332,6 +459,13 @@ def test_bad_input_is_refused_and_nothing_is_written(cli, arguments, message):
     write_table("phone.csv", "id,text", "memo,{text}", count=1)
     write_table("folds.csv", "file,text,split", "take {number}.wav,{text},{number}", count=2)
     write_table("three.csv", "Clip,Who,What", "take {number}.wav,theo,{text}")
+    soundfile.write("taken/short.wav", np.zeros(8000), 8000)
+    segments = "file,start,duration,text"
+    write_table("wordy.csv", segments, "taken/short.wav,0.{number},0.1,far too long", count=2)
+    write_table("untranscribed.csv", segments, "taken/short.wav,0.{number},0.1,", count=2)
+    write_table("long.csv", segments, "taken/short.wav,{number},200,yes", count=2)
+    Path("book").write_text("Title\n" + "word " * 3000)
+    Path("trained/run").mkdir(parents=True)
     before = sorted(Path().rglob("*"))
     assert re.search(message, cli("new", *arguments.split(), code=1))
     assert sorted(Path().rglob("*")) == before

@@ -2,9 +2,6 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import filterfalse
 from typing import cast
 
 import numpy as np
@@ -15,8 +12,9 @@ from ritorno.data.ragged import Ragged
 from ritorno.data.sources.speech import SpeechSource, Utterance
 from ritorno.new.fine_tuning import FineTuning, format_repository
 from ritorno.new.pretrained_text import describe_unknown_characters
-from ritorno.new.project import NewProject, choose_num_epochs, encode_lines
+from ritorno.new.project import NewProject, choose_num_epochs
 from ritorno.new.speech_corpus import SpeechCorpus, add_character_vocabulary
+from ritorno.new.speech_limits import leave_out, leave_out_long_recordings
 from ritorno.pretrained import Repository, SpeechSeq2Seq
 from ritorno.pretrained.causal_lm import require_language_model
 from ritorno.pretrained.ctc import has_ctc_head
@@ -24,10 +22,11 @@ from ritorno.pretrained.encoder_cache import MAX_BYTES
 from ritorno.pretrained.scorer import get_max_positions
 from ritorno.pretrained.speech_llm import AUDIO
 from ritorno.pretrained.whisper import find_language_code, get_languages
-from ritorno.system.errors import ConfigError, DataError, short_repr
+from ritorno.system.errors import ConfigError, short_repr
 from ritorno.text import normalize_transcript
 
 _BATCH_SEQS = 8
+_MAX_SECONDS = 60
 _WANTED_STEPS = 300
 _STEPS_FOR_NEW_HEAD = 2000  # A new CTC layer gives only blanks for several hundred steps.
 _STEPS_FOR_PROJECTOR = 2000
@@ -45,11 +44,9 @@ _NORMALIZED = "normalize_transcript(text)  # lower case, without punctuation"
 def make_project(corpus: SpeechCorpus, tuning: FineTuning, language: str | None) -> NewProject:
     """Return the project. `language` is Whisper's, or None to detect it in a few recordings."""
     repository = tuning.repository
-    is_whisper = repository.config.model_type == "whisper"
-    if language and not is_whisper:
+    if language and repository.config.model_type != "whisper":
         raise ConfigError(f"--language is for Whisper, which {repository.name} is not.")
-    if is_whisper:
-        corpus = _leave_out_long_recordings(corpus, repository.feature_extractor.chunk_length)
+    corpus = leave_out_long_recordings(corpus, _get_max_seconds(repository))
     if tuning.is_ctc:
         return _finish_project(corpus, repository, _choose_ctc_values(corpus, tuning))
     limit = {}
@@ -64,8 +61,7 @@ def make_llm_project(corpus: SpeechCorpus, tuning: FineTuning, llm: Repository) 
     """Return the project that puts the language model `llm` behind the encoder of `tuning`."""
     require_language_model(llm, "--llm")
     encoder = tuning.repository
-    if encoder.config.model_type == "whisper":
-        corpus = _leave_out_long_recordings(corpus, encoder.feature_extractor.chunk_length)
+    corpus = leave_out_long_recordings(corpus, _get_max_seconds(encoder))
     arguments = [
         "llm,",
         f'prompt="{AUDIO}\\nTranscribe the speech.",  # It goes into the chat template, if there is one.',
@@ -85,12 +81,12 @@ def make_llm_project(corpus: SpeechCorpus, tuning: FineTuning, llm: Repository) 
 
 
 def _finish_project(corpus: SpeechCorpus, repository: Repository, values: dict[str, object]) -> NewProject:
-    extractor, is_whisper = repository.feature_extractor, repository.config.model_type == "whisper"
-    corpus.project.values = corpus.format_datasets() | {"llm": "", "max_labels": ""} | values
+    rate = repository.feature_extractor.sampling_rate
+    corpus.project.values = corpus.format_values() | {"llm": "", "max_labels": ""} | values
     corpus.project.values |= {
         "max_seqs": _BATCH_SEQS,
-        "batch_size": f"{_BATCH_SEQS * 30 * extractor.sampling_rate:_}",
-        "max_samples": f"{extractor.n_samples if is_whisper else 60 * extractor.sampling_rate:_}",
+        "batch_size": f"{_BATCH_SEQS * 30 * rate:_}",
+        "max_samples": f"{_get_max_seconds(repository) * rate:_}",
     }
     return corpus.project
 
@@ -191,13 +187,9 @@ def _choose_language(corpus: SpeechCorpus, tuning: FineTuning, language: str | N
     return code
 
 
-def _leave_out_long_recordings(corpus: SpeechCorpus, window: float) -> SpeechCorpus:
-    return _leave_out(
-        corpus,
-        lambda each: (each.duration or 0) > window,
-        f"Whisper takes at most {window} s",
-        "Give it the columns start and end, or cut the recordings with `ritorno align`.",
-    )
+def _get_max_seconds(repository: Repository) -> int:
+    """Return the duration of the longest recording that is trained on. For Whisper, that is its window."""
+    return repository.feature_extractor.chunk_length if repository.config.model_type == "whisper" else _MAX_SECONDS
 
 
 def _leave_out_long_transcripts(corpus: SpeechCorpus, repository: Repository, max_labels: int) -> SpeechCorpus:
@@ -209,27 +201,4 @@ def _leave_out_long_transcripts(corpus: SpeechCorpus, repository: Repository, ma
         return may_be_too_long and len(vocab.encode(text)) > max_labels
 
     reason = f"the model writes at most {max_labels:,} tokens"
-    return _leave_out(corpus, is_too_long, reason, "Cut the recordings into shorter segments.")
-
-
-def _leave_out(corpus: SpeechCorpus, is_too_long: Callable[[Utterance], bool], limit: str, advice: str) -> SpeechCorpus:
-    """Return the corpus without the utterances that exceed a `limit`. Raise `DataError` if a set has no others.
-
-    Only the dev set gets a list of its ids, since the training drops such utterances by `max_seq_length`.
-    """
-    project = corpus.project
-    train, dev = (list(filterfalse(is_too_long, part.utterances)) for part in (corpus.train, corpus.dev))
-    if not (train and dev):
-        raise DataError(
-            f"{corpus.manifest} has no recording to train on or none for the dev set, since {limit}. {advice}"
-        )
-    num_long = len(corpus.train.utterances) + len(corpus.dev.utterances) - len(train) - len(dev)
-    if num_long:
-        project.summary += f" {num_long:,} of the recordings are left out, since {limit}."
-    options = corpus.dev.options
-    if len(dev) < len(corpus.dev.utterances):
-        project.files["short_dev.ids"] = encode_lines([each.tag for each in dev])
-        options = options | {"segment_file": "short_dev.ids"}
-    return replace(
-        corpus, train=replace(corpus.train, utterances=train), dev=replace(corpus.dev, utterances=dev, options=options)
-    )
+    return leave_out(corpus, is_too_long, reason, "Cut the recordings into shorter segments.")

@@ -38,7 +38,7 @@ def make_project(corpus: TextCorpus, tuning: FineTuning, prefix: str) -> NewProj
     known_prefixes = [repr(task["prefix"]) for task in tasks.values() if "prefix" in task]
     if known_prefixes and not prefix:
         project.summary += f" The model knows its tasks by a --prefix: {', '.join(known_prefixes)}."
-    project.values = tuning.format_values() | {
+    project.values |= tuning.format_values() | {
         "prefix": repr(prefix),
         "batch_size": _BATCH_SIZE,
         "max_length": min((max_positions or _MAX_TRAINING_LENGTH) - _NUM_SPECIAL_TOKENS, _MAX_TRAINING_LENGTH),

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import textwrap
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from importlib import resources
@@ -13,12 +14,14 @@ from typing import TypeVar
 
 from ritorno.system.atomic import atomic_write, require_writable
 from ritorno.system.errors import DataError
+from ritorno.text.normalization import is_written_without_spaces
 
 Item = TypeVar("Item", bound=Hashable)
 
 CONFIG = "config.py"
 _DEV_FRACTION = 0.05
 _MAX_DEV_SIZE = 1000
+_MIN_SPACE_SHARE = 0.1  # Text that is segmented into words has at least twice as many spaces.
 
 
 @dataclass
@@ -45,7 +48,7 @@ class NewProject:
         # The config is written last, so a folder that has one is complete.
         files = self.files | {CONFIG: template.substitute(values).encode()}
         for name in files:
-            require_new_file(folder / name)
+            _require_new_file(folder / name)
         for name, content in files.items():
             with atomic_write(folder / name) as file:
                 file.write(content)
@@ -87,7 +90,14 @@ def format_dict(options: Mapping[str, object]) -> str:
     return repr(dict(options)).replace("'", '"')
 
 
-def require_new_file(path: Path) -> None:
+def require_new_project(folder: Path) -> None:
+    """Raise an error if `folder` has a project or the training of one, or if it cannot be written."""
+    _require_new_file(folder / CONFIG)
+    if (folder / "run").exists():
+        raise DataError(f"{folder / 'run'} already exists, and the training would resume from it. Name a new folder.")
+
+
+def _require_new_file(path: Path) -> None:
     """Raise an error if `path` exists or cannot be written."""
     require_writable(path)
     if path.exists():
@@ -110,6 +120,7 @@ def choose_dev_size(num_items: int) -> int:
 
 
 def require_training_data(train: Sized, origin: object) -> None:
+    """Raise `DataError` if the user's dev set has left `train` empty."""
     if not train:
         raise DataError(f"All of {origin} is in the dev set too, so nothing is left to train on. Leave out --dev.")
 
@@ -119,5 +130,16 @@ def choose_num_epochs(batches_per_epoch: float, wanted_steps: int, least: int) -
     return min(max(round(wanted_steps / max(batches_per_epoch, 1)), least), 100)
 
 
+def is_unsegmented(texts: Iterable[str]) -> bool:
+    """Return whether the texts are mostly in a script such as Japanese or Thai, and have no spaces between words.
+
+    WER and BLEU would then count each sentence as one word.
+    """
+    counts = Counter("".join(texts))
+    num_in_script = sum(count for character, count in counts.items() if is_written_without_spaces(character))
+    return 2 * num_in_script > counts.total() and counts[" "] < _MIN_SPACE_SHARE * counts.total()
+
+
 def encode_lines(lines: list[str]) -> bytes:
+    """Return the content of a text file with these lines."""
     return "".join(f"{line}\n" for line in lines).encode()

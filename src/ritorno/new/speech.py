@@ -12,6 +12,7 @@ from ritorno.data.sources.speech import UNDECODABLE_MESSAGE, SpeechSource, Utter
 from ritorno.new.project import NewProject, format_dict
 from ritorno.new.sizes import SpeechSize
 from ritorno.new.speech_corpus import SpeechCorpus, add_character_vocabulary
+from ritorno.new.speech_limits import leave_out_long_recordings
 from ritorno.new.subwords import count_frequent_subwords, load_subwords, train_subwords
 from ritorno.system.errors import DataError, short_repr
 from ritorno.text import normalize_transcript
@@ -23,8 +24,10 @@ _SUBWORDS = '{"class": "SentencePieces", "model_file": folder / "text.subwords"}
 
 _MAX_RATE = 16_000
 _FRAMES_PER_SECOND = 100
+_MAX_SECONDS = 120  # The memory of attention grows with the square of a recording's length.
 _MIN_BATCH_SIZE = 2000
 _MAX_UNALIGNABLE_FRACTION = 0.001
+_MIN_STRIDE = 2
 _MAX_CHARACTER_STRIDE = 4
 _MIN_SUBWORDS = 20
 _MIN_SUBWORD_COUNT = 10
@@ -35,14 +38,13 @@ _STREAMING_LATENCY = 64  # in frames of the features. Training draws chunks of u
 
 def make_speech_project(corpus: SpeechCorpus, size: SpeechSize, model: str, *, streaming: bool) -> NewProject:
     """Return a project for a Conformer. `model` is "ctc", "transducer" or "attention"."""
+    corpus = leave_out_long_recordings(corpus, _MAX_SECONDS)
     project, train = corpus.project, corpus.train.utterances
-    frames = [(each.duration or 0) * _FRAMES_PER_SECOND for each in train]
     texts = [normalize_transcript(each.text) for each in train]
     subwords = _train_frequent_subwords(corpus, texts, size.max_subwords)
     labels = _add_vocabulary(corpus, texts, subwords)
     max_stride = size.max_stride if subwords else _MAX_CHARACTER_STRIDE
-    highest_speed = max(size.augment.get("speed") or size.augment.get("speed_factors") or [1])
-    stride = _choose_stride(labels, [count / highest_speed for count in frames], max_stride)
+    stride = _choose_stride(corpus, labels, max_stride, highest_speed=max(size.augment.get("speed", [1])))
 
     settings = {**size.model, **size.decoders.get(model, {}), "stride": stride}
     augment = dict(size.augment)
@@ -56,9 +58,12 @@ def make_speech_project(corpus: SpeechCorpus, size: SpeechSize, model: str, *, s
             f'max_latency_frames=config.int("max_latency_frames", {chunk_size * stride}) or None,'
             "  # as a stream, in 10 ms; 0 is offline"
         )
-    batch_size = int(min(max(round(sum(frames) / len(frames) * size.batch_seqs, -3), _MIN_BATCH_SIZE), size.batch_size))
-    project.values = replace(size, model=settings, batch_size=batch_size).make_values(sum(frames) / batch_size)
-    project.values |= corpus.format_datasets() | {
+    num_frames = sum(map(_count_frames, train))
+    wanted_batch_size = int(round(num_frames / len(train) * size.batch_seqs, -3))
+    batch_size = min(max(wanted_batch_size, _MIN_BATCH_SIZE), size.batch_size)
+    project.values = replace(size, model=settings, batch_size=batch_size).make_values(num_frames / batch_size)
+    project.values |= corpus.format_values() | {
+        "max_frames": _MAX_SECONDS * _FRAMES_PER_SECOND,
         "vocab": _SUBWORDS if subwords else _CHARACTERS,
         "audio": _format_audio_options(corpus, size.num_mel_filters, streaming=streaming),
         "augment": format_dict(augment),
@@ -95,17 +100,34 @@ def _add_vocabulary(corpus: SpeechCorpus, texts: list[str], subwords: bytes | No
     return pieces.encode(texts, out_type=str)
 
 
-def _choose_stride(labels: list[list[str]], frames: list[float], max_stride: int) -> int:
-    """Return the largest subsampling stride that lets CTC align nearly all label sequences.
+def _count_frames(utterance: Utterance) -> float:
+    return (utterance.duration or 0) * _FRAMES_PER_SECOND
+
+
+def _choose_stride(corpus: SpeechCorpus, labels: list[list[str]], max_stride: int, *, highest_speed: float) -> int:
+    """Return the largest subsampling stride that lets CTC align nearly all training utterances with their `labels`.
 
     CTC needs a frame for each label, and a blank between two equal labels. All of the models have a CTC loss.
+    Utterances that fit no stride do not lower it, and are named in the summary. Raise `DataError` if most are such.
     """
-    needed = [len(each) + sum(first == second for first, second in pairwise(each)) for each in labels]
-    for stride in range(max_stride, 2, -1):
-        num_unalignable = sum(need * stride > available for need, available in zip(needed, frames, strict=True))
-        if num_unalignable <= _MAX_UNALIGNABLE_FRACTION * len(labels):
-            return stride
-    return 2
+    largest_strides, unalignable = [], []
+    for utterance, own_labels in zip(corpus.train.utterances, labels, strict=True):
+        num_needed = len(own_labels) + sum(first == second for first, second in pairwise(own_labels))
+        frames_per_label = _count_frames(utterance) / max(num_needed, 1)
+        if frames_per_label < _MIN_STRIDE:
+            unalignable.append(utterance.tag)
+        else:
+            largest_strides.append(int(frames_per_label / highest_speed))
+    if unalignable:
+        problem = (
+            f"{len(unalignable):,} transcripts, such as that of {short_repr(unalignable[0])}, "
+            "are too long for their recordings"
+        )
+        if len(unalignable) > len(largest_strides):
+            raise DataError(f"{corpus.manifest}: {problem}. Check the column of the text, and any times.")
+        corpus.project.summary += f" {problem}, so CTC cannot learn them."
+    stride = sorted(largest_strides)[int(_MAX_UNALIGNABLE_FRACTION * len(largest_strides))]
+    return min(max(stride, _MIN_STRIDE), max_stride)
 
 
 def _format_audio_options(corpus: SpeechCorpus, num_mel_filters: int, *, streaming: bool) -> str:

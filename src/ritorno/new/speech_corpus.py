@@ -3,10 +3,10 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ritorno.data.audio.files import TarFolder
+from ritorno.data.audio.files import TarFolder, is_audio_name
 from ritorno.data.sources.manifest import read_manifest_rows, read_manifests
 from ritorno.data.sources.manifest.paths import find_manifests
 from ritorno.data.sources.manifest.schema import ManifestSchema, normalize_column_name, select_splits
@@ -17,6 +17,7 @@ from ritorno.new.project import (
     choose_dev_items,
     encode_lines,
     format_dataset_options,
+    is_unsegmented,
     require_training_data,
 )
 from ritorno.new.speakers import choose_dev_speakers
@@ -44,10 +45,13 @@ class SpeechCorpus:
     train: Subset
     dev: Subset
 
-    def format_datasets(self) -> dict[str, object]:
-        """Return the values "train" and "dev" of a config's template."""
-        subsets = {"train": self.train, "dev": self.dev}
-        return {name: format_dataset_options(subset.options, self.manifest) for name, subset in subsets.items()}
+    def format_values(self) -> dict[str, object]:
+        """Return the values "train", "dev" and "metric" of a config's template."""
+        return {
+            "train": format_dataset_options(self.train.options, self.manifest),
+            "dev": format_dataset_options(self.dev.options, self.manifest),
+            "metric": "cer" if is_unsegmented(each.text for each in self.dev.utterances) else "wer",
+        }
 
 
 def add_character_vocabulary(corpus: SpeechCorpus) -> list[str]:
@@ -60,14 +64,16 @@ def add_character_vocabulary(corpus: SpeechCorpus) -> list[str]:
 
 
 def read_speech_corpus(
-    manifest: Path, dev_manifest: Path | None, audio: Path | None, columns: Mapping[str, str]
+    manifest: Path, dev_manifest: Path | None, audio: Path | None, given_columns: Mapping[str, str]
 ) -> SpeechCorpus:
     """Read the user's manifests. A project's config reads them in place, so rows added later are used.
 
-    `audio` is the folder of the recordings, and `columns` maps roles to column names.
+    `audio` is the folder of the recordings, and `given_columns` maps roles to column names.
     """
+    if is_audio_name(manifest.name):
+        raise DataError(f"{manifest} is a recording. Give a table with a column of files and a column of transcripts.")
     project = NewProject(manifest=manifest)
-    columns = guess_columns(manifest, columns)
+    columns = guess_columns(manifest, given_columns)
     column, splits = _count_splits(manifest, columns)
     for_training = select_splits("train", splits)
     if len(splits) > 1 and not for_training:
@@ -76,33 +82,49 @@ def read_speech_corpus(
             "so it is unclear which rows to train on. "
             "Call those 'train', and those of the dev set 'dev'."
         )
-    train = _read_subset(manifest, audio, columns, column, for_training)
+    listed = _read_subset(manifest, audio, columns, column, for_training)
+    train = replace(listed, utterances=list(filter(_has_transcript, listed.utterances)))
+    if not train.utterances:
+        raise DataError(f"{manifest} has no transcripts. Name their column, as in: --column text=NAME")
+    num_untranscribed = len(listed.utterances) - len(train.utterances)
+
     for_dev = select_splits("dev", splits) if for_training and not dev_manifest else []
     if dev_manifest:
-        dev_column, dev_splits = _count_splits(dev_manifest, columns)
-        wanted = select_splits("dev", dev_splits) or select_splits("test", dev_splits)
-        dev = _read_subset(dev_manifest, audio, columns, dev_column, wanted)
+        dev = _read_dev_manifest(dev_manifest, audio, given_columns)
     elif for_dev:
         dev = _read_subset(manifest, audio, columns, column, for_dev)
     else:
         dev = _hold_out_dev(project, train, manifest)
+    if not any(map(_has_transcript, dev.utterances)):
+        raise DataError(f"{dev_manifest or manifest}: the dev set has no transcripts. Fill them in.")
     train = _exclude_dev(project, train, dev)
     require_training_data(train.utterances, manifest)
 
-    if not any(normalize_transcript(each.text) for each in train.utterances):
-        raise DataError(f"{manifest} has no transcripts. Name their column, as in: --column text=NAME")
     minutes = sum(each.duration or 0 for each in train.utterances) / 60
     project.summary = (
         f"{len(train.utterances):,} recordings ({minutes:,.0f} min) to train on, "
         f"{len(dev.utterances):,} {'as the dev set' if dev_manifest or for_dev else 'held out'}."
     )
     project.summary += _describe_dev_speakers(train, dev)
+    if num_untranscribed:
+        project.summary += f" {num_untranscribed:,} rows without a transcript are left out."
     unused = sorted(splits.keys() - {*for_training, *for_dev})
     if for_training and unused:
         project.summary += (
             f" {sum(splits[each] for each in unused):,} rows with {short_repr(unused)} as {column!r} are left out."
         )
     return SpeechCorpus(project, manifest, train, dev)
+
+
+def _has_transcript(utterance: Utterance) -> bool:
+    return bool(normalize_transcript(utterance.text))
+
+
+def _read_dev_manifest(path: Path, audio: Path | None, given_columns: Mapping[str, str]) -> Subset:
+    """Read the rows of the dev split, or else those of the test split, or else all rows."""
+    columns = guess_columns(path, given_columns)
+    column, splits = _count_splits(path, columns)
+    return _read_subset(path, audio, columns, column, select_splits("dev", splits) or select_splits("test", splits))
 
 
 def _count_splits(path: Path, columns: Mapping[str, str]) -> tuple[str, Counter[str]]:
@@ -150,21 +172,29 @@ def _read_subset(
 
 
 def _identify_recording(utterance: Utterance) -> tuple[Path, float, int | None]:
-    """Return a key that is equal for rows of the same recording, whatever their ids are."""
+    """Return a key that is equal for rows of the same recording, whatever their ids and their paths to it are."""
     folder, name = utterance.location
     start = round((utterance.start or 0) * utterance.speed, 1)  # Copies at other speeds are the same recording.
-    return Path(folder.path, name).absolute(), start, utterance.channel
+    return Path(folder.path, name).resolve(), start, utterance.channel
+
+
+def _identify_speaker(utterance: Utterance) -> str:
+    """Return a key that is equal for rows of the same speaker, or an empty string if the speaker is unknown."""
+    if utterance.speaker == utterance.tag:  # This is how Kaldi's utt2spk says that the speaker is unknown.
+        return ""
+    return utterance.speaker.casefold()
 
 
 def _hold_out_dev(project: NewProject, whole: Subset, origin: Path) -> Subset:
     """Return a dev set of whole speakers, or else of random recordings. Add the list of its ids to the project."""
-    seconds = {_identify_recording(each): each.duration or 0 for each in whole.utterances}
+    rows = [(each, _identify_recording(each)) for each in whole.utterances]
+    seconds = {recording: each.duration or 0 for each, recording in rows}
     by_speaker = defaultdict(set)
-    for each in whole.utterances:
-        if each.speaker:
-            by_speaker[each.speaker].add(_identify_recording(each))
+    for each, recording in rows:
+        if speaker := _identify_speaker(each):
+            by_speaker[speaker].add(recording)
     chosen = choose_dev_speakers(by_speaker, seconds) or choose_dev_items(seconds, origin)
-    tags = dict.fromkeys(each.tag for each in whole.utterances if _identify_recording(each) in chosen)
+    tags = dict.fromkeys(each.tag for each, recording in rows if recording in chosen)
     project.files["dev.ids"] = encode_lines(list(tags))
     own = [each for each in whole.utterances if each.tag in tags]
     return Subset(own, whole.options | {"segment_file": "dev.ids"})
@@ -187,9 +217,9 @@ def _exclude_dev(project: NewProject, train: Subset, dev: Subset) -> Subset:
 
 def _describe_dev_speakers(train: Subset, dev: Subset) -> str:
     """Return a sentence on whether the dev set's speakers are new to the model, or nothing if they are unknown."""
-    speakers = {each.speaker for each in dev.utterances if each.speaker}
+    speakers = set(map(_identify_speaker, dev.utterances)) - {""}
     if not speakers:
         return ""
-    if speakers.isdisjoint(each.speaker for each in train.utterances):
+    if speakers.isdisjoint(map(_identify_speaker, train.utterances)):
         return f" The dev set has {len(speakers):,} of the speakers, on whom the model is not trained."
     return " The dev set shares speakers with the training set, so expect more errors on new speakers."

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 _WORDS_PER_PIECE = 150
 _MAX_SENTENCES = 500_000  # Subwords are trained on a sample of this size.
 _MAX_CHARACTERS = 1000  # Longer sentences are split for that training.
+# SentencePiece's training ignores the names of its special pieces, which corpora such as WikiText contain as words.
+_SPECIAL_PIECE = re.compile(r"<(unk|/?s)>")
+# It also ignores these characters, and skips each sentence that has the last of them.
+_RESERVED_CHARACTERS = "\t\r\u2585"
 
 
 def train_subwords(lines: list[str], dev_lines: list[str], max_subwords: int, origin: Path) -> bytes:
@@ -26,17 +30,21 @@ def train_subwords(lines: list[str], dev_lines: list[str], max_subwords: int, or
 
     sample = random.Random(0).sample(lines, min(len(lines), _MAX_SENTENCES))
     parts = [line[at : at + _MAX_CHARACTERS] for line in sample for at in range(0, len(line), _MAX_CHARACTERS)]
-    parts += sorted(set().union(*dev_lines).difference(*parts))
-    num_words, num_characters = sum(map(len, lines)) // 5, len(set().union(*parts))
+    parts = [_SPECIAL_PIECE.sub(r"<\1\t>", part).replace("\u2585", "\t") for part in parts]  # No piece spans a tab.
+    characters = set().union(*lines, *dev_lines)
+    parts += sorted(characters.difference(*parts, _RESERVED_CHARACTERS))
+    reserved = sorted(characters.intersection(_RESERVED_CHARACTERS))
+    num_words = sum(map(len, lines)) // 5
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
             sentence_iterator=iter(parts),
             model_writer=model,
             model_type="bpe",
-            vocab_size=num_characters + min(max(num_words // _WORDS_PER_PIECE, 100), max_subwords),
+            vocab_size=len(characters) + min(max(num_words // _WORDS_PER_PIECE, 100), max_subwords),
             hard_vocab_limit=False,
             character_coverage=1.0,
+            user_defined_symbols=reserved,
             normalization_rule_name="identity",  # so that references are scored as they are written
             minloglevel=2,
         )
@@ -58,6 +66,7 @@ def count_frequent_subwords(model: bytes, lines: list[str], min_count: int) -> i
 
 
 def load_subwords(model: bytes) -> "SentencePieceProcessor":
+    """Return the tokenizer of a model from `train_subwords`."""
     from sentencepiece import SentencePieceProcessor
 
     return SentencePieceProcessor(model_proto=model)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ritorno.cli.arguments import parse_assignments, reword_manifest_errors
-from ritorno.new.project import CONFIG, NewProject, require_new_file
+from ritorno.new.project import CONFIG, NewProject, require_new_project
 from ritorno.new.sizes import LM_SIZES, SPEECH_SIZES, TRANSLATION_SIZES
 from ritorno.system.errors import ConfigError
 from ritorno.system.log import log
@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
     if len(arguments.files) != num_files or len(arguments.dev) not in (0, num_files):
         files = " ".join(_FILES_BY_KIND[kind])
         raise ConfigError(f"The number of files is wrong. The form is: ritorno new {kind} DIR {files} [--dev {files}]")
-    require_new_file(config)
+    require_new_project(arguments.folder)
     _check_options(arguments)
     if arguments.source:
         project = _make_fine_tuning_project(arguments)
@@ -171,5 +171,7 @@ def _read_speech_corpus(arguments: argparse.Namespace) -> "SpeechCorpus":
     from ritorno.new.speech_corpus import read_speech_corpus
 
     columns = parse_assignments("--column", "ROLE=NAME, such as text=Transcript", arguments.column)
+    if columns.get("text") == "":
+        raise ConfigError("--column text= names no column, but a training needs transcripts. Use --column text=NAME.")
     with reword_manifest_errors():
         return read_speech_corpus(arguments.files[0], next(iter(arguments.dev), None), arguments.audio, columns)
