@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from ritorno.report import progress
+from tests.support.ranks import no_launcher
 
 
 def run(*command):
@@ -79,16 +80,15 @@ def train_step(**inputs):
 
 
 @pytest.mark.slow
-def test_sigusr1_prints_the_stacks_and_sigterm_ends_the_job(project):
+def test_sigusr1_prints_the_stacks_and_sigterm_ends_the_job(project, ranks):
     project.configure("""
 import os, signal
 def epoch_start(*, epoch, **_):
     os.kill(os.getpid(), signal.SIGUSR1 if epoch == 1 else signal.SIGTERM)
 """)
-    done = run(sys.executable, "-m", "ritorno", "config.py")
-    assert done.returncode == 143
-    assert "in epoch_start" in done.stderr
-    assert "Interrupted by SIGTERM" in done.stderr
+    output = ranks(count=1, launcher=no_launcher, code=143)
+    assert "in epoch_start" in output
+    assert "Interrupted by SIGTERM" in output
     assert Path("run/model.001.pt").exists()
 
 

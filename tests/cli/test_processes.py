@@ -1,5 +1,6 @@
 """Restarts, time limits and watchdogs, with real processes and real signals."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,12 +12,13 @@ import pytest
 
 from benchmarks import resume_soak
 from tests.support.project import INTERRUPTIBLE
+from tests.support.ranks import no_launcher
 
 COMMAND = [sys.executable, "-m", "ritorno", "config.py"]
 
 
 @pytest.mark.slow
-def test_the_manager_restarts_after_a_kill_and_forwards_a_signal(project, cli):
+def test_the_manager_restarts_after_a_kill_and_forwards_a_signal(project, cli, ranks):
     project.configure(f"""{INTERRUPTIBLE}
 from ritorno.system.signals import signal_requests
 noise, use_train_proc_manager, save_interval_steps, watched_step = 0.3, True, 2, train_step
@@ -30,10 +32,10 @@ def train_step(**inputs):
             os.sched_yield()
     watched_step(**inputs)
 """)
-    done = subprocess.run(COMMAND, capture_output=True, text=True, check=False, timeout=200)
-    assert "exit code 137" in done.stderr
-    assert "restarted" in done.stderr
-    assert (done.returncode, project.checkpoint("model.resume")["step"]) == (143, 13)
+    output = ranks(count=1, launcher=no_launcher, code=143)
+    assert "exit code 137" in output
+    assert "restarted" in output
+    assert project.checkpoint("model.resume")["step"] == 13
     cli("config.py", "++use_train_proc_manager", False)
     resumed = project.result()
     project.clear()
@@ -70,12 +72,17 @@ torch.cuda.is_available = stuck_in_the_driver
 
 
 @pytest.mark.slow
-def test_a_killed_training_resumes_to_the_same_result(tmp_path):
+def test_a_killed_training_resumes_to_the_same_result(tmp_path, cli, monkeypatch):
+    def run_in_this_process(folder, *options):
+        folder.mkdir(exist_ok=True)
+        with contextlib.chdir(folder):
+            cli(resume_soak.CONFIG, *options)
+
+    monkeypatch.setattr(resume_soak, "run_to_end", run_in_this_process)
     assert resume_soak.soak(tmp_path, kills=1, steps=24, workers=0).is_equal
 
 
 @pytest.mark.slow
-def test_a_managed_job_shows_the_whole_traceback_if_asked(project):
+def test_a_managed_job_shows_the_whole_traceback_if_asked(project, ranks):
     project.configure("use_train_proc_manager, get_model = True, lambda: 1 / 0")
-    done = subprocess.run([*COMMAND, "--traceback"], capture_output=True, text=True, check=False, timeout=200)
-    assert "Traceback (most recent call last)" in done.stderr
+    assert "Traceback (most recent call last)" in ranks("--traceback", count=1, launcher=no_launcher, code=1)

@@ -61,7 +61,7 @@ def script(root, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_pipeline_from_data_to_a_word_error_rate(project, root, script):
+def test_a_pipeline_from_data_to_a_word_error_rate(project, script):
     runtime = pytest.importorskip("onnxruntime")
     folder = project.folder
 
@@ -77,8 +77,7 @@ def test_a_pipeline_from_data_to_a_word_error_rate(project, root, script):
     training |= {"save_interval": 1, "cleanup_old_models": {"keep": [1]}, "use_horovod": False}
     stop = "job = config\n" + INTERRUPTIBLE.replace("config.", "job.")
     configure(ON_HDF + stop, num_epochs=2, **training)
-    stopped = subprocess.run([sys.executable, root / "rnn.py", "returnn.config", "++at", "13"], capture_output=True)
-    assert stopped.returncode == 143, stopped.stderr
+    script("rnn.py", "returnn.config", "++at", 13, code=143)
     assert not (folder / "models/epoch.002.pt").exists()
     script("rnn.py", "returnn.config")
     configure(ON_HDF + stop, num_epochs=3, **training)

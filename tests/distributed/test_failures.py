@@ -5,6 +5,8 @@ import pytest
 from tests.support.rank_configs import BASE, POISONED, TRANSFORMER
 
 METHODS = [{}, {"fsdp": True}, {"reduce_type": "param", "param_sync_step": 5}]
+# A rank that sleeps has nothing to finish before it exits.
+SHORT_GRACE_PERIOD = "import ritorno.distributed.peer_monitor as monitor\nmonitor._SECONDS_TO_UNWIND = 0.5\n"
 
 
 @pytest.mark.slow
@@ -21,7 +23,7 @@ def test_an_error_on_one_rank_is_the_only_one_shown(project, ranks, options):
 
 @pytest.mark.slow
 def test_a_rank_that_waits_for_nothing_is_ended_too(project, ranks):
-    project.configure(BASE + "def act(moment):\n    1 / 0 if rank else clock.sleep(10_000)\n")
+    project.configure(BASE + SHORT_GRACE_PERIOD + "def act(moment):\n    1 / 0 if rank else clock.sleep(10_000)\n")
     assert "Rank 1 has failed" in ranks(code=1)
 
 
@@ -33,7 +35,7 @@ def test_a_mistake_of_all_ranks_is_shown_once(project, ranks):
 
 @pytest.mark.slow
 def test_a_hung_rank_is_named_by_the_timeout(project, ranks):
-    project.configure(BASE + "torch_distributed = {'timeout_sec': 8}")
+    project.configure(BASE + SHORT_GRACE_PERIOD + "torch_distributed = {'timeout_sec': 5}")
     output = ranks("++at", 2, "++do", "clock.sleep(10_000)", code=1)
     assert output.splitlines()[-1].startswith("Rank 0 timed out") and "timeout_sec" in output.splitlines()[-1]
 

@@ -15,10 +15,8 @@ from ritorno.train.strategies import fsdp_gather
 from tests.support.curves import COMMON, TRAININGS, scores_of, stored
 from tests.support.models import POSITIONS, SAMPLES, WIDTH, WORDS, Recogniser, make_speech_batch
 from tests.support.project import TORCH_MODEL
+from tests.support.tape import ON_GPU
 
-ON_GPU = pytest.param(
-    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-)
 BATCHES = [([4000, 2500, 900], [3, 2, 1]), ([3000, 3000], [4, 4]), ([5100, 700, 2000, 4400], [5, 0, 2, 6])]
 
 

@@ -1,6 +1,7 @@
 """Ranks as real processes on the loopback address. They are forked from one that has imported torch, to save time."""
 
-import multiprocessing
+import contextlib
+import multiprocessing.forkserver
 import os
 import socket
 import sys
@@ -11,13 +12,6 @@ import pytest
 
 from ritorno.cli.main import main
 
-HEAVY = (
-    "ritorno.cli.run_job",
-    "ritorno.train.strategies.fsdp",
-    "torch.distributed.checkpoint",
-    "torch._dynamo",
-    __name__,
-)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 SECONDS = 240
 
@@ -32,6 +26,10 @@ def torchrun(index, count, port):
     return {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **numbers}
 
 
+def no_launcher(index, count, port):
+    return {}
+
+
 def be_rank(folder, environment, arguments):
     import torch
 
@@ -43,11 +41,19 @@ def be_rank(folder, environment, arguments):
     sys.exit(main(arguments))
 
 
+def start_fork_server():
+    """Start the fork server unless it runs, and return its multiprocessing context."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.fork_server"])
+    with contextlib.chdir(Path(__file__).parents[2]):  # The server finds `tests` only in its working directory.
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
 @pytest.fixture
 def ranks(project):
     """Return a function that runs the command line as several ranks in the project, and checks their exit codes."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(list(HEAVY))
+    context = start_fork_server()
 
     def run(*arguments, count=2, code=0, launcher=torchrun):
         Path("output").write_text("")

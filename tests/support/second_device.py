@@ -2,9 +2,9 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ritorno.frontend.audio import mel
+from tests.support.op_arguments import list_tensors, map_tensors
 
 aten = torch.ops.aten
 # As on a GPU, these also take tensors from the CPU.
@@ -52,11 +52,11 @@ class SecondDevice(TorchDispatchMode):
 
 def dispatch(func, args, kwargs):
     """Run an op on the CPU values, and wrap the results that belong on the simulated GPU."""
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    tensors = list_tensors((args, kwargs))
     is_remote = any(isinstance(x, Remote) for x in tensors)
     if is_remote and func.overloadpacket not in MAY_MIX and any(x.is_cpu and x.ndim for x in tensors):
         raise RuntimeError(f"{func} got tensors from two devices")
-    plain_args, plain_kwargs = tree_map_only(Remote, lambda x: x.values_, (args, kwargs))
+    plain_args, plain_kwargs = map_tensors(lambda x: x.values_, (args, kwargs), Remote)
     if kwargs.get("device") is not None:
         is_remote, plain_kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
     result = func(*plain_args, **plain_kwargs)
@@ -64,4 +64,4 @@ def dispatch(func, args, kwargs):
         return args[0] if func._schema.returns else None
     if func is aten._pack_padded_sequence.default and is_remote:
         return Remote(result[0]), result[1]
-    return tree_map_only(torch.Tensor, Remote, result) if is_remote else result
+    return map_tensors(Remote, result) if is_remote else result

@@ -6,24 +6,19 @@ from functools import partial
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ritorno.kernels.capturer import GraphCapturer
 from ritorno.runtime.cuda_graph import search_steps
 from ritorno.train import captured
+from tests.support.op_arguments import list_tensors, map_tensors
+from tests.support.triton import NEEDS_GPU
 
-ON_GPU = pytest.param(
-    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-)
-
-
-def list_tensors(nest):
-    return [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor)]
+ON_GPU = pytest.param("cuda", marks=NEEDS_GPU)
 
 
 def make_aliases(nest):
     """Return aliases of the tensors, which keep their shapes even if the originals are resized."""
-    return tree_map_only(torch.Tensor, torch.Tensor.detach, nest)
+    return map_tensors(torch.Tensor.detach, nest)
 
 
 class Tape(TorchDispatchMode):

@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.support.op_arguments import list_tensors
 from tests.support.second_device import Remote, SecondDevice
 
 _READ_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -21,7 +21,7 @@ class Transfers(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        given, made = ([x for x in tree_leaves(nest) if isinstance(x, torch.Tensor)] for nest in (args, result))
+        given, made = list_tensors(args), list_tensors(result)
         if any(x.is_meta for x in given):
             is_plain_index = func is torch.ops.aten.index.Tensor and all(x.dtype != torch.bool for x in given[1:])
             if any(x.is_cpu for x in made) or (_READ_TAGS & set(func.tags) and not is_plain_index):
