@@ -17,7 +17,7 @@ from ritorno.config.config import Config
 from ritorno.data.loading.batch import Batch
 from ritorno.report.memory import describe_peak_memory
 from ritorno.runtime.model import ModelRunner
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, format_list
 from ritorno.system.log import format_bytes
 from ritorno.system.signatures import adapt_callback
 from ritorno.train.evaluation import EpochHooks
@@ -76,9 +76,8 @@ class TrialTraining:
         unused = [name for name, state in has_gradient.items() if state is None]
         if check_gradients and unused:
             names = _collapse_to_modules(unused, model)
-            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
             self._findings.add_problem(
-                f"No gradient reaches {', '.join(names[:8])}{more}, so those parameters are never trained. "
+                f"No gradient reaches {format_list(names, 8)}, so those parameters are never trained. "
                 "Use them in a loss, remove them, or freeze them with trainable or requires_grad.",
                 "train_step",
             )

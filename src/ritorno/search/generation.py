@@ -177,20 +177,31 @@ def forced_scores(
     device = _get_device(scorer)
     targets, sizes = (x.to(device) for x in as_labels(labels, lengths))
     get_common_num_seqs({"scorer": scorer.num_seqs, "labels": len(targets)})
-    state = scorer.start(len(targets), device)
-    total = torch.zeros_like(sizes, dtype=torch.float32)
-    padded = F.pad(targets, (0, 1))  # The end is scored in one more step.
+    return score_hypotheses(scorer, targets[:, None], sizes[:, None])[:, 0] / (sizes + 1) ** length_exponent
+
+
+def score_hypotheses(scorer: Scorer, labels: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """Return the score [batch, n] that `scorer` gives each of `labels` [batch, n, longest], including its end.
+
+    Raise `DimError` for a label that the scorer does not have.
+    """
+    num_seqs, num_hypotheses, longest = labels.shape
+    state = scorer.start(num_seqs, labels.device)
+    parents, total = torch.zeros_like(lengths), torch.zeros_like(lengths, dtype=torch.float32)
+    padded = F.pad(labels, (0, 1))  # The end is scored in one more step.
     max_label = int(padded.max())
-    for position, label in enumerate(padded[..., None].unbind(1)):
+    for position, step_labels in enumerate(padded.unbind(2)):
         label_scores, end_scores = scorer.scores(state)
         num_labels = label_scores.shape[2]
         if 1 < num_labels <= max_label:
             raise DimError(f"The labels go up to {max_label}, but the scorer has only {num_labels}.")
-        label_score = gather_last(label_scores, label.clamp(max=num_labels - 1))  # One score may stand for all labels.
-        total += torch.where(sizes > position, label_score[:, 0], end_scores[:, 0].masked_fill(sizes < position, 0))
-        if position < targets.shape[1]:
-            state = scorer.extend(state, torch.zeros_like(label), label)
-    return total / (sizes + 1) ** length_exponent
+        # One score may stand for all labels.
+        chosen = gather_last(label_scores.expand(-1, num_hypotheses, -1), step_labels.clamp(max=num_labels - 1))
+        total += torch.where(lengths > position, chosen, end_scores.expand_as(total).masked_fill(lengths < position, 0))
+        if position < longest:
+            state = scorer.extend(state, parents, step_labels)
+            parents = torch.arange(num_hypotheses, device=labels.device).expand_as(step_labels)
+    return total
 
 
 def _get_device(scorer: Scorer) -> torch.device:

@@ -17,7 +17,7 @@ from ritorno.search.ngram import require_vocabulary
 from ritorno.search.phrase_matcher import Matches, PhraseMatcher
 from ritorno.search.scorer import Scorer, Scores, get_terms, require_scorer
 from ritorno.search.word_ngram import WordNGram
-from ritorno.system.errors import ConfigError, DataError, short_repr
+from ritorno.system.errors import ConfigError, DataError, format_list, short_repr
 from ritorno.system.log import warn_once
 from ritorno.text import Vocabulary
 from ritorno.text.files import FilePath
@@ -168,6 +168,4 @@ def _make_speller(vocab: Vocabulary) -> PhraseSpeller:
 
 
 def _name_phrases(phrases: Iterable[str]) -> str:
-    named = list(map(repr, phrases))
-    more = f" and {len(named) - _MAX_NAMED:,} more" if len(named) > _MAX_NAMED else ""
-    return ", ".join(named[:_MAX_NAMED]) + more
+    return format_list(list(map(repr, phrases)), _MAX_NAMED)

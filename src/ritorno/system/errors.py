@@ -4,7 +4,7 @@ import difflib
 import reprlib
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,13 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
         return "There are none."
     if close := find_closest(name, choices, 0.75):
         return f"Did you mean {close!r}?"
-    more = f" and {len(choices) - _MAX_CHOICES} more" if len(choices) > _MAX_CHOICES else ""
-    return f"Choose from: {', '.join(choices[:_MAX_CHOICES])}{more}."
+    return f"Choose from: {format_list(choices, _MAX_CHOICES)}."
+
+
+def format_list(items: Sequence[str], limit: int) -> str:
+    """Return up to `limit` items for a message, and the number of the others, as in "a, b and 3 more"."""
+    listed = ", ".join(items[:limit])
+    return f"{listed} and {len(items) - limit:,} more" if len(items) > limit else listed
 
 
 class _ShortRepr(reprlib.Repr):

@@ -22,7 +22,7 @@ from ritorno.data.sources.manifest.schema import ManifestSchema, select_splits
 from ritorno.data.sources.ogg_zip import OggZipArchive, read_ogg_zip
 from ritorno.data.sources.speech import SpeechSource, Utterance
 from ritorno.data.tags import ListedTags, read_tags, select_listed
-from ritorno.system.errors import ConfigError
+from ritorno.system.errors import ConfigError, format_list
 from ritorno.system.file_cache import cf
 from ritorno.system.log import warn_once
 from ritorno.system.signatures import call_with_options
@@ -65,7 +65,7 @@ def build_ogg_zip(
         utterances,
         features,
         encoder,
-        origin=_summarize_paths(paths),
+        origin=format_list(paths, 1),
         skip_damaged=skip_damaged_audio,
         augmentation=augmentation,
     )
@@ -99,7 +99,7 @@ def build_manifest(
     roots = read_paths("audio_root", audio_root) if audio_root else []
     utterances = read_manifests(paths, schema, roots, skip_damaged=skip_damaged_audio)
     if exclude_segment_file:
-        tags = ListedTags.from_strings([utterance.tag for utterance in utterances], _summarize_paths(paths))
+        tags = ListedTags.from_strings([utterance.tag for utterance in utterances], format_list(paths, 1))
         utterances = [utterances[row] for row in np.flatnonzero(read_tags(exclude_segment_file).find(tags) < 0)]
     if segment_file:  # The user has chosen the rows, whatever their splits.
         utterances = [replace(utterance, split="") for utterance in utterances]
@@ -110,7 +110,7 @@ def build_manifest(
         utterances,
         features,
         encoder,
-        origin=_summarize_paths(paths),
+        origin=format_list(paths, 1),
         skip_damaged=skip_damaged_audio,
         augmentation=augmentation,
     )
@@ -227,7 +227,7 @@ def _filter_by_segments(
 ) -> list[Utterance]:
     if not segment_file:
         return utterances
-    tags = ListedTags.from_strings([utterance.tag for utterance in utterances], _summarize_paths(paths))
+    tags = ListedTags.from_strings([utterance.tag for utterance in utterances], format_list(paths, 1))
     return [utterances[row] for row in np.flatnonzero(select_listed(tags, segment_file))]
 
 
@@ -241,10 +241,6 @@ def _sample_subset(items: list[T], size: float | None, seed: int) -> list[T]:
     if not count:
         raise ConfigError(f"fixed_random_subset={size} leaves none of the {len(items)} sequences. Raise it.")
     return [items[row] for row in np.random.RandomState(seed).permutation(len(items))[:count]]
-
-
-def _summarize_paths(paths: list[str]) -> str:
-    return paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
 
 
 CLASSES: dict[str, Callable[..., Source]] = {

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
-from ritorno.search import Hypotheses, Scorer, ctc_beam_search
-from ritorno.search.beam_ops import gather_last
+from ritorno.search import Hypotheses, ctc_beam_search
 from ritorno.search.ctc import prepare_ctc_frames, score_ctc_labels
+from ritorno.search.generation import score_hypotheses
 from ritorno.search.interception import SearchCall
 from ritorno.search.prior import Subtraction
 from ritorno.search.scorer import WeightedSum, get_terms
@@ -79,7 +78,7 @@ class TracedSearch:
         rest = found.scores.double() * (found.lengths + 1.0) ** exponent
         parts = []
         for weight, scorer in self._traced_terms:
-            parts.append(_score_n_best(scorer, found).double())
+            parts.append(score_hypotheses(scorer, found.labels, found.lengths).double())
             if factor := evaluate_scale(weight, scales):
                 rest = rest - factor * parts[-1]
         if self._subtraction:
@@ -97,20 +96,3 @@ class TracedSearch:
         lengths, blank = self._call.arguments["lengths"], self._call.arguments["blank"]
         frames, _, blank = prepare_ctc_frames(subtraction.repeat(weight), lengths, blank)
         return score_ctc_labels(frames, blank, found.labels, found.lengths).double()
-
-
-def _score_n_best(scorer: Scorer, found: Hypotheses) -> torch.Tensor:
-    """Return the score [batch, n_best] that `scorer` gives each hypothesis, with its end."""
-    num_seqs, n_best = found.lengths.shape
-    state = scorer.start(num_seqs, found.labels.device)
-    parents, total = torch.zeros_like(found.lengths), torch.zeros_like(found.scores)
-    for position, labels in enumerate(F.pad(found.labels, (0, 1)).unbind(2)):
-        label_scores, end_scores = scorer.scores(state)
-        # One score may stand for all labels.
-        chosen = gather_last(label_scores.expand(-1, n_best, -1), labels.clamp(max=label_scores.shape[2] - 1))
-        is_over = found.lengths < position
-        total += torch.where(found.lengths > position, chosen, end_scores.expand_as(total).masked_fill(is_over, 0))
-        if position < found.labels.shape[2]:
-            state = scorer.extend(state, parents, labels)
-            parents = torch.arange(n_best, device=labels.device).expand_as(labels)
-    return total

@@ -21,7 +21,7 @@ from ritorno.data.sources.manifest.schema import ManifestSchema
 from ritorno.data.sources.manifest.table import read_table_rows
 from ritorno.data.sources.manifest.web_dataset import read_shard_rows
 from ritorno.data.sources.speech import Utterance
-from ritorno.system.errors import DataError, short_repr
+from ritorno.system.errors import DataError, format_list, short_repr
 from ritorno.system.log import warn_once
 from ritorno.text.files import read_text
 
@@ -83,7 +83,7 @@ def read_manifest_rows(manifest: Manifest, schema: ManifestSchema) -> Iterator[M
 
 def _read_utterances(manifests: list[Manifest], schema: ManifestSchema) -> list[Utterance]:
     """Return the utterances of manifests that form one list. Warn of repeated ids and empty texts."""
-    origin = manifests[0].path + (f" and {len(manifests) - 1} more" if len(manifests) > 1 else "")
+    origin = format_list([manifest.path for manifest in manifests], 1)
     rows = chain.from_iterable(read_manifest_rows(manifest, schema) for manifest in manifests)
     utterances = schema.make_utterances(rows, origin)
     if repeated := [tag for tag, count in Counter(u.tag for u in utterances).items() if count > 1]:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from ritorno.data.audio.files import Archive, Folder, Location, TarFolder, ZipFolder, is_audio_name, select_audio_names
 from ritorno.data.sources.manifest.paths import is_shard
 from ritorno.data.sources.speech import Utterance
-from ritorno.system.errors import DataError, short_repr
+from ritorno.system.errors import DataError, format_list, short_repr
 
 _NUM_PROBES = 20
 _MAX_CHECKED = 20_000  # Lookups are slow on a file server, so a larger corpus has only a sample checked.
@@ -49,8 +49,7 @@ class AudioLocator:
         if len(missing) == len(checked) or (missing and not self._skip_missing):
             is_all = len(missing) == len(checked)
             fix = "Set audio_root to their folder or archive" if is_all else "Set skip_damaged_audio"
-            places = ", ".join(roots[:3]) + (f" and {len(roots) - 3} more" if len(roots) > 3 else "")
-            looked = "" if posixpath.isabs(missing[0]) else f" in {places}"
+            looked = "" if posixpath.isabs(missing[0]) else f" in {format_list(roots, 3)}"
             raise DataError(
                 f"{manifest}: there is no audio file {short_repr(missing[0])}{looked}. "
                 f"Of {len(checked)} files, {len(missing)} cannot be found. {fix}, or correct the list."
