@@ -88,6 +88,12 @@ def test_the_whole_beam_is_returnns(make_job, name):
     assert_same_beams(job, read_results(name)["beams"])
 
 
+def test_a_network_from_get_network_gives_its_whole_beam_too(make_job):
+    text = select_case("translation") + "layers, network = network, None\ndef get_network(epoch): return layers"
+    job = make_job(text, load=REFERENCES / "translation/weights", search_output_file_format="py")
+    assert_same_beams(job, read_results("translation")["beams"])
+
+
 @pytest.mark.parametrize("name", ["blstm", "convolutional_ctc", "conformer", "lstm_lm", "transformer_lm"])
 def test_a_network_without_a_choice_gives_its_best_labels(make_job, name):
     found = make_job(select_case(name), load=REFERENCES / name / "weights").search().hypotheses

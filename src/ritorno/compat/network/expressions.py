@@ -175,7 +175,7 @@ class _SourceFinder(ast.NodeTransformer):
         match node.args[0] if is_log else node:
             case ast.Call(ast.Name("source"), [ast.Constant(int(index))], keywords):
                 if all(each.arg in ("auto_convert", "enforce_batch_major") for each in keywords):
-                    name = f"{'log_' * is_log}source_{index}"
+                    name = f"log_source_{index}" if is_log else f"source_{index}"
                     self.inputs[name] = index, is_log
                     return ast.Name(name)
         return self.generic_visit(node)

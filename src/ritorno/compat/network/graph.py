@@ -17,9 +17,11 @@ from ritorno.compat.network.options import OptionReader
 from ritorno.dims import Tensor
 from ritorno.system.errors import ConfigError, did_you_mean, find_closest, short_repr
 
+NOISE_OPTIONS = "param_variational_noise", "param_dropout", "param_dropout_min_ndim"
+"""The options that a config may set for the parameters of all layers."""
+
 _WITHOUT_SOURCES = "generic_attention", "switch", "constant", "variable"
 _INPUT_OPTIONS = "dropout", "dropout_noise_shape", "dropout_axis", "dropout_on_forward"
-_NOISE_OPTIONS = "param_variational_noise", "param_dropout", "param_dropout_min_ndim"
 _WITH_SEPARATE_SOURCES = "combine", "eval", "compare", "dot", "rf"
 _INITIAL_VALUES = {None: 0, "zeros": 0, "ones": 1}
 
@@ -227,7 +229,7 @@ class GraphBuilder:
     def _inherit(self, namespace: Namespace, common: CommonOptions) -> CommonOptions:
         """Return `common` with the options that the enclosing layers and the config set for all parameters."""
         owners = namespace.list_owners()
-        noise = {name: getattr(self._settings, name) for name in _NOISE_OPTIONS if getattr(common, name) is None}
+        noise = {name: getattr(self._settings, name) for name in NOISE_OPTIONS if getattr(common, name) is None}
         return dataclasses.replace(
             common,
             L2=sum((owner.get("L2") or 0 for owner in owners), common.L2 or 0),

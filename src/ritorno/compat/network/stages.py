@@ -151,8 +151,10 @@ def _list_pretrain_networks(
     if isinstance(repetitions, Mapping):
         by_index = {len(steps) - 1 if key == "final" else key: count for key, count in repetitions.items()}
         counts = [by_index.get(index, by_index.get("default", 1)) for index in range(len(steps))]
+    elif not repetitions:
+        counts = [1]
     else:
-        counts = [repetitions or 1] if repetitions is None or isinstance(repetitions, int) else list(repetitions)
+        counts = [repetitions] if isinstance(repetitions, int) else list(repetitions)
     marks: dict[str, Any] = {"#copy_param_mode": copy_param_mode}
     if copy_output_layer in (False, "reset"):
         marks["#reset_outputs"] = True

@@ -28,8 +28,9 @@ if TYPE_CHECKING:  # Every training imports this module, but only that of a netw
 def build_stage(config: StagedConfig, index: int = 0) -> TrainingSetup:
     """Return the training of one stage. Under TensorFlow, `chunking` does not apply to dev sets."""
     training = build_training(config.for_stage(index))
-    for loader in () if config.is_true("chunk_eval") else training.evaluation.values():
-        loader.options = dataclasses.replace(loader.options, chunking=None)
+    if not config.is_true("chunk_eval"):
+        for loader in training.evaluation.values():
+            loader.options = dataclasses.replace(loader.options, chunking=None)
     return training
 
 

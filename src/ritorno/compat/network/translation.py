@@ -11,7 +11,7 @@ from ritorno.checkpoint.options import CheckpointOptions
 from ritorno.compat.network import steps
 from ritorno.compat.network.extern_data import read_extern_data, select_extern_data, translate_batching
 from ritorno.compat.network.forward import HdfOutputs
-from ritorno.compat.network.graph import NetworkSettings
+from ritorno.compat.network.graph import NOISE_OPTIONS, NetworkSettings
 from ritorno.compat.network.model import Plan
 from ritorno.compat.network.optimizers import FLAGS, translate_optimizer
 from ritorno.compat.network.stages import Schedule, Stage, StagedConfig, find_stage_index, read_schedule
@@ -121,6 +121,7 @@ class _Translator:
     def __init__(self, config: Config) -> None:
         self._config, self._task = config, config.value("task", "train")
         self._target = config.value("target", "classes")
+        self._searches = self._task == "search" or config.is_true("search_each_epoch")
         self._num_epochs = config.int("num_epochs", None) or CheckpointOptions.num_epochs
         self.problems: list[str] = []
         self.stages: list[Stage] = []
@@ -145,7 +146,7 @@ class _Translator:
                 options["optimizer"] = translate_optimizer(config)
         with self._collect_errors():
             options |= find_tensorflow_start(config, self._num_epochs)
-        if self._task == "search" or config.is_true("search_each_epoch"):
+        if self._searches:
             options |= self._translate_search()
         with self._collect_errors():
             self._schedule = read_schedule(config, max(self._num_epochs, config.int("load_epoch", None) or 0))
@@ -165,10 +166,9 @@ class _Translator:
     def _translate_networks(self) -> dict[str, Any]:
         """Check the network of each stage, and return the options that depend on them."""
         config, stages = self._config, self._schedule.stages
-        searches = self._task == "search" or config.is_true("search_each_epoch")
-        search_layer = config.value("search_output_layer", "output") if searches else None
+        search_layer = config.value("search_output_layer", "output") if self._searches else None
         output = config.value("forward_output_layer", "output") if self._task == "forward" else search_layer
-        noise = {name: config.typed_value(name) for name in get_keyword_parameters(NetworkSettings) if "param" in name}
+        noise = {name: config.typed_value(name) for name in NOISE_OPTIONS}
         settings = NetworkSettings(
             extern_data=read_extern_data(config),
             default_input=config.value("default_input", "data"),
@@ -178,15 +178,16 @@ class _Translator:
             **noise,
         )
         current = stages[find_stage_index([stage.first_epoch for stage in stages], self._num_epochs)]
+        needed_stages = stages if self._task == "train" else [current]
         plans = {}
-        for stage in stages if self._task == "train" else [current]:
+        for stage in needed_stages:
             with self._collect_errors():
                 _check_overrides(stage)
                 if self._task == "train":
                     _check_gradient_noise(config, stage)
             with self._collect_errors():
                 plans[stage.first_epoch] = Plan(stage.network, settings, search_layer)
-        if len(plans) < (len(stages) if self._task == "train" else 1):
+        if len(plans) < len(needed_stages):
             return {}
         plan, networks = plans[current.first_epoch], {stage.first_epoch: stage.network for stage in stages}
         get_model = functools.partial(steps.build_model, networks, vars(settings), search_layer)
@@ -201,19 +202,18 @@ class _Translator:
             warn_once(f'The layer {plan.dumps[0].name!r} has no effect: hdf_dump only writes in the task "forward".')
         if self._task == "train":
             options |= _translate_error_measure(config, plan)
+        is_loop = current.network.get(search_layer or "", {}).get("class") == "rec"
+        if is_loop and config.typed_value("search_output_file_format") == "py":
+            options["search_output_file_format"] = "n_best"  # RETURNN writes the whole beam, unless a layer decides.
         return options
 
     def _translate_search(self) -> dict[str, Any]:
         config = self._config
-        options = {
+        return {
             "search_step": steps.search_step,
             "search_target": config.typed_value("search_target", self._target),
             "search_data": config.typed_value("search_data", "eval" if config.is_true("eval") else "dev"),
         }
-        layer = (config.typed_value("network") or {}).get(config.value("search_output_layer", "output"))
-        if config.typed_value("search_output_file_format") == "py" and layer and layer.get("class") == "rec":
-            options["search_output_file_format"] = "n_best"  # RETURNN writes the whole beam, unless a layer decides.
-        return options
 
     def _translate_forward(self, plan: Plan, layer: str) -> dict[str, Any]:
         config = self._config
@@ -259,8 +259,8 @@ class _Translator:
 
 
 def _check_overrides(stage: Stage) -> None:
-    for name in stage.overrides.keys() - _STAGE_OPTIONS:
-        raise ConfigError(f'"#config" cannot set {name!r} in Ritorno. {did_you_mean(name, _STAGE_OPTIONS)}')
+    if unknown := [name for name in stage.overrides if name not in _STAGE_OPTIONS]:
+        raise ConfigError(f'"#config" cannot set {unknown[0]!r} in Ritorno. {did_you_mean(unknown[0], _STAGE_OPTIONS)}')
     if stage.copy_mode not in (None, "ifpossible", "subset", "reset"):
         raise ConfigError(f'"#copy_param_mode" is {stage.copy_mode!r}, but must be "ifpossible", "subset" or "reset".')
 
@@ -292,7 +292,8 @@ def _translate_error_measure(config: Config, plan: Plan) -> dict[str, Any]:
         dataset, kind, layer, exp = match.groups("")
         if not layer or (layer == "output" and layer not in names):
             layer = main
-        measures += [f"{dataset}_loss_{layer}{':error' * (kind == 'error')}{exp}", f"{dataset}_{kind}_{layer}{exp}"]
+        loss = f"{layer}:error" if kind == "error" else layer
+        measures += [f"{dataset}_loss_{loss}{exp}", f"{dataset}_{kind}_{layer}{exp}"]
         if layer == main:  # RETURNN does not name the layer of its only score.
             measures.append(f"{dataset}_{kind}{exp}")
     return {"learning_rate_control_error_measure": measures}

@@ -17,6 +17,15 @@ from ritorno.system.errors import ConfigError, DataError, did_you_mean, short_re
 from ritorno.system.signatures import File, call_with_options
 
 _UNUSED_PREFIX = "in the file: "  # With it, no weight of a file is loaded just because the model has its name too.
+# The end of each name of an LSTM's parameter, and that of the variable of RETURNN's which it comes from.
+_OLD_NAMES = [
+    ("/rec/ff_weight", "/rec/W"),
+    ("/rec/rec_weight", "/rec/W_re"),
+    ("/rec/bias", "/rec/b"),
+    ("/rec/ff_weight", "/rec/lstm_cell/kernel"),
+    ("/rec/rec_weight", "/rec/lstm_cell/kernel"),
+    ("/rec/bias", "/rec/lstm_cell/bias"),
+]
 
 
 def list_tensorflow_epochs(prefix: Path) -> dict[int, Path]:
@@ -98,7 +107,6 @@ def _find_weight(preload: _Preload, *, name: str, preload_model_state: Mapping[s
     """Return the file's value of the parameter `name`, or None if the entry does not cover it."""
     prefix = to_parameter_name(preload.prefix)
     stored = name.replace(prefix, "")
-    # RETURNN's variables of an LSTM have other names than the parameters that they become.
     aliases = [stored, *(stored.removesuffix(ours) + old for ours, old in _OLD_NAMES if stored.endswith(ours))]
     is_ignored = any(alias in preload.ignore_params for alias in aliases)
     if prefix not in name or is_ignored or stored.startswith(tuple(preload.ignore_params_prefixes)):
@@ -114,10 +122,3 @@ def _find_weight(preload: _Preload, *, name: str, preload_model_state: Mapping[s
             f"{preload.filename} has no {stored!r} for the parameter {name!r}. {did_you_mean(stored, known)}"
         )
     return value
-
-
-_OLD_NAMES = [
-    *(("/rec/ff_weight", "/rec/W"), ("/rec/rec_weight", "/rec/W_re"), ("/rec/bias", "/rec/b")),
-    *(("/rec/ff_weight", "/rec/lstm_cell/kernel"), ("/rec/rec_weight", "/rec/lstm_cell/kernel")),
-    ("/rec/bias", "/rec/lstm_cell/bias"),
-]

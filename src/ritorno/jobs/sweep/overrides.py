@@ -30,22 +30,18 @@ class RunOverrides:
     """Builds the overrides of each run, from the values that the config has for one setting."""
 
     random_seed: int
-    data: DataOptions
+    dataset_offset: int | None
+    online_shuffle_batches: Any
     report: ReportOptions
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
         seed = read_options(config, ModelOptions).random_seed
-        # Only the seeds are kept, since a dataset dict may hold the data itself.
-        data = read_options(config, DataOptions)
-        seeds = DataOptions(
-            dataset_random_seed_offset=data.dataset_random_seed_offset,
-            online_shuffle_batches=data.online_shuffle_batches,
-        )
-        return cls(seed, seeds, read_options(config, ReportOptions))
+        data, report = read_options(config, DataOptions), read_options(config, ReportOptions)
+        return cls(seed, data.dataset_random_seed_offset, data.online_shuffle_batches, report)
 
     def get_dataset_offset(self, seed: int) -> int:
-        return (self.data.dataset_random_seed_offset or 0) + _OFFSET_PER_SEED * (seed - 1)
+        return (self.dataset_offset or 0) + _OFFSET_PER_SEED * (seed - 1)
 
     def for_training(self, run: Run) -> dict[str, str]:
         """Return the overrides of a training. Seed 1 keeps the config's seeds, so it equals `ritorno train`."""
@@ -61,7 +57,7 @@ class RunOverrides:
         if run.seed > 1:
             values["random_seed"] = self.random_seed + run.seed - 1
             values["dataset_random_seed_offset"] = self.get_dataset_offset(run.seed)
-            if shuffle := self.data.online_shuffle_batches:
+            if shuffle := self.online_shuffle_batches:
                 options = dict(shuffle) if isinstance(shuffle, Mapping) else {"buffer_size": shuffle}
                 seed = (options.get("seed") or 0) + _OFFSET_PER_SEED * (run.seed - 1)
                 values["online_shuffle_batches"] = options | {"seed": seed}
@@ -83,7 +79,7 @@ class RunOverrides:
             "search_replace_output": True,
         }
         # Each run is scored on the same data, also where a dataset is random.
-        values["dataset_random_seed_offset"] = self.data.dataset_random_seed_offset
+        values["dataset_random_seed_offset"] = self.dataset_offset
         return {
             **self.for_training(run),
             **{name: _format_value(value) for name, value in values.items()},

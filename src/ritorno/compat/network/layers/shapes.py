@@ -57,7 +57,8 @@ def merge_dims(layer: Layer, *, axes: Any, keep_order: bool | None = None) -> Te
 def squeeze(layer: Layer, *, axis: Any, enforce_batch_dim_axis: int | None = None, allow_no_op: bool = False) -> Tensor:
     x = layer.input
     axes = layer.get_axes(x)
-    for dim in [dim for dim in axes.own if dim.dimension == 1] if axis == "auto" else axes.find(axis):
+    squeezed = [dim for dim in axes.own if dim.dimension == 1] if axis == "auto" else axes.find(axis)
+    for dim in squeezed:
         x = rf.squeeze(x, dim)
     return x
 
