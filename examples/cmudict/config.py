@@ -1,4 +1,4 @@
-"""Grapheme-to-phoneme conversion on CMUdict, with a Conformer encoder and a Transformer decoder."""
+"""Grapheme-to-phoneme conversion on CMUdict, with a Conformer encoder, CTC and a Transformer decoder."""
 
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def make_parallel_dataset(split, **options):
 train = make_parallel_dataset("train", seq_ordering="laplace:.4000")
 dev = make_parallel_dataset("dev", seq_ordering="sorted")
 
-END = 0  # the label </s>, which also starts the decoder
+END = 0  # the label </s>, which also starts the decoder, and is the blank of CTC
 word_time, letters = Dim(None, name="word_time"), Dim(27, name="letters")
 phone_time, phones = Dim(None, name="phone_time"), Dim(Vocabulary(**vocabs["phones"]).num_labels, name="phones")
 extern_data = {
@@ -53,6 +53,7 @@ extern_data = {
 width = Dim(128, name="model")
 encoder_layers, decoder_layers = 3, 2
 dropout = 0.1
+frames_per_letter = Dim(3, name="frames_per_letter")  # CTC needs a frame for each phone, and X alone has two phones.
 
 
 class Pronouncer(rf.Module):
@@ -71,14 +72,19 @@ class Pronouncer(rf.Module):
             conv_kernel_size=5,
             **options,
         )
+        self.ctc = rf.Linear(width, frames_per_letter * phones)
         self.decoder = TransformerDecoder(
             width, phones, width, num_layers=decoder_layers, share_embedding=False, input_embedding_scale=4.0, **options
         )
 
     def encode(self, word):
+        """Return the logits of CTC, their time dim, and what the decoder attends to."""
         encoded, _ = self.encoder(4 * self.embedding(word), in_spatial_dim=word_time)
+        logits = rf.split_dims(self.ctc(encoded), axis=self.ctc.out_dim, dims=[frames_per_letter, phones])
+        logits, frames = rf.merge_dims(logits, dims=[word_time, frames_per_letter])
+        logits.feature_dim = phones
         with_positions = encoded + rf.sinusoidal_positional_encoding(spatial_dim=word_time, feat_dim=width)
-        return self.decoder.transform_encoder(with_positions, axis=word_time)
+        return logits, frames, self.decoder.transform_encoder(with_positions, axis=word_time)
 
 
 def get_model():
@@ -90,7 +96,7 @@ def get_model():
 model = folder / "model"
 learning_rate_file = folder / "learning_rates"
 cleanup_old_models = {"keep_best_n": 1}
-num_epochs = config.int("num_epochs", 14)
+num_epochs = config.int("num_epochs", 22)
 max_seqs = 320
 online_shuffle_batches = 100
 optimizer = {"class": ritorno.Muon, "weight_decay": 0.1}
@@ -100,10 +106,16 @@ dynamic_learning_rate = ritorno.warmup_linear(warmup=0.2, end=num_epochs)
 
 
 def train_step(*, model, extern_data):
-    inputs, (steps,) = rf.pad(extern_data["classes"], axes=[phone_time], padding=[(1, 0)], value=END)
-    targets, _ = rf.pad(extern_data["classes"], axes=[phone_time], padding=[(0, 1)], value=END, out_dims=[steps])
+    labels = extern_data["classes"]
+    ctc_logits, frames, encoder = model.encode(extern_data["data"])
+    axes = {"input_spatial_dim": frames, "targets_spatial_dim": phone_time}
+    ctc = rf.ctc_loss(logits=ctc_logits, targets=labels, blank_index=END, **axes)
+    ctc.mark_as_loss("ctc", scale=0.3, custom_inv_norm_factor=phone_time.get_size_tensor(), use_normalized_loss=True)
+
+    inputs, (steps,) = rf.pad(labels, axes=[phone_time], padding=[(1, 0)], value=END)
+    targets, _ = rf.pad(labels, axes=[phone_time], padding=[(0, 1)], value=END, out_dims=[steps])
     state = model.decoder.default_initial_state(batch_dims=[batch_dim])
-    logits, _ = model.decoder(inputs, spatial_dim=steps, state=state, encoder=model.encode(extern_data["data"]))
+    logits, _ = model.decoder(inputs, spatial_dim=steps, state=state, encoder=encoder)
     log_probs = rf.label_smoothed_log_prob_gradient(rf.log_softmax(logits, axis=phones), 0.1, axis=phones)
     loss = rf.cross_entropy(estimated=log_probs, estimated_type="log-probs", target=targets, axis=phones)
     loss.mark_as_loss("ce", use_normalized_loss=True)
@@ -116,9 +128,13 @@ search_vocab = vocabs["phones"]
 search_references = folder / f"{split}.references"
 search_metric = "ser"  # the share of wrong words
 search_output_file_format = "ids"
+search_checkpoint = "last"
 beam_size = 4
+ctc_weight = 0.3
 
 
 def search_step(*, model, extern_data):
-    decoder = search.Decoder(model.decoder, end=END, encoder=model.encode(extern_data["data"]))
-    return search.beam_search(decoder, beam_size=beam_size, max_length=word_time * 2 + 10)
+    ctc_logits, frames, encoder = model.encode(extern_data["data"])
+    ctc = search.CtcPrefix(rf.log_softmax(ctc_logits, axis=phones), blank=END)
+    attention = search.Decoder(model.decoder, end=END, encoder=encoder)
+    return search.beam_search(ctc_weight * ctc + (1 - ctc_weight) * attention, beam_size=beam_size, max_length=frames)

@@ -40,14 +40,20 @@ def split_installed_dictionary():
 
 
 def prepare(splits, folder):
-    """Write the words and phones of each split, the phone vocabulary, and the references of dev and test."""
+    """Write the words and phones of each split, the phone vocabulary, and the references of dev and test.
+
+    A dev word that is also in training is left out. The published split has 721, each with another pronunciation than
+    in training, so a model's dev score would get worse as it learns its training data.
+    """
 
     def write(name, lines):
         (folder / name).write_text("".join(f"{line}\n" for line in lines))
 
     folder.mkdir(parents=True, exist_ok=True)
     write("phones.vocab", ["</s>", *sorted({phone for _, phones in splits["train"] for phone in phones.split()})])
-    for split, pairs in splits.items():
+    trained_words = {word for word, _ in splits["train"]}
+    unseen_dev = [(word, phones) for word, phones in splits["dev"] if word not in trained_words]
+    for split, pairs in {**splits, "dev": unseen_dev}.items():
         if split != "train":  # Each word is scored once, against the closest of its pronunciations.
             references = {}
             for word, phones in pairs:

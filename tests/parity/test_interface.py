@@ -18,7 +18,7 @@ from tests.support.harness import use_behavior_version
 
 RITORNO_ONLY = {"set_behavior_version", "TensorArray", "rope_base", "conversions", "checkpoint", "custom_kernels"}
 RITORNO_ONLY |= {"transducer_loss", "Automaton", "full_sum_loss", "best_path", "ctc_automaton", "hmm_automaton"}
-RITORNO_ONLY |= {"pruned_transducer_loss", "streaming_conformer"}
+RITORNO_ONLY |= {"pruned_transducer_loss", "streaming_conformer", "NeuralCache"}
 RITORNO_ONLY |= {"CausalConv1d", "CausalConv2d", "RelPosChunkedSelfAttention", "prepend_cache", "random_chunk_size"}
 NOT_BUILT_BY_USERS = {"RemovableHandle", "TensorLayout", "global_backend", "Op", "_DimExtra", "_TensorExtra"}
 # Ritorno resolves the defaults of these parameters later, to RETURNN's values.

@@ -23,6 +23,7 @@ from ritorno.frontend.nn.conv import *
 from ritorno.frontend.nn.linear import *
 from ritorno.frontend.nn.lstm import *
 from ritorno.frontend.nn.module import *
+from ritorno.frontend.nn.neural_cache import *
 from ritorno.frontend.nn.norm import *
 from ritorno.frontend.nn.parameter import *
 from ritorno.frontend.nn.parametrize import *
