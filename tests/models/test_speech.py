@@ -72,6 +72,15 @@ def test_a_model_learns_a_batch_and_its_search_finds_the_targets(name, tmp_path)
     assert 3 not in without_3[1]
 
 
+@pytest.mark.parametrize("settings", [{}, {"batch_norm": False}, {"streaming": True}])
+def test_an_input_of_zeros_has_a_moderate_gradient_at_the_first_step(settings):
+    model, batch = models.ConformerCtc(MEL, LABELS, width=16, **settings), make_batch()
+    batch["data"].raw_tensor[1] = 0
+    compute_loss(model, batch).backward()
+    gradients = [weight.grad for weight in rf_module_to_pt_module(model).parameters() if weight.grad is not None]
+    assert max(gradient.abs().max() for gradient in gradients) < 1000
+
+
 def test_a_transducer_rescores_only_n_best_lists_by_default():
     model, batch = models.ConformerTransducer(MEL, LABELS, **TINY, joiner_width=8), make_batch((12, 8))
     rf.init_forward_step_run_ctx()

@@ -285,12 +285,12 @@ def test_a_transcript_that_fits_no_stride_is_reported_and_does_not_lower_it(cli)
 
 @pytest.mark.slow
 def test_clips_that_specaugment_masks_wholly_do_not_stop_the_training(cli):
-    """With all biases still 0, such a clip stays 0 in every layer norm, whose gradients then overflow."""
+    """If all biases started at 0, such a clip would stay 0 in every layer norm, whose gradients would overflow."""
     for number in range(5):
         soundfile.write(f"take {number}.wav", np.random.default_rng(number).uniform(-0.5, 0.5, 240), 8000)
     write_table("list.csv", "file,text", "take {number}.wav,7", count=5)
     cli("new", "speech", "new", "list.csv")
-    assert "not finite" in cli("train", "new/config.py", "++num_epochs", 3)
+    assert "Epoch 3 dev" in cli("train", "new/config.py", "++num_epochs", 3)
 
 
 @pytest.mark.slow

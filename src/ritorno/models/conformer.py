@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 import ritorno.frontend as rf
 from ritorno.dims import Dim, Tensor
 from ritorno.frontend.encoder.conformer import ConformerConvSubsample, ConformerEncoder
-from ritorno.frontend.encoder.streaming_conformer import CausalConformerConvSubsample, StreamingConformerEncoder
+from ritorno.frontend.encoder.streaming_conformer import (
+    INITIAL_SUBSAMPLING_BIAS,
+    CausalConformerConvSubsample,
+    StreamingConformerEncoder,
+)
 from ritorno.models.base import ReadyModel, get_time_dim
 from ritorno.models.streaming import Chunking
 from ritorno.search import Hotwords, Scorer
@@ -212,4 +216,6 @@ def _build_encoder(feature_dim: Dim, settings: dict[str, Any]) -> Any:
             warn_once(f"{name}={settings[name]} has no effect without streaming=True.")
     if not settings["batch_norm"]:
         options["conv_norm"] = rf.LayerNorm
-    return ConformerEncoder(feature_dim, input_layer=ConformerConvSubsample(feature_dim, **subsampling), **options)
+    input_layer = ConformerConvSubsample(feature_dim, **subsampling)
+    input_layer.conv_layers[-1].bias.initial = INITIAL_SUBSAMPLING_BIAS
+    return ConformerEncoder(feature_dim, input_layer=input_layer, **options)

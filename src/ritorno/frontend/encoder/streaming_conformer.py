@@ -33,6 +33,10 @@ __all__ = [
     "StreamingConformerEncoderLayer",
 ]
 
+# SpecAugment may mask all of a first chunk or of a short clip. With all biases at 0, such an input would stay 0 in
+# every layer, and each layer norm would multiply its gradient by 1,000.
+INITIAL_SUBSAMPLING_BIAS = 0.1
+
 
 class CausalConformerConvSubsample(ConformerConvSubsample):
     """A `ConformerConvSubsample` whose convolutions are causal over time. It subsamples by strides, without pooling."""
@@ -50,9 +54,7 @@ class CausalConformerConvSubsample(ConformerConvSubsample):
         self.conv_layers = ModuleList(
             CausalConv2d(conv.in_dim, conv.out_dim, conv.filter_size, strides=conv.strides) for conv in self.conv_layers
         )
-        # If SpecAugment masks a first chunk, it sees only zeros. With all biases at 0, it would stay 0 in every layer,
-        # and each layer norm would multiply its gradient by 1,000.
-        self.conv_layers[-1].bias.initial = 0.1
+        self.conv_layers[-1].bias.initial = INITIAL_SUBSAMPLING_BIAS
 
     def create_stream_state(self, batch_dim: Dim) -> list[Tensor]:
         """Return the state of new streams, which holds that of each convolution."""
