@@ -9,14 +9,17 @@ import re
 import runpy
 import shlex
 import shutil
+import string
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 
 import ritorno
+from ritorno.config.config import Config, global_config_ctx
 from tests.support.bundles import find_in_bytes
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -104,6 +107,31 @@ def test_smoke_run_of_the_commands_in_a_readme(run, recipe, write_corpus, result
     sample = {"cmudict": "CAT", "shakespeare": "ROMEO:", "tanaka": "彼 は"}.get(recipe, np.zeros(8000))
     assert isinstance(model.predict([sample])[0].text, str)
     assert not find_in_bytes("bundle", Path.cwd(), ROOT, "runs/", "sad hours", "read a book", "TACK")
+
+
+def test_the_dev_set_of_cmudict_has_no_word_of_the_training_set(run):
+    write_cmudict()
+    write_lines("dev.txt", ["AT  AE T", "CAT  K AA T"])
+    run("python examples/cmudict/prepare.py train.txt dev.txt test.txt runs")
+    assert Path("runs/dev.words").read_text() == "AT\n"
+    assert json.loads(Path("runs/dev.references").read_text()) == {"AT": ["AE T"]}
+
+
+def test_shakespeares_people_are_renamed_in_headings_and_in_speeches_alike(run):
+    scene = "ROMEO:\nAy me, sad hours seem long.\n\nNURSE:\nGood Romeo, hence.\n"
+    write_lines("runs/shakespeare/train.txt", [string.ascii_letters, scene])
+    write_lines("runs/shakespeare/dev.txt", [scene])
+    with global_config_ctx(Config()):
+        recipe = runpy.run_path("examples/shakespeare/config.py")
+    vocab, names = recipe["vocab"], set()
+    for seed in range(20):
+        seq = {"data": SimpleNamespace(raw_tensor=np.array(vocab.get_seq(scene)))}
+        labels = recipe["rename_speakers"](seq, rng=np.random.RandomState(seed))["data"].raw_tensor
+        text = "".join(vocab.labels[label] for label in labels)
+        name, other = re.findall(r"[A-Z]{5}", text)
+        assert text == f"{name}:\nAy me, sad hours seem long.\n\n{other}:\nGood {name.title()}, hence.\n"
+        names.add(name)
+    assert names > {"ROMEO"}
 
 
 @pytest.mark.slow
