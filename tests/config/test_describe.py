@@ -1,6 +1,7 @@
 """The descriptions and fingerprints in checkpoints must stay the same, or a resumed run sees a changed config."""
 
 import io
+from pathlib import Path
 
 import pytest
 
@@ -115,3 +116,20 @@ train = {"class": "PostprocessingDataset", "dataset": train, "map_seq_stream": S
 )
 def test_the_users_values_and_code_count_within_ritornos_functions(source, old, new, changes):
     assert describe(source.replace(old, new)).changes_since(describe(source)) == changes
+
+
+WORDS = """
+train = {"class": "ManifestDataset", "path": "corpus", "where": {"split": "dev"}, "data": ["speech"]}
+"""
+
+
+def test_files_named_like_a_datasets_words_count_only_under_a_key_for_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("corpus").write_text("one")
+    before = describe(WORDS)
+    Path("data").mkdir()
+    Path("speech").mkdir()
+    Path("dev").write_text("unrelated")
+    assert describe(WORDS).changes_since(before) == []
+    Path("corpus").write_text("two")
+    assert describe(WORDS).changes_since(before) == ["the dataset 'train'"]

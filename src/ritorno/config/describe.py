@@ -49,6 +49,8 @@ TRAINING_OPTIONS = (
 )
 _SPEED_KEYS = {"fused", "foreach", "num_workers", "buffer_size", "use_cache_manager", "cache_byte_size", "token"}
 _PATH = re.compile(r"/|\.([a-z]{1,3}|jsonl?|yaml|ckpt|model|vocab|safetensors)$")
+_WORD = re.compile(r"[^/.~]+")
+_PATH_KEY = re.compile(r"file|path|dir|root|folder|manifest|noise|reverb")
 _MAX_DEPTH = 12
 _MAX_FILES = 16  # per dataset. Each costs a round trip on a network file system.
 _END_BYTES = 1 << 15
@@ -113,7 +115,8 @@ def _select_user_names(config: Config, names: set[str]) -> list[str]:
 class _Describer:
     """Converts a value into builtins, and collects the `code`, `constants` and `names` of the user's functions in it.
 
-    Up to `num_files` paths are described by the content of their files.
+    Up to `num_files` paths are described by the content of their files. A bare word such as "data" is a path only under
+    a key like "corpus_file". Otherwise a description would depend on unrelated files in the working directory.
     """
 
     def __init__(self, num_files: int = 0, ignored_keys: Iterable[str] = ()) -> None:
@@ -125,12 +128,14 @@ class _Describer:
         self._is_data = num_files > 0
         self._seen: set[int] = set()
 
-    def describe(self, value: Any, depth: int = 0) -> object:
-        describe = partial(self.describe, depth=depth + 1)
+    def describe(self, value: Any, depth: int = 0, under_key: object = "") -> object:
+        describe = partial(self.describe, depth=depth + 1, under_key=under_key)
         if isinstance(value, np.generic | np.ndarray) and value.size < 10**5:
             value = value.tolist()
         if value is None or isinstance(value, int | float):
             return int(value) if isinstance(value, float) and value.is_integer() else value
+        if isinstance(value, str) and _WORD.fullmatch(value) and not _PATH_KEY.search(str(under_key)):
+            return value
         if isinstance(value, str | os.PathLike):
             return self._describe_text(value)
         if isinstance(value, Dim):
@@ -139,7 +144,8 @@ class _Describer:
             return "..."
         if isinstance(value, dict):
             items = sorted(value.items(), key=lambda item: str(item[0]))
-            return [(describe(key), describe(item)) for key, item in items if key not in self._ignored_keys]
+            items = [(key, item) for key, item in items if key not in self._ignored_keys]
+            return [(describe(key, under_key=""), describe(item, under_key=key)) for key, item in items]
         if isinstance(value, list | tuple):
             return [describe(item) for item in value]
         if isinstance(value, set | frozenset):
