@@ -1,4 +1,4 @@
-"""Grapheme-to-phoneme conversion on CMUdict, with a Conformer encoder, CTC and a Transformer decoder."""
+"""Grapheme-to-phoneme conversion on CMUdict, with a Conformer encoder and a Transformer decoder."""
 
 from pathlib import Path
 
@@ -130,11 +130,10 @@ search_metric = "ser"  # the share of wrong words
 search_output_file_format = "ids"
 search_checkpoint = "last"
 beam_size = 4
-ctc_weight = 0.3
 
 
 def search_step(*, model, extern_data):
-    ctc_logits, frames, encoder = model.encode(extern_data["data"])
-    ctc = search.CtcPrefix(rf.log_softmax(ctc_logits, axis=phones), blank=END)
-    attention = search.Decoder(model.decoder, end=END, encoder=encoder)
-    return search.beam_search(ctc_weight * ctc + (1 - ctc_weight) * attention, beam_size=beam_size, max_length=frames)
+    """CTC is only an auxiliary loss. Adding its scores to the decoder's gave no fewer errors on the dev set."""
+    _, _, encoder = model.encode(extern_data["data"])
+    decoder = search.Decoder(model.decoder, end=END, encoder=encoder)
+    return search.beam_search(decoder, beam_size=beam_size, max_length=word_time * 2 + 10)
