@@ -76,7 +76,7 @@ SPEECH_SIZES = {
     "small": SpeechSize(
         model={
             "width": 96,
-            "num_layers": 3,
+            "num_layers": 4,
             "attention_dropout": 0,
             "batch_norm": False,
             "subsampling_kernel_size": 9,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
 
 _WORDS_PER_PIECE = 150
+_PIECES_OF_A_SHORT_TEXT = 128
 _MAX_SENTENCES = 500_000  # Subwords are trained on a sample of this size.
 _MAX_CHARACTERS = 1000  # Longer sentences are split for that training.
 # SentencePiece's training ignores the names of its special pieces, which corpora such as WikiText contain as words.
@@ -41,7 +42,7 @@ def train_subwords(lines: list[str], dev_lines: list[str], max_subwords: int, or
             sentence_iterator=iter(parts),
             model_writer=model,
             model_type="bpe",
-            vocab_size=len(characters) + min(max(num_words // _WORDS_PER_PIECE, 100), max_subwords),
+            vocab_size=len(characters) + min(max(num_words // _WORDS_PER_PIECE, _PIECES_OF_A_SHORT_TEXT), max_subwords),
             hard_vocab_limit=False,
             character_coverage=1.0,
             user_defined_symbols=reserved,
