@@ -103,14 +103,17 @@ optimizer = {"class": ritorno.Muon, "weight_decay": 0.1}
 gradient_clip_global_norm = 1.0
 learning_rate = 6e-3
 dynamic_learning_rate = ritorno.warmup_linear(warmup=0.2, end=num_epochs)
+ctc_scale = 0.3
 
 
 def train_step(*, model, extern_data):
     labels = extern_data["classes"]
     ctc_logits, frames, encoder = model.encode(extern_data["data"])
-    axes = {"input_spatial_dim": frames, "targets_spatial_dim": phone_time}
-    ctc = rf.ctc_loss(logits=ctc_logits, targets=labels, blank_index=END, **axes)
-    ctc.mark_as_loss("ctc", scale=0.3, custom_inv_norm_factor=phone_time.get_size_tensor(), use_normalized_loss=True)
+    if ctc_scale:
+        axes = {"input_spatial_dim": frames, "targets_spatial_dim": phone_time}
+        ctc = rf.ctc_loss(logits=ctc_logits, targets=labels, blank_index=END, **axes)
+        num_phones = phone_time.get_size_tensor()
+        ctc.mark_as_loss("ctc", scale=ctc_scale, custom_inv_norm_factor=num_phones, use_normalized_loss=True)
 
     inputs, (steps,) = rf.pad(labels, axes=[phone_time], padding=[(1, 0)], value=END)
     targets, _ = rf.pad(labels, axes=[phone_time], padding=[(0, 1)], value=END, out_dims=[steps])

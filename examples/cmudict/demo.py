@@ -6,6 +6,7 @@ from ritorno import Dim
 width = Dim(96, name="model")
 encoder_layers, decoder_layers = 2, 1
 dropout = 0.0
+ctc_scale = 0.0
 num_epochs = 2
 max_seqs = 200
 dynamic_learning_rate = ritorno.warmup_linear(warmup=0.1, end=num_epochs)
