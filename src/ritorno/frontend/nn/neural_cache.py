@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ritorno.dims import Dim, Tensor, single_step_dim
 from ritorno.dims.dim import get_width
+from ritorno.frontend.nn.block import as_dim
 from ritorno.frontend.nn.linear import Embedding, Linear
 from ritorno.frontend.nn.module import Module
 from ritorno.frontend.nn.norm import RMSNorm
@@ -20,7 +21,7 @@ from ritorno.frontend.ops.pad import shift_right
 
 __all__ = ["NeuralCache"]
 
-_SHARPNESS = 1.5  # An untrained cache must already prefer equal contexts, or the model is slow to learn to use it.
+_SHARPNESS = 1.5  # Scores are larger than in self-attention, so that an untrained cache prefers equal contexts.
 
 
 class NeuralCache(Module):
@@ -35,7 +36,7 @@ class NeuralCache(Module):
     def __init__(self, in_dim: Dim, label_dim: Dim, out_dim: Dim, *, key_dim: Dim | int = 64) -> None:
         self.in_dim = in_dim
         self.out_dim = out_dim
-        self.key_dim = key_dim if isinstance(key_dim, Dim) else Dim(key_dim, name="cache_key")
+        self.key_dim = as_dim(key_dim, "cache_key")
         self.key = Linear(in_dim, self.key_dim)
         self.key_norm = RMSNorm(self.key_dim)
         self.value = Embedding(label_dim, self.key_dim)
